@@ -1,0 +1,1 @@
+"""Callbacks that change what others have logged."""

@@ -1,0 +1,1 @@
+"""Checkpoints: when to save one, and what its file holds."""

@@ -1,0 +1,152 @@
+"""Saving checkpoints on a period."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Callable
+
+from ..core.errors import BadInputError, DivergedError
+from ..core.executions import Execution, Logs
+from ..core.periods import Period, PeriodLike, Trigger
+from ..core.positions import Position
+from ..runtime.callback import Callback
+from ..runtime.environment import arithmetic
+from ..runtime.stack import WEIGHTS_SUFFIX
+from .names import checkpoint_name
+from .snapshots import NonFiniteStateError, Snapshots
+from .states import callback_states, random_state
+from .writer import BackgroundWriter
+
+
+class CheckpointCallback(Callback):
+    """Saves the whole state at steps phase + k * period, for k = 0, 1, ... and steps above 0.
+
+    A checkpoint is saved after the first execution that reaches such a step, and named for the
+    step that was really reached: with period 6 and 4 steps an execution, at 8, 12, 20 and 24. At
+    an epoch's last step it follows validation, and what callbacks have decided from it.
+
+    Training pauses for a copy, and the file is written in the background. It appears whole or not
+    at all. Weights that are not finite are not saved.
+
+    Args:
+        ckpt_period: Steps between checkpoints, or a period such as `"1ep"` or `"10min"`.
+        ckpt_phase: Where the first one falls, in the period's unit.
+        checkpoint_dir: The folder. It is made if need be.
+    """
+
+    def __init__(
+        self,
+        ckpt_period: PeriodLike,
+        ckpt_phase: float | None = 0,
+        checkpoint_dir: str | os.PathLike[str] | None = "checkpoints",
+    ) -> None:
+        super().__init__()
+        if ckpt_phase is not None and not ckpt_phase >= 0:
+            raise BadInputError(f"The checkpoint phase must be 0 or more, not {ckpt_phase!r}.")
+        self.ckpt_period = ckpt_period
+        self.ckpt_phase = ckpt_phase or 0
+        self.checkpoint_dir = Path(checkpoint_dir or "checkpoints").expanduser()
+        self._trigger = Trigger(Period.parse(ckpt_period, "The checkpoint period"), self.ckpt_phase)
+        self._writer = BackgroundWriter()
+        self._snapshots = Snapshots()
+        self._due = False
+        self._saved_step: int | None = None
+        self._saved: tuple[Path, Position] | None = None
+
+    def next_step(self) -> int | None:
+        """Return the step of the next checkpoint, for a loop that can end an execution there."""
+        return self._trigger.next_step(self.session.progress)
+
+    def begin(self) -> None:
+        self._due, self._saved_step, self._saved = False, None, None
+        if self.session.training:
+            self._trigger.check(self.session.progress)
+            self.checkpoint_dir.mkdir(parents=True, exist_ok=True)
+
+    def before_training(self) -> None:
+        self._trigger.start(self.session.progress)
+        self._saved_step = self.session.progress.step
+        # Resumed between an epoch's last step and its end, where the checkpoint gets its score.
+        self._due = self.session.epoch_is_trained
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        self._writer.poll()
+        if self._trigger.reached(self.session.progress):
+            self._due = True
+        if self._due and not self.session.epoch_is_trained:
+            self.session.after_hook(self._save)
+
+    def after_epoch(self, logs: Logs) -> None:
+        self._writer.poll()
+        if self._trigger.reached(self.session.progress):
+            self._due = True
+        self.session.after_hook(self._save_at_epoch_end)
+
+    def end(self, error: BaseException | None) -> None:
+        try:
+            # Validation may have failed, with the epoch's checkpoint still waiting for it.
+            if self._due and not isinstance(error, (KeyboardInterrupt, DivergedError)):
+                self._save(resumable=error is None or self._is_between_hooks())
+            self._writer.wait()
+        finally:
+            self._snapshots = Snapshots()  # Give the memory back.
+
+    def _is_between_hooks(self) -> bool:
+        """After an exception in a hook, some callbacks have seen the step and others have not."""
+        watch, session = self.session.watch, self.session
+        in_a_hook = watch is None or watch.failed_hook in ("on_train_batch_end", "on_epoch_end")
+        return session.epoch_is_trained and not in_a_hook
+
+    def _wants_final(self) -> bool:
+        return False
+
+    def _more_metadata(self) -> dict[str, Any]:
+        return {}
+
+    def _writing(self, write: Callable[[], None], path: Path, metadata: Logs) -> None:
+        """Write a snapshot, on the background thread."""
+        try:
+            write()
+        except NonFiniteStateError as error:
+            message = f"{path.name} is not saved, because {error} is not finite."
+            self.session.notices.warn("non-finite", message)
+
+    def _save_at_epoch_end(self) -> None:
+        # Where the epoch's length was unknown, its last step has been saved as any other.
+        saved_early = self._saved is not None and self._saved_step == self.session.progress.step
+        if self._due or saved_early or (self._wants_final() and self.session.is_ending):
+            self._save()
+
+    def _save(self, resumable: bool = True) -> None:
+        session, progress = self.session, self.session.progress
+        position, self._due = session.loop_position(), False
+        earlier = self._saved if self._saved_step == progress.step else None
+        if progress.step == 0 or (earlier is not None and earlier[1] == position):
+            return
+        self._writer.wait()
+        path = self.checkpoint_dir / checkpoint_name(progress.step, progress.epoch, WEIGHTS_SUFFIX)
+        metadata = {
+            "step": progress.step,
+            "epoch": progress.epoch,
+            "seconds": progress.seconds,
+            "resumable": resumable,
+            "progress": progress.get_state(),
+            "position": dataclasses.asdict(position),
+            "callbacks": callback_states(session.callbacks),
+            "random": random_state(),
+            "arithmetic": arithmetic(),
+            "loop": None if session.own_loop is None else session.own_loop.identity,
+            **self._more_metadata(),
+        }
+        final = position.closed and session.is_ending
+        write = self._snapshots.take(self.model, metadata, path, final)
+
+        def write_and_replace() -> None:
+            write()
+            if earlier is not None and earlier[0] != path:  # Its name had no epoch.
+                earlier[0].unlink(missing_ok=True)
+
+        self._saved_step, self._saved = progress.step, (path, position)
+        self._writer.start(lambda: self._writing(write_and_replace, path, metadata))

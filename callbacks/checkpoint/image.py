@@ -1,0 +1,126 @@
+"""A whole HDF5 file in memory, into which new values are copied at known offsets.
+
+h5py lays the file out once. After that a checkpoint costs training one copy of the values, and the
+background thread one write, during which it does not hold Python's lock.
+"""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+from pathlib import Path
+from typing import Any, Mapping, Tuple
+
+import h5py
+import numpy as np
+
+from ..core.files import scratch_beside
+from .format import BLANK_CHECKSUM, CHECKSUM, FORMAT_VERSION, GROUP, METADATA, checksum_of
+
+# The shape and the NumPy type of each dataset, by its path.
+Shapes = Mapping[str, Tuple[Tuple[int, ...], Any]]
+
+_BLOCK = 4096
+_WRITE_BYTES = 16 * 2**20
+
+
+class FileImage:
+    """The bytes of one checkpoint.
+
+    Attributes:
+        arrays: Each dataset, as an array on those bytes.
+    """
+
+    def __init__(
+        self, groups: Mapping[str, Mapping[str, Any]], shapes: Shapes, room: int, folder: Path
+    ) -> None:
+        """Lay out the groups and datasets, with `room` bytes for the metadata."""
+        self.shapes = shapes
+        self.room = room
+        with scratch_beside(folder / "layout.h5") as path:
+            with h5py.File(path, "w") as file:
+                for name, attributes in groups.items():
+                    file.require_group(name).attrs.update(attributes)
+                offsets = add_datasets(file, shapes, room)
+            self._size = path.stat().st_size
+            # Whole pages, as a direct write needs.
+            self._bytes = mmap.mmap(-1, -(-self._size // _BLOCK) * _BLOCK)
+            _read_around(path, self._bytes, sorted(_extents(shapes, offsets)), self._size)
+        self.arrays = {
+            name: np.ndarray(shape, dtype, self._bytes, offsets[name])
+            for name, (shape, dtype) in shapes.items()
+        }
+        self._metadata_at, self._checksum_at = offsets[METADATA], offsets[CHECKSUM]
+
+    def set_metadata(self, text: bytes) -> None:
+        self._bytes[self._metadata_at : self._metadata_at + self.room] = text.ljust(self.room)
+
+    def write(self, path: Path) -> None:
+        """Add the checksum, and write the file."""
+        at = self._checksum_at
+        with memoryview(self._bytes) as content:
+            content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content[: self._size], at)
+            try:
+                # Past the page cache: that saves a copy, and keeps the data set from being evicted.
+                _write(path, content, getattr(os, "O_DIRECT", 0))
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                _write(path, content, 0)
+        os.truncate(path, self._size)
+
+
+def add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:
+    """Make room in a file for datasets, then the metadata and the checksum. Return the offsets."""
+    file.require_group(GROUP).attrs["format_version"] = FORMAT_VERSION
+    byte = np.dtype(np.uint8)
+    closing = {METADATA: ((room,), byte), CHECKSUM: ((len(BLANK_CHECKSUM),), byte)}
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    settings.set_obj_track_times(False)
+    links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    links.set_create_intermediate_group(True)
+    offsets = {}
+    for name, (shape, dtype) in {**shapes, **closing}.items():
+        stored = (
+            dtype
+            if dtype.kind in "biufc" and dtype.isbuiltin == 1
+            else np.dtype((np.void, dtype.itemsize))
+        )
+        kind, space = h5py.h5t.py_create(stored, logical=True), h5py.h5s.create_simple(shape)
+        dataset = h5py.h5d.create(file.id, name.encode(), kind, space, settings, links)
+        offsets[name] = dataset.get_offset() or 0  # An empty one has none.
+        if dtype.name == "bfloat16":
+            file[name].attrs["dtype"] = "bfloat16"  # Keras's own mark.
+    return offsets
+
+
+def _extents(shapes: Shapes, offsets: Mapping[str, int]) -> list[tuple[int, int]]:
+    return [
+        (offsets[name], offsets[name] + int(np.prod(shape, dtype=np.int64)) * dtype.itemsize)
+        for name, (shape, dtype) in shapes.items()
+    ]
+
+
+def _read_around(path: Path, target: mmap.mmap, holes: list[tuple[int, int]], size: int) -> None:
+    """Read HDF5's own structures, which lie between the datasets."""
+    at = 0
+    with path.open("rb") as file:
+        for start, stop in [*holes, (size, size)]:
+            if start > at:
+                file.seek(at)
+                target[at:start] = file.read(start - at)
+            at = max(at, stop)
+
+
+def _write(path: Path, content: memoryview, flags: int) -> None:
+    flags |= os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        done = 0
+        while done < len(content):
+            done += os.write(descriptor, content[done : done + _WRITE_BYTES])
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,70 @@
+"""Putting a checkpoint's state back into a model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Callable, Mapping
+
+import h5py
+
+from ..core.errors import BadInputError
+from ..runtime import variables
+from ..runtime.resuming import build_optimizer
+from ..runtime.stack import IS_KERAS_2, keras
+from .encoding import decode
+from .snapshots import array_path, variable_path
+
+# Metrics start each epoch at zero, and the others may not have been made yet.
+_ESSENTIAL = ("model", "optimizer")
+
+
+def decoded(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the metadata with its arrays and non-finite numbers."""
+    with h5py.File(path, "r") as file:
+        result: dict[str, Any] = decode(dict(metadata), lambda i: file[array_path(i)][...])
+        return result
+
+
+def make_variables(
+    model: Any, path: Path, saved: Mapping[str, Any], trace: Callable[[], Any], metrics: bool
+) -> None:
+    """Have the model make the variables that a checkpoint holds, or say how the two differ."""
+    if saved["random"] and not IS_KERAS_2 and not variables.state_variables(model)["random"]:
+        keras.random.uniform(())  # The global generator is made at its first use.
+    if type(model).train_step is keras.Model.train_step:
+        build_optimizer(model)
+    if _difference(model, saved, (*_ESSENTIAL, "metrics") if metrics else _ESSENTIAL):
+        trace()
+    if _difference(model, saved, _ESSENTIAL):
+        build_optimizer(model)
+    difference = _difference(model, saved, _ESSENTIAL)
+    if difference:
+        raise BadInputError(f"{path} is not of this model and optimizer: {difference}.")
+
+
+def restore_variables(model: Any, path: Path, saved: Mapping[str, Any]) -> None:
+    """Load what Keras saves, and then what it leaves out."""
+    model.load_weights(str(path))
+    with h5py.File(path, "r") as file:
+        for group, members in variables.state_variables(model).items():
+            if _shapes(members) != saved[group]:
+                continue
+            for position, variable in enumerate(members):
+                if variable_path(group, position) in file:
+                    variables.assign(variable, file[variable_path(group, position)][...])
+
+
+def _difference(model: Any, saved: Mapping[str, Any], groups: tuple[str, ...]) -> str | None:
+    present = variables.state_variables(model)
+    for group in groups:
+        if len(saved[group]) != len(present[group]):
+            return f"it has {len(saved[group])} {group} variables, and not {len(present[group])}"
+        for variable, shape in zip(present[group], saved[group]):
+            if list(variable.shape) != shape:
+                name = getattr(variable, "path", variable.name)
+                return f"it has {name} with the shape {tuple(shape)}, not {tuple(variable.shape)}"
+    return None
+
+
+def _shapes(members: list[Any]) -> list[list[int]]:
+    return [list(variable.shape) for variable in members]

@@ -1,0 +1,83 @@
+"""Saving a run that has been told to stop."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, NoReturn
+
+from ..core.executions import Execution, Logs
+from ..core.messages import logger
+from ..core.stop_signals import STOP_SIGNALS, error_for
+from ..runtime.callback import Callback
+from ..runtime.session import end_abandoned
+from .run_checkpoints import RunCheckpointCallback
+
+
+class StopSignalsCallback(Callback):
+    """On SIGTERM, SIGUSR1 or Ctrl-C, saves at the end of the execution, and then raises.
+
+    Ctrl-C raises `KeyboardInterrupt`, and the others `SystemExit` with 128 plus their number, so
+    that a stopped run never looks finished. A second Ctrl-C does not wait for the save. Python
+    allows handlers only on the main thread, so elsewhere none is installed.
+    """
+
+    def __init__(self, checkpoints: RunCheckpointCallback) -> None:
+        super().__init__()
+        self._checkpoints = checkpoints
+        self._earlier: dict[int, Any] = {}
+        self._received: int | None = None
+
+    def begin(self) -> None:
+        self._received = None
+        if self.session.training and threading.current_thread() is threading.main_thread():
+            self.session.at_close(self._close)
+            # A handler that C code has installed cannot be put back.
+            numbers = [number for number in STOP_SIGNALS if signal.getsignal(number) is not None]
+            self._earlier = {number: signal.signal(number, self._handle) for number in numbers}
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        if self._received is not None and not self._epoch_end_is_next():
+            self.session.after_hook(self._save_and_stop)
+
+    def after_test_execution(self, execution: Execution, logs: Logs) -> None:
+        self.after_epoch(logs)
+
+    def after_epoch(self, logs: Logs) -> None:
+        if self._received is not None:
+            self.session.after_hook(self._save_and_stop)
+
+    def _epoch_end_is_next(self) -> bool:
+        """Keras's `fit` can resume only from there, so it is worth the moment that it takes."""
+        no_validation = self.session.call.variables.get("validation_data", False) is None
+        return no_validation and self.session.epoch_is_trained
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self.session.is_open or self.session.call.has_returned:
+            end_abandoned()
+            self._put_back()
+            signal.raise_signal(number)
+        elif self._received is None:
+            self._received = number
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    def _save_and_stop(self) -> NoReturn:
+        assert self._received is not None
+        name, step = signal.Signals(self._received).name, self.session.progress.step
+        logger.warning("fitrig: %s received. Saving step %d, then stopping.", name, step)
+        self._checkpoints.save_now()
+        raise error_for(self._received)
+
+    def _close(self, error: BaseException | None) -> None:
+        self._put_back()
+        if error is None and self._received is not None:  # It came as the run was ending.
+            raise error_for(self._received)
+
+    def _put_back(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            while self._earlier:
+                number, handler = self._earlier.popitem()
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Progress, periods, windows, targets and the run directory. Nothing here imports Keras."""

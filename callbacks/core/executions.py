@@ -1,0 +1,57 @@
+"""One call to the device, as the callbacks see it."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, Sequence
+
+from .readings import Reading
+
+Logs = Dict[str, Any]
+
+
+class Execution:
+    """What really happened in one execution.
+
+    Attributes:
+        steps: How many batches ran.
+        samples: The size of each, over all replicas; None where the model is not observed.
+        seconds: Time since the execution before it, or since its epoch or evaluation began.
+        compiled: Whether that time includes compilation.
+        tracing_seconds: The part of the time that is known to be compilation.
+        input_seconds: The part spent waiting for input; None where that is not measured.
+        readings: How each key of the logs enters a window. Other keys enter as they stand.
+        recorded: Whether its steps are recorded one by one, so that windows are cut inside it.
+    """
+
+    __slots__ = (
+        "compiled",
+        "input_seconds",
+        "readings",
+        "recorded",
+        "samples",
+        "seconds",
+        "steps",
+        "tracing_seconds",
+    )
+
+    def __init__(self, steps: int, samples: Sequence[float] | None = None) -> None:
+        self.steps = steps
+        self.samples = samples
+        self.seconds = 0.0
+        self.compiled = False
+        self.tracing_seconds = 0.0
+        self.input_seconds: float | None = None
+        self.readings: dict[str, Reading] = {}
+        self.recorded = False
+
+    def publish(self, logs: Logs, key: str, reading: Reading, shown: float | None = None) -> None:
+        """Put a reading's value in the logs, and keep the reading for the windows."""
+        logs[key] = reading.logged = reading.overall() if shown is None else shown
+        self.readings[key] = reading
+
+    def reading(self, logs: Logs, key: str) -> Reading | None:
+        """Return the reading behind `logs[key]`, unless a callback has changed or removed it."""
+        reading = self.readings.get(key)
+        if reading is not None and logs.get(key) is reading.logged:
+            return reading
+        return None

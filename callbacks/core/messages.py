@@ -1,0 +1,32 @@
+"""Telling the user things, whether or not they have set up logging."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+# Warnings are logged, not raised through `warnings`: a filter that turns warnings into errors
+# must not end a run. With no logging set-up, Python prints them to standard error.
+logger = logging.getLogger("fitrig")
+
+
+class Notices:
+    """Warnings that are each given once."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self._given:
+            self._given.add(topic)
+            logger.warning("fitrig: %s", message)
+
+
+def show(target: logging.Logger, line: str, below_progress_bar: bool = False) -> None:
+    """Log a line at INFO, or print it if logging would drop it and nobody asked for quiet."""
+    if target.isEnabledFor(logging.INFO) and target.hasHandlers():
+        target.info("%s", line)
+    elif target.level <= logging.INFO:
+        # Keras's progress bar leaves the cursor at the end of its line.
+        start = "" if not below_progress_bar else "\r\033[K" if sys.stdout.isatty() else "\n"
+        print(start + line, flush=True)

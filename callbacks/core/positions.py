@@ -1,0 +1,45 @@
+"""Where in Keras's loop a run stands, which is what a resume must find its way back to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+# The key of the callbacks' `params` under which a loop announces itself.
+OWN_LOOP = "fitrig_loop"
+
+
+@dataclass(frozen=True)
+class Position:
+    """A point between two executions.
+
+    Attributes:
+        epoch: The number of Keras's epoch, from 0.
+        steps: How many of its steps have run.
+        closed: Whether the epoch is over, its validation and its end hooks included.
+        stopped: Whether a callback has ended training.
+        logs: The numbers of the last execution or, once the epoch is closed, of the epoch.
+    """
+
+    epoch: int = 0
+    steps: int = 0
+    closed: bool = False
+    stopped: bool = False
+    logs: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class OwnLoop:
+    """A training loop that, unlike Keras's, can begin in the middle of an epoch.
+
+    Attributes:
+        most_steps: The most steps that it runs in one execution.
+        trace: Traces the train step without running it, which makes all its variables.
+        identity: What must be the same in a resumed run, by name.
+        start: Where to begin. A resume sets it during `on_train_begin`.
+    """
+
+    most_steps: int
+    trace: Callable[[], Any]
+    identity: dict[str, Any]
+    start: Position = field(default_factory=Position)

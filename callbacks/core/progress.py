@@ -1,0 +1,124 @@
+"""How far a model has been trained."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+# Epoch lengths and periods are floats. A position this close to a whole step is that step.
+_ROUNDING_STEPS = 1e-6
+
+
+def ceil_steps(steps: float) -> int:
+    """Round up to a whole step, without being fooled by 0.1 * 30 = 3.0000000000000004."""
+    return math.ceil(steps - _ROUNDING_STEPS)
+
+
+class Progress:
+    """Steps, epochs and training time of one model, over all its calls to `fit`.
+
+    The length of an epoch is either given (`fix_epoch_length`), and then the epoch is simply
+    steps over length, or found from the run, and then each of Keras's epochs counts as one.
+
+    Attributes:
+        step: Batches trained so far.
+        seconds: Time spent training. Validation is left out.
+        epoch_length: Steps in an epoch, or None while that is unknown.
+    """
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        """Go back to the beginning, for a new run."""
+        self.step = 0
+        self.seconds = 0.0
+        self.epoch_length: float | None = None
+        self._length_is_fixed = False
+        # The epoch is a straight line through this point.
+        self._origin_step = 0
+        self._origin_epoch = 0.0
+
+    @property
+    def epoch(self) -> float | None:
+        """Epochs trained so far, fractional; None while the length of an epoch is unknown."""
+        return self.epoch_at(self.step)
+
+    @property
+    def whole_epochs_or_more(self) -> float:
+        """The epoch, or the least that it can be while it is unknown."""
+        epoch = self.epoch
+        return self._origin_epoch if epoch is None else epoch
+
+    def epoch_at(self, step: int) -> float | None:
+        """Return the epoch at a step of the current epoch."""
+        if self.epoch_length is None:
+            return self._origin_epoch if step == self._origin_step else None
+        return self._origin_epoch + (step - self._origin_step) / self.epoch_length
+
+    def step_at(self, epoch: float) -> int | None:
+        """Return the first step at which `epoch` is reached, if that can be known."""
+        ahead = epoch - self._origin_epoch
+        if ahead <= 0:
+            return self._origin_step
+        if self.epoch_length is None:
+            return None
+        return self._origin_step + ceil_steps(ahead * self.epoch_length)
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "seconds": self.seconds,
+            "epoch_length": self.epoch_length,
+            "origin": [self._origin_step, self._origin_epoch],
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.step, self.seconds = state["step"], state["seconds"]
+        self._origin_step, self._origin_epoch = state["origin"]
+        self.epoch_length = state["epoch_length"] or self.epoch_length
+
+    def begin_fit(self, epoch_length: float | None) -> None:
+        """Carry on from here, with epochs of the length that Keras expects."""
+        self._move_origin(self.whole_epochs_or_more)
+        self.epoch_length = epoch_length or None
+        self._length_is_fixed = False
+
+    def fix_epoch_length(self, steps: float) -> None:
+        """Count epochs of this many steps, whatever Keras calls an epoch."""
+        self.epoch_length = steps
+        self._length_is_fixed = True
+
+    def skip_to_epoch(self, epoch: int, steps_if_unknown: int = 0) -> None:
+        """Follow `initial_epoch`. What has been trained stays counted, so never go back."""
+        skipped = epoch - self.whole_epochs_or_more
+        if skipped <= 0:
+            return
+        if self.epoch_length is None:
+            self.step = max(self.step, steps_if_unknown)
+        else:
+            self.step += ceil_steps(skipped * self.epoch_length)
+        self._move_origin(float(epoch))
+
+    def advance(self, steps: int, seconds: float) -> None:
+        """Count one execution."""
+        self.step += steps
+        self.seconds += seconds
+        if self.epoch_length is not None and not self._length_is_fixed:
+            # Keras rounds `steps_per_epoch` up to whole executions on endless data.
+            self.epoch_length = max(self.epoch_length, self.step - self._origin_step)
+
+    def end_epoch(self, stopped: bool) -> None:
+        """Count the end of one of Keras's epochs, which `stop_training` may have cut short."""
+        steps = self.step - self._origin_step
+        if self._length_is_fixed or steps == 0:
+            return
+        if stopped and (self.epoch_length is None or steps < self.epoch_length):
+            return
+        if self.epoch_length is None:
+            self.epoch_length = steps
+        self._move_origin(self._origin_epoch + 1)
+
+    def _move_origin(self, epoch: float) -> None:
+        self._origin_step = self.step
+        self._origin_epoch = epoch

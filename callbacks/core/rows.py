@@ -1,0 +1,81 @@
+"""Cutting a stream of executions into rows."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .executions import Execution, Logs
+from .periods import Period, Trigger
+from .progress import Progress
+from .windows import Window
+
+_LARGEST_ARRAY = 100
+
+
+class Row(NamedTuple):
+    """One window of training, or one validation or evaluation."""
+
+    step: int | None
+    epoch: float | None
+    values: Logs
+    training: bool
+
+    def as_dict(self) -> Logs:
+        return {"step": self.step, "epoch": self.epoch, **self.values}
+
+
+class RowCutter:
+    """Gives a row each time a period comes due.
+
+    Attributes:
+        rows: What the latest call to `add` or `flush` gave.
+    """
+
+    def __init__(self, period: Period, progress: Progress) -> None:
+        self.trigger = Trigger(period)
+        self.window = Window()
+        self.rows: list[Row] = []
+        self._progress = progress
+
+    def add(self, execution: Execution, logs: Logs) -> None:
+        self.rows = []
+        if not self.trigger.period:
+            return
+        last = self._progress.step
+        due = self.trigger.reached(self._progress)
+        if due and not execution.recorded:
+            due = [last]
+        before, start = last - execution.steps, 0
+        for step in due:
+            if step - before > start:
+                self.window.add(execution, logs, start, step - before)
+                self.rows.append(self._take(step))
+                start = step - before
+        self.window.add(execution, logs, start)
+
+    def flush(self, only_if_due: bool = False) -> None:
+        due = not only_if_due or self.trigger.reached(self._progress)
+        self.rows = [self._take(self._progress.step)] if due and self.window.steps else []
+
+    def _take(self, step: int) -> Row:
+        return Row(step, self._progress.epoch_at(step), writable(self.window.take()), training=True)
+
+
+def writable(logs: Logs) -> Logs:
+    """Return the values as Python's own types, without the position or any large array."""
+    values = {}
+    for key, value in logs.items():
+        if type(value) is not float:
+            value = _from_array(value)
+        if value is not None and key != "step" and key != "epoch":
+            values[key] = value
+    return values
+
+
+def _from_array(value: Any) -> Any:
+    if not hasattr(value, "shape"):
+        return value
+    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    return array.tolist() if array.size <= _LARGEST_ARRAY else None

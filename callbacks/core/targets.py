@@ -1,0 +1,86 @@
+"""Judging checkpoints by a metric: the best one, and how soon a target was reached."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Iterable, Tuple
+
+from .errors import BadInputError
+
+# An epoch, and the metric's value there.
+Result = Tuple[float, float]
+
+_HIGHER_IS_BETTER = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "r2", "similarity")
+_LOWER_IS_BETTER = ("loss", "error", "entropy", "hinge", "divergence", "perplexity", "poisson")
+_LOWER_IS_BETTER_WORDS = {"mae", "mse", "rmse", "mape", "msle"}
+
+
+def check_mode(mode: str) -> str:
+    """Return `mode` if it is "max" or "min"."""
+    if mode not in ("max", "min"):
+        raise BadInputError(f"The mode must be 'max' or 'min', not {mode!r}.")
+    return mode
+
+
+def infer_mode(metric: str) -> str | None:
+    """Return "max" or "min" for a metric whose name tells which way is better, else None."""
+    name = metric.lower()
+    if any(part in name for part in _LOWER_IS_BETTER) or _LOWER_IS_BETTER_WORDS.intersection(
+        name.split("_")
+    ):
+        return "min"
+    return "max" if any(part in name for part in _HIGHER_IS_BETTER) else None
+
+
+def best_first(values: Iterable[float], mode: str) -> list[int]:
+    """Return the positions of the finite values, from best to worst. The earlier wins a tie."""
+    sign = -1 if mode == "max" else 1
+    return [
+        position
+        for _, position in sorted(
+            (sign * value, position)
+            for position, value in enumerate(values)
+            if math.isfinite(value)
+        )
+    ]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A value that a metric should reach: at least it for "max", at most it for "min"."""
+
+    value: float
+    mode: str = "max"
+    tolerance: float = 0.02
+
+    def __post_init__(self) -> None:
+        check_mode(self.mode)
+        if not isinstance(self.value, numbers.Real) or not math.isfinite(self.value):
+            raise BadInputError(f"The target must be a finite number, not {self.value!r}.")
+        if not self.tolerance > 0:
+            raise BadInputError(f"The tolerance must be above 0, not {self.tolerance!r}.")
+
+    def shortfall(self, value: float) -> float:
+        """Return how far `value` falls short; 0 if it reaches the target."""
+        if math.isnan(value):
+            return math.inf
+        # Metrics are float32, in which 90 right out of 100 is 0.89999998.
+        if math.isclose(value, self.value, rel_tol=2e-7):
+            return 0.0
+        return max(0.0, self.value - value if self.mode == "max" else value - self.value)
+
+    def first_reached(self, results: Iterable[Result]) -> float | None:
+        """Return the least epoch whose value reaches the target."""
+        return min((epoch for epoch, value in results if not self.shortfall(value)), default=None)
+
+    def score(self, results: Iterable[Result]) -> float | None:
+        """Return the optimization metric: high for coming close to the target early."""
+        return max(
+            (self._closeness(value) / epoch for epoch, value in results if epoch > 0), default=None
+        )
+
+    def _closeness(self, value: float) -> float:
+        distance = self.shortfall(value) / self.tolerance
+        return math.exp(-0.5 * distance * distance)

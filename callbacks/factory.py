@@ -1,0 +1,271 @@
+"""The only place that knows the order of the callbacks."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any, Iterable, Mapping
+
+from .adjust.all_reduce import AllReduceMetricsCallback
+from .adjust.correction import CorrectionMetricCallback
+from .adjust.remover import DataRemoverCallback
+from .checkpoint.callback import CheckpointCallback
+from .checkpoint.guard import NonFiniteGuardCallback
+from .checkpoint.monitor import MonitorCallback
+from .checkpoint.resume import ResumeCallback
+from .checkpoint.run_checkpoints import RunCheckpointCallback
+from .checkpoint.signals import StopSignalsCallback
+from .core.errors import BadInputError
+from .core.hyperparams import as_dict, without_secrets
+from .core.periods import Period
+from .core.run_directory import RunDirectory
+from .core.run_settings import RunSettings, Switches, warn_of_near_misses
+from .core.strict_json import plain
+from .measure.compilation_time import CompilationTimeCallback
+from .measure.cpu_memory import CPUMemoryCallback
+from .measure.device_memory import DeviceMemoryCallback
+from .measure.epoch import EpochCalculationCallback
+from .measure.eta import EtaCallback
+from .measure.flops import FlopsCallback
+from .measure.learning_rate import LRLoggerCallback
+from .measure.loss_scale import LossScalingFactorLoggerCallback
+from .measure.throughput import ThroughputEstimatorCallback
+from .measure.time_shares import TimeSharesCallback
+from .outfeed.debug import DebugCallback
+from .outfeed.draining import Queue
+from .outfeed.mean import OutFeedQueueCallback
+from .outfeed.step_values import StepValuesCallback
+from .runtime.callback import Callback
+from .runtime.devices import device
+from .runtime.taps import LOSS_SCALE
+from .sinks import wandb_runs
+from .sinks.console import LoggingCallback
+from .sinks.json_lines import JsonLinesCallback
+from .sinks.run_summary import RunSummaryCallback
+from .sinks.sink import Sink
+from .sinks.steps_file import StepsFileCallback
+from .sinks.tensorboard_sink import TensorBoardCallback
+from .sinks.wandb_sink import CustomWandbCallback
+from .validation.checkpoint_epoch import EpochFromCkptNameCallback
+from .validation.epochs_to_target import EpochsToTargetCallback
+from .validation.optimization_metric import OptimizationMetricCallback
+from .validation.target import TargetCallback
+
+
+class CallbackFactory:
+    """Turns hyperparameters into an ordered list of callbacks."""
+
+    @staticmethod
+    def from_hyperparams(hyperparams: Any = None) -> list[Callback]:
+        """Return callbacks that record a whole run in a run directory.
+
+            model.fit(data, epochs=10, callbacks=CallbackFactory.from_hyperparams({"wandb": True}))
+
+        Args:
+            hyperparams: A Namespace, mapping or dataclass. docs/callbacks.md lists the keys that
+                are read. All of them are recorded as the run's config.
+
+        Raises:
+            ValueError: If a value cannot be used, or `run_dir` holds a run that is not resumed.
+        """
+        values = as_dict(hyperparams)
+        warn_of_near_misses(values)
+        settings = RunSettings.read(values)
+        directory = RunDirectory(settings.run_dir)
+        if not (settings.resume and directory.holds_run):
+            directory.refuse_if_used()
+        config = without_secrets(plain(values))
+        return [
+            RunSummaryCallback(directory, config, settings.resume),
+            *run_callbacks(settings, Switches.read(values), directory, values),
+        ]
+
+    @staticmethod
+    def get_callbacks(
+        log_period: float | None,
+        images_per_execution: float | None,
+        model: Any,
+        micro_batches_per_epoch: float | None,
+        outfeed_queues: Iterable[tuple[str, Queue]] | None = None,
+        debug_outfeed_queues: Iterable[tuple[str, Queue]] | None = (),
+        checkpoint_period: float | None = 0,
+        checkpoint_phase: float | None = 0,
+        checkpoint_dir: str | os.PathLike[str] | None = "checkpoints",
+        hyperparams: Any = None,
+        correct_metric: tuple[str, float] | None = None,
+        fields_to_remove: Iterable[str] | None = (),
+    ) -> list[Callback]:
+        """Return the callbacks for `fit` or `evaluate`. Pass 0 or None for what is not used.
+
+        Args:
+            log_period: Steps between rows.
+            images_per_execution: Samples in a whole execution, on all replicas.
+            model: The model.
+            micro_batches_per_epoch: Steps in an epoch.
+            outfeed_queues: (name, queue) pairs whose means are logged.
+            debug_outfeed_queues: (name, queue) pairs whose raw values are logged.
+            checkpoint_period: Steps between checkpoints.
+            checkpoint_phase: The step of the first checkpoint, if it is not the period.
+            checkpoint_dir: The folder for checkpoints.
+            hyperparams: A Namespace, mapping or dataclass. Its switches `auto_loss_scaling`,
+                `compile_only`, `distributed_training`, `accelerator_side_reduction` and `wandb`
+                are read, with `wandb_params`. All of it becomes the W&B run's config.
+            correct_metric: A metric's name, and a factor to multiply it by.
+            fields_to_remove: Keys to drop from the logs.
+        """
+        switches = Switches.read(as_dict(hyperparams))
+        callbacks = _measuring(switches, images_per_execution, micro_batches_per_epoch)
+        callbacks += [OutFeedQueueCallback(queue, name) for name, queue in outfeed_queues or ()]
+        if fields_to_remove:
+            callbacks.append(DataRemoverCallback(fields_to_remove))
+        callbacks += [DebugCallback(queue, name) for name, queue in debug_outfeed_queues or ()]
+        if switches.all_reduce:
+            callbacks.append(AllReduceMetricsCallback())
+        if Period.parse(checkpoint_period, "checkpoint_period"):
+            callbacks.append(
+                CheckpointCallback(checkpoint_period, checkpoint_phase, checkpoint_dir)
+            )
+        if correct_metric:
+            callbacks.append(CorrectionMetricCallback(*correct_metric))
+        if Period.parse(log_period, "log_period"):
+            callbacks.append(LoggingCallback(log_period))
+            if switches.wandb:
+                callbacks.append(CustomWandbCallback(log_period, hyperparams, model))
+        return callbacks
+
+    @staticmethod
+    def set_validation_only_callbacks(
+        callbacks: list[Any],
+        ckpt_list: Iterable[str | os.PathLike[str]] | None,
+        sweep: bool,
+        target_field: str,
+        target_value: float,
+        *,
+        mode: str = "max",
+        tolerance: float = 0.02,
+    ) -> list[Any]:
+        """Rewrite the list in place for a sweep over checkpoints, and return it.
+
+            CallbackFactory.set_validation_only_callbacks(callbacks, paths, True, "accuracy", 0.9)
+            for path in paths:
+                model.load_weights(path)
+                model.evaluate(data, callbacks=callbacks)
+
+        Args:
+            callbacks: A list from this factory.
+            ckpt_list: The checkpoints, in the order in which they will be evaluated.
+            sweep: Whether to add `optimization_metric` and `epoch_to_target`.
+            target_field: The metric that those judge.
+            target_value: The value that it should reach.
+            mode: "max" if higher is better, else "min".
+            tolerance: How fast `optimization_metric` falls off short of the target.
+
+        Raises:
+            ValueError: If the list has no epoch callback. The list is then left as it was.
+        """
+        epoch_types = (EpochCalculationCallback, EpochFromCkptNameCallback)
+        if not any(isinstance(callback, epoch_types) for callback in callbacks):
+            raise BadInputError(
+                "The list has no EpochCalculationCallback or EpochFromCkptNameCallback to replace. "
+                "Pass a list from CallbackFactory.get_callbacks or from_hyperparams."
+            )
+        from_checkpoint = EpochFromCkptNameCallback(ckpt_list)
+        rewritten = [
+            from_checkpoint if isinstance(callback, epoch_types) else callback
+            for callback in callbacks
+            if not isinstance(callback, TargetCallback)
+        ]
+        if sweep:
+            sinks = (i for i, callback in enumerate(rewritten) if isinstance(callback, Sink))
+            place = next(sinks, len(rewritten))
+            rewritten[place:place] = [
+                OptimizationMetricCallback(
+                    target_field, target_value, mode=mode, tolerance=tolerance
+                ),
+                EpochsToTargetCallback(target_field, target_value, mode=mode),
+            ]
+        callbacks[:] = rewritten
+        return callbacks
+
+    @staticmethod
+    def log_optimization_metric(callbacks: Iterable[Any]) -> float | None:
+        """Send a sweep's `optimization_metric` to the active W&B run, if any, and return it."""
+        for callback in callbacks:
+            if isinstance(callback, OptimizationMetricCallback):
+                metric = callback.optimization_metric
+                if metric is not None:
+                    wandb_runs.set_summary({"optimization_metric": metric}, history=True)
+                return metric
+        return None
+
+
+def run_callbacks(
+    settings: RunSettings,
+    switches: Switches,
+    directory: RunDirectory,
+    config: Mapping[str, Any],
+    *,
+    steps_per_epoch: int | None = None,
+    console: bool = True,
+    monitored: bool = True,
+) -> list[Callback]:
+    """Return the callbacks that fill an open run directory. The harness shares this.
+
+    The harness validates checkpoints itself, and so turns `monitored` off.
+    """
+    if LOSS_SCALE in settings.per_step:
+        switches = dataclasses.replace(switches, auto_loss_scaling=True)
+    callbacks = _measuring(switches, None, steps_per_epoch)
+    callbacks += [StepValuesCallback(settings.per_step), TimeSharesCallback(), EtaCallback()]
+    if device.accelerators():
+        callbacks.append(DeviceMemoryCallback())
+    if settings.flops_per_sample:
+        callbacks.append(FlopsCallback(settings.flops_per_sample, settings.peak_flops))
+    if switches.all_reduce:
+        callbacks.append(AllReduceMetricsCallback())
+    callbacks += _safeguarding(settings, directory, monitored)
+    period = settings.log_every
+    if settings.per_step:
+        callbacks.append(StepsFileCallback(settings.per_step, directory.steps))
+    callbacks.append(JsonLinesCallback(period, directory.metrics))
+    if settings.tensorboard:
+        callbacks.append(TensorBoardCallback(period, directory.tensorboard))
+    if console:
+        callbacks.append(LoggingCallback(period, echo=True, evaluation_prefix="val_"))
+    if settings.wandb:
+        callbacks.append(
+            CustomWandbCallback(
+                period, config, evaluation_prefix="val_", id_file=directory.wandb_id
+            )
+        )
+    return callbacks
+
+
+def _safeguarding(
+    settings: RunSettings, directory: RunDirectory, monitored: bool
+) -> list[Callback]:
+    # Each acts after its hook, in this order: a diverged step is not saved, a stopped one is.
+    resume = ResumeCallback(directory)
+    checkpoints = RunCheckpointCallback(settings.checkpoint_every, directory)
+    callbacks = [NonFiniteGuardCallback(), checkpoints, StopSignalsCallback(checkpoints)]
+    if monitored:
+        monitor = MonitorCallback(directory, settings)
+        checkpoints.on_written.append(monitor.judge)
+        resume.on_resumed.append(monitor.judge)
+        callbacks.append(monitor)
+    return [resume, *callbacks] if settings.resume else callbacks
+
+
+def _measuring(
+    switches: Switches, images_per_execution: float | None, steps_per_epoch: float | None
+) -> list[Callback]:
+    callbacks = [
+        ThroughputEstimatorCallback(images_per_execution),
+        CompilationTimeCallback(switches.compile_only),
+        EpochCalculationCallback(steps_per_epoch),
+        CPUMemoryCallback(),
+        LRLoggerCallback(),
+    ]
+    if switches.auto_loss_scaling:
+        callbacks.append(LossScalingFactorLoggerCallback(True))
+    return callbacks

@@ -1,0 +1,48 @@
+"""How long the rest of the run will take."""
+
+from __future__ import annotations
+
+import time
+
+from ..core.executions import Execution, Logs
+from ..core.readings import Ratio, Reading
+from ..runtime.callback import Callback
+
+# Speed drifts, so steps from longer ago than this count for less and less.
+_MEMORY_SECONDS = 120.0
+
+
+class EtaCallback(Callback):
+    """Logs `eta_seconds` to the end of the last epoch, once the length of an epoch is known.
+
+    It counts validation and whatever else happens between epochs, once that has been seen.
+    """
+
+    provides = ("eta_seconds",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._step = Ratio()
+        self._between_epochs = 0.0
+        self._last_ended: float | None = None
+
+    def begin(self) -> None:
+        self._step, self._between_epochs, self._last_ended = Ratio(), 0.0, None
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        session, now = self.session, time.perf_counter()
+        done = session.train_meter.steps_in_epoch
+        if done == execution.steps and self._last_ended is not None:
+            self._between_epochs = max(now - self._last_ended - execution.seconds, 0.0)
+        self._last_ended = now
+        if not execution.compiled:
+            self._step.add(execution.seconds, execution.steps)
+        if self._step.total > _MEMORY_SECONDS:
+            self._step = Ratio(self._step.total / 2, self._step.weight / 2)
+        per_step, length = self._step.value, session.progress.epoch_length
+        epochs = (self.params or {}).get("epochs")
+        if per_step is None or length is None or epochs is None:
+            return
+        epochs_left = epochs - session.keras_epoch
+        eta = max(epochs_left * length - done, 0) * per_step + epochs_left * self._between_epochs
+        execution.publish(logs, "eta_seconds", Reading([eta]))

@@ -1,0 +1,1 @@
+"""The queue on the device, and the callbacks that drain it."""

@@ -1,0 +1,185 @@
+"""A queue on the device, with the contract of the IPU's outfeed queue."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import BadInputError
+from ..core.messages import logger
+from ..runtime.devices import device
+from ..runtime.layers import find_layer
+from ..runtime.rings import Ring
+from ..runtime.session import Session
+from ..runtime.stack import is_building, steps_per_execution
+from ..runtime.taps import LayerTap
+
+
+class OutfeedQueue:
+    """Carries values out of a compiled step, with no trip to the host until `dequeue`.
+
+        queue = OutfeedQueue()
+
+        def loss(y, predicted):
+            queue.enqueue({"largest": keras.ops.max(predicted)})
+            return keras.losses.mean_squared_error(y, predicted)
+
+        model.compile("adam", loss, steps_per_execution=50)
+        model.fit(x, y, callbacks=[OutFeedQueueCallback(queue, "output"), LoggingCallback(50)])
+
+    Args:
+        capacity: The most entries that it holds. Past that, the oldest are dropped and counted,
+            with a warning.
+
+    Attributes:
+        dropped: How many entries `dequeue` has found to be lost, in all.
+    """
+
+    def __init__(self, capacity: int = 1024) -> None:
+        if not isinstance(capacity, int) or capacity < 1:
+            raise BadInputError(f"capacity must be a whole number above 0, not {capacity!r}.")
+        self.capacity = capacity
+        self.dropped = 0
+        self._ring = Ring(capacity)
+        self._layout: Any = None
+        self._warn_at = 1
+
+    @staticmethod
+    def of_layer(model: Any, name: str, samples: int = 32) -> OutfeedQueue:
+        """Return a queue that gets a layer's outputs while a fitrig callback drains it.
+
+        The model is not changed. An entry is the output for one batch, as float32.
+
+        Args:
+            model: A compiled model.
+            name: The layer's name. It may be inside a nested model.
+            samples: How many samples of each batch to keep. A batch that is shorter than the
+                others of its execution is filled up with NaN.
+        """
+        # A shared layer gives several entries a step.
+        return _LayerQueue(find_layer(model, name), samples, 2 * steps_per_execution(model))
+
+    @property
+    def enqueued(self) -> bool:
+        """Whether an `enqueue` has been run or traced. Values need not be waiting."""
+        return self._layout is not None
+
+    @device.plain_python
+    def enqueue(self, value: Any) -> None:
+        """Add a scalar, a small tensor, or a nested dict or list of them, from inside a step.
+
+        Every entry must have the same structure, shapes and kinds of number.
+        """
+        if is_building():
+            return
+        leaves = [device.detach(leaf) for leaf in device.flatten(value)]
+        layout = device.unflatten(value, [_Leaf(leaf) for leaf in leaves])
+        if self._layout is None:
+            self._layout = layout
+        elif layout != self._layout:
+            raise BadInputError(
+                f"This queue holds entries like {self._layout}, and was given {layout}. "
+                "Enqueue values whose shape does not depend on the batch, or use a second queue."
+            )
+        kinds = device.flatten(self._layout)
+        self._ring.push([device.detach(leaf, kind.stored) for leaf, kind in zip(leaves, kinds)])
+
+    def dequeue(self) -> Any:
+        """Remove and return all entries, oldest first, in the structure of one.
+
+        Each leaf is a NumPy array `[entries, ...]`, or `[entries, replicas, ...]` with several
+        replicas. Half-precision floats come as float32. A queue that has never been enqueued to
+        gives `[]`.
+        """
+        if self._layout is None:
+            return []
+        replicas = self._ring.drain()
+        self._count_dropped(replicas[0].dropped)
+        leaves = []
+        for position, kind in enumerate(device.flatten(self._layout)):
+            arrays = [replica.leaves[position] for replica in replicas]
+            leaf = arrays[0] if len(arrays) == 1 else np.stack(arrays, axis=1)
+            leaves.append(leaf.astype(kind.dtype, copy=False))
+        return device.unflatten(self._layout, leaves)
+
+    def connect(self, session: Session) -> None:
+        """For callbacks: drop what is left from before a call, such as from `predict`."""
+        self._ring.drain()
+
+    def _count_dropped(self, dropped: int) -> None:
+        self.dropped += dropped
+        if self.dropped >= self._warn_at:
+            self._warn_at = 10 * self.dropped
+            logger.warning(
+                "fitrig: an OutfeedQueue of capacity %d has overflowed, and has dropped its oldest "
+                "entries (%d so far). It needs a capacity of %d.",
+                self.capacity,
+                self.dropped,
+                self.capacity + dropped,
+            )
+
+
+class _Leaf:
+    """The shape and type of one tensor of an entry."""
+
+    def __init__(self, tensor: Any) -> None:
+        if getattr(tensor.shape, "rank", 0) is None or None in tuple(tensor.shape):
+            raise BadInputError(
+                f"An OutfeedQueue needs to know a value's whole shape, and got {tensor.shape}. "
+                "Reduce it over the batch, or use OutfeedQueue.of_layer."
+            )
+        self.shape = tuple(tensor.shape)
+        name = device.dtype_name(tensor)
+        if "float" in name:
+            self.dtype = self.stored = "float64" if name == "float64" else "float32"
+        elif "int" in name or name == "bool":
+            self.dtype, self.stored = name, device.integer
+        else:
+            raise BadInputError(f"An OutfeedQueue holds real numbers and booleans, not {name}.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Leaf) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class _LayerQueue(OutfeedQueue):
+    def __init__(self, layer: Any, samples: int, capacity: int) -> None:
+        super().__init__(capacity)
+        if not isinstance(samples, int) or samples < 1:
+            raise BadInputError(f"samples must be a whole number above 0, not {samples!r}.")
+        self._samples = samples
+        self._tap = LayerTap(layer, self._listen)
+
+    def connect(self, session: Session) -> None:
+        super().connect(session)
+        session.train_meter.extras.add(self._tap)
+        session.test_meter.extras.add(self._tap)
+        session.at_close(lambda error: self._warn_if_empty(session, error))
+
+    def dequeue(self) -> Any:
+        if not self.enqueued:
+            return []
+        sizes, outputs = super().dequeue()
+        present = np.arange(min(sizes.max(initial=0), self._samples)) < sizes[..., None]
+        leaves = [
+            np.take(leaf, range(present.shape[-1]), sizes.ndim) for leaf in device.flatten(outputs)
+        ]
+        for leaf in leaves:
+            leaf[~present] = np.nan
+        return device.unflatten(outputs, leaves)
+
+    def _listen(self, outputs: Any) -> None:
+        leaves = [device.detach(leaf, "float32") for leaf in device.flatten(outputs)]
+        rows = [device.first_rows(leaf, self._samples) for leaf in leaves]
+        size = device.detach(device.length(leaves[0]), "int32")
+        self.enqueue((size, device.unflatten(outputs, rows)))
+
+    def _warn_if_empty(self, session: Session, error: BaseException | None) -> None:
+        if error is None and not self.enqueued:
+            meter = session.train_meter if session.training else session.test_meter
+            reason = meter.why_unobserved or "the model's step did not call it"
+            name = self._tap.layer.name
+            session.notices.warn(name, f"the layer {name!r} could not be tapped: {reason}.")

@@ -1,0 +1,135 @@
+"""The base of fitrig's callbacks: Keras's hooks, turned into ones that mean what they say."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ..core.executions import Execution, Logs
+from .callback_lists import ListWatch
+from .session import Session
+from .stack import keras
+
+
+class Callback(keras.callbacks.Callback):  # type: ignore[misc]
+    """A Keras callback that is told what really ran. Override `begin` to `end`, not `on_*`.
+
+    Attributes:
+        provides: The keys that it puts in the logs, or changes there.
+        requires: The keys that it reads. It must stand after whatever provides them.
+        on_progress_bar: Whether Keras's progress bar shows the keys that it provides.
+    """
+
+    provides: Sequence[str] = ()
+    requires: Sequence[str] = ()
+    on_progress_bar = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.params: Any = None
+        self._raw_model: Any = None
+        self._watch: ListWatch | None = None
+        self._session: Session | None = None
+        self._leads = False
+
+    @property
+    def session(self) -> Session:
+        """The present call to `fit` or `evaluate`."""
+        assert self._session is not None
+        return self._session
+
+    def begin(self) -> None:
+        """A call to `fit` or `evaluate` begins. Validation inside `fit` is not such a call."""
+
+    def before_training(self) -> None:
+        """The first step is next, and progress has taken `initial_epoch` into account."""
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        """A training execution has ended, and progress has counted it."""
+
+    def after_test_execution(self, execution: Execution, logs: Logs) -> None:
+        """An execution of an evaluation, or of validation inside `fit`, has ended."""
+
+    def after_epoch(self, logs: Logs) -> None:
+        """An epoch and its validation have ended. These logs enter `History`."""
+
+    def after_evaluation(self, logs: Logs) -> None:
+        """A call to `evaluate` has its final values. Changes to batch logs are not in them."""
+
+    def flush(self) -> None:
+        """A checkpoint is about to be taken, so whatever has been logged must be written."""
+
+    def end(self, error: BaseException | None) -> None:
+        """The call is over, with this exception or without one."""
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._raw_model = model
+        self._watch = ListWatch.of_caller()
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._join(training=True)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        session = self._current(training=True)
+        if self._leads:
+            session.begin_epoch(epoch)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        if self._leads or self._session is None:
+            self._current(training=True).begin_execution()
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        session, logs = self._session, {} if logs is None else logs
+        if session is None or not session.is_open:  # `_current`, spared a call on the hot path.
+            session = self._join(training=True)
+        if self._leads:
+            session.end_execution(batch, logs)
+        self.after_execution(session.execution, logs)
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        session, logs = self._current(training=True), {} if logs is None else logs
+        if self._leads:
+            session.end_epoch(logs)
+        self.after_epoch(logs)
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._session is not None and self._session.is_open:
+            self._session.leave(self)
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        session = self._session if self._session is not None and self._session.is_open else None
+        if session is None or not session.training or session.call.has_returned:
+            self._join(training=False)
+        elif self._leads:
+            session.begin_validation()
+
+    def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        if self._leads or self._session is None:
+            self._current(training=False).begin_test_execution()
+
+    def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        session, logs = self._current(training=False), {} if logs is None else logs
+        if self._leads:
+            session.end_test_execution(batch, logs)
+        self.after_test_execution(session.execution, logs)
+
+    def on_test_end(self, logs: Logs | None = None) -> None:
+        session = self._current(training=False)
+        if not session.training:
+            self.after_evaluation({} if logs is None else logs)
+            session.leave(self)
+
+    def _current(self, training: bool) -> Session:
+        session = self._session
+        # A loop written by hand may leave out the begin hook.
+        return session if session is not None and session.is_open else self._join(training)
+
+    def _join(self, training: bool) -> Session:
+        if self._session is not None:
+            self._session.abort(RuntimeError("The callback was given to another call."))
+        session = self._session = Session.join(self, self._raw_model, training, self._watch)
+        self._leads = session.is_led_by(self)
+        if self._watch is not None and not self.on_progress_bar:
+            self._watch.hidden_keys.update(set(self.provides) - set(self.requires))
+        self.begin()
+        return session

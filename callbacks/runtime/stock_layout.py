@@ -1,0 +1,60 @@
+"""What Keras 3's `save_weights` would write, and where, found without writing or copying it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .patches import Patches
+from .stack import keras
+
+
+class StockLayout(NamedTuple):
+    """The groups of a weights file with their attributes, and its datasets with their sources."""
+
+    groups: dict[str, dict[str, Any]]
+    datasets: dict[str, Any]
+
+
+def stock_layout(model: Any) -> StockLayout:
+    """Return the layout. A source is a variable, or a value that its layer has just computed."""
+    from keras.src.saving import saving_lib
+
+    layout = StockLayout({}, {})
+
+    class Recorder(saving_lib.H5IOStore):  # type: ignore[misc]
+        def __init__(self) -> None:
+            self.folder = ""
+
+        def __bool__(self) -> bool:
+            return True
+
+        def make(self, path: str, metadata: dict[str, Any] | None = None) -> Recorder:
+            self.folder = f"{path}/vars".lstrip("/")
+            if metadata:
+                layout.groups[self.folder] = metadata
+            return self
+
+        def __setitem__(self, key: str, value: Any) -> None:
+            layout.datasets[f"{self.folder}/{key}"] = value
+
+    with Patches() as patches:
+        for optimizer in _stock_optimizers(model):
+            # Unlike a layer, an optimizer would hand over copies.
+            patches.set(optimizer, "save_own_variables", _by_reference(optimizer))
+        saving_lib._save_state(model, Recorder(), None, "", set())
+    return layout
+
+
+def _stock_optimizers(model: Any) -> list[Any]:
+    base = keras.optimizers.Optimizer
+    found = [value for value in (model.optimizer, *vars(model).values()) if isinstance(value, base)]
+    found += [each.inner_optimizer for each in found if hasattr(each, "inner_optimizer")]
+    return [each for each in found if type(each).save_own_variables is base.save_own_variables]
+
+
+def _by_reference(optimizer: Any) -> Any:
+    def save_own_variables(store: Any) -> None:
+        for position, variable in enumerate(optimizer.variables):
+            store[str(position)] = variable
+
+    return save_own_variables

@@ -1,0 +1,118 @@
+"""Every variable that training depends on, and moving their values to and from the host."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Iterator
+
+import numpy as np
+
+from . import metrics, optimizers
+from .devices import device
+from .stack import BACKEND, IS_KERAS_2, keras
+
+_OPTIMIZER = keras.optimizers.Optimizer
+# A back end may hold other types as wider or narrower ones.
+_PLAIN_TYPES = {name: np.dtype(name) for name in ("float32", "float16")}
+
+
+def state_variables(model: Any) -> dict[str, list[Any]]:
+    """Return the variables in groups, each in an order that is the same in every process."""
+    tracked = _unique(model.variables)  # On Keras 3 these include the layers' random state.
+    groups = {
+        "model": tracked,
+        "optimizer": _optimizer_variables(model),
+        "metrics": _unique(v for metric in metrics.all_metrics(model) for v in metric.variables),
+    }
+    known = {id(variable) for group in groups.values() for variable in group}
+    groups["untracked"] = [v for v in _untracked(model) if id(v) not in known]
+    groups["random"] = _global_random_state()
+    return groups
+
+
+def signature(model: Any) -> list[int]:
+    """Return something that changes when the model gains or loses variables. It is quick."""
+    tracked = [*model.variables, *_optimizer_variables(model), *_global_random_state()]
+    return [*map(id, tracked), *map(id, metrics.all_metrics(model))]
+
+
+def averages(model: Any) -> dict[int, Any]:
+    """Return the moving average that `fit` will leave in each weight, by the weight's id."""
+    optimizer = optimizers.innermost(model.optimizer)
+    if not getattr(optimizer, "use_ema", False) or not optimizer.built:
+        return {}
+    pairs = zip(optimizer._trainable_variables, optimizer._model_variables_moving_average)
+    return {id(weight): average for weight, average in pairs if average is not None}
+
+
+def view(value: Any) -> Any:
+    """Return a variable or tensor as a NumPy array, which may share its memory."""
+    return device.view(_native(value))
+
+
+def views(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield `view` of each, faster than one by one."""
+    return device.views([_native(value) for value in values])
+
+
+def shape_and_type(value: Any) -> tuple[tuple[int, ...], Any]:
+    """Return those of `view(value)`, without fetching a variable from its device."""
+    if not IS_KERAS_2 and is_variable(value) and value.dtype in _PLAIN_TYPES:
+        return tuple(value.shape), _PLAIN_TYPES[value.dtype]
+    array = view(value)
+    return array.shape, array.dtype
+
+
+def is_variable(value: Any) -> bool:
+    return hasattr(value, "assign") if IS_KERAS_2 else isinstance(value, keras.Variable)
+
+
+def assign(variable: Any, array: Any) -> None:
+    if array.dtype.kind == "V":  # HDF5 holds bfloat16 as plain bytes.
+        array = array.view(view(variable).dtype)
+    variable.assign(array)
+
+
+def _native(value: Any) -> Any:
+    return value.value if not IS_KERAS_2 and is_variable(value) else value
+
+
+def _optimizer_variables(model: Any) -> list[Any]:
+    """Return those of the compiled optimizer, and of any that the model holds as attributes."""
+    held = [value for _, value in sorted(vars(model).items()) if isinstance(value, _OPTIMIZER)]
+    every = _unique([model.optimizer, *held]) if model.optimizer is not None else held
+    if not IS_KERAS_2:
+        return _unique(variable for optimizer in every for variable in optimizer.variables)
+    found = []
+    for optimizer in every:
+        inner = optimizers.innermost(optimizer)
+        # Keras 2.6 counts neither the learning rate nor the loss scale among the weights.
+        hypers = [value for _, value in sorted(getattr(inner, "_hyper", {}).items())]
+        scale = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {})
+        found += [inner.iterations, *inner.weights, *hypers, *scale.values()]
+    return _unique(filter(is_variable, found))
+
+
+def _untracked(model: Any) -> list[Any]:
+    """Return the plain TensorFlow variables that layers hold. Keras 3 does not know of them."""
+    if BACKEND != "tensorflow":
+        return []
+    import tensorflow as tf
+
+    held = [value for layer in model._flatten_layers() for _, value in sorted(vars(layer).items())]
+    held = [value.state if isinstance(value, tf.random.Generator) else value for value in held]
+    # Keras 2.6 counts batches in variables of the model, which each call resets.
+    own = {id(value) for name, value in vars(model).items() if IS_KERAS_2 and name[0] == "_"}
+    return _unique(v for v in held if isinstance(v, tf.Variable) and id(v) not in own)
+
+
+def _global_random_state() -> list[Any]:
+    if IS_KERAS_2:
+        return []
+    from keras.src.backend.common.global_state import get_global_attribute
+
+    generator = get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
+
+
+def _unique(items: Iterable[Any]) -> list[Any]:
+    return list({id(item): item for item in items}.values())

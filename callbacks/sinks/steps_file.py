@@ -1,0 +1,98 @@
+"""steps.jsonl: a row for every step."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any, Sequence
+
+from ..core import strict_json
+from ..core.errors import did_you_mean
+from ..core.executions import Execution, Logs
+from ..core.files import LineLog
+from ..runtime.callback import Callback
+
+# Nine digits give a float32 back exactly.
+_NUMBER = "%.9g"
+
+
+class StepsFileCallback(Callback):
+    """Writes `step` and the given keys for each step.
+
+    A key that is known only for a whole execution goes in the row of its last step, and is named
+    once in a warning.
+    """
+
+    def __init__(self, keys: Sequence[str], path: Path) -> None:
+        super().__init__()
+        self.requires = self._keys = tuple(key for key in keys if key != "step")
+        self._log = LineLog(path)
+        self._fields = [f", {json.dumps(key)}: " for key in self._keys]
+        numbers = "".join(field.replace("%", "%%") + _NUMBER for field in self._fields)
+        self._template = '{"step": %d' + numbers + "}\n"
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        last = self.session.progress.step
+        steps = range(last - execution.steps + 1, last + 1)
+        columns = [self._column(execution, logs, key) for key in self._keys]
+        if all(map(_is_plain, columns)):
+            text = "".join([self._template % row for row in zip(steps, *columns)])
+        else:
+            text = "".join(map(self._line, zip(steps, *columns)))
+        self._log.add(text)
+
+    def flush(self) -> None:
+        self._log.flush()
+
+    def after_epoch(self, logs: Logs) -> None:
+        self._log.flush()
+
+    def end(self, error: BaseException | None) -> None:
+        self._log.flush()
+
+    def _column(self, execution: Execution, logs: Logs, key: str) -> Sequence[Any]:
+        reading = execution.reading(logs, key)
+        if reading is not None and len(reading.values) == execution.steps:
+            return reading.per_step()
+        if key == "epoch":
+            progress = self.session.progress
+            return [progress.epoch_at(progress.step - back) for back in range(execution.steps)][
+                ::-1
+            ]
+        value = logs.get(key) if reading is None else reading.overall()
+        if value is None or execution.steps > 1:
+            self._explain(key, logs)
+        return [None] * (execution.steps - 1) + [value]
+
+    def _line(self, row: Sequence[Any]) -> str:
+        fields = [
+            field + (_NUMBER % value if _is_plain([value]) else strict_json.dumps(value))
+            for field, value in zip(self._fields, row[1:])
+            if value is not None
+        ]
+        return f'{{"step": {row[0]}{"".join(fields)}}}\n' if fields else ""
+
+    def _explain(self, key: str, logs: Logs) -> None:
+        notices, reason = self.session.notices, self.session.train_meter.why_unobserved
+        if reason is not None:
+            message = f"the model's steps cannot be recorded, because {reason}."
+            notices.warn("steps", f"{message} {self._log.path.name} gets a row an execution.")
+        elif key in logs:
+            notices.warn(
+                key, f"{key!r} cannot be tapped in this model, and is logged by execution."
+            )
+        else:
+            hint = did_you_mean(key, logs)
+            notices.warn(
+                key, f"per_step asks for {key!r}, which the model's step does not give.{hint}"
+            )
+
+
+def _is_plain(column: Sequence[Any]) -> bool:
+    """Return whether all of it is finite floats."""
+    try:
+        total = sum(column)
+    except TypeError:
+        return False
+    return type(total) is float and math.isfinite(total)

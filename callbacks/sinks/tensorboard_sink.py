@@ -1,0 +1,57 @@
+"""Rows as TensorBoard scalars."""
+
+from __future__ import annotations
+
+import importlib.util
+import time
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import BadInputError
+from ..core.periods import PeriodLike
+from ..core.rows import Row
+from .sink import Sink
+
+_SECONDS_BETWEEN_FLUSHES = 5
+
+
+class TensorBoardCallback(Sink):
+    """Writes the numbers of each row as scalars at the row's step, under the same keys."""
+
+    def __init__(self, log_period: PeriodLike, folder: Path) -> None:
+        super().__init__(log_period, evaluation_prefix="val_")
+        if importlib.util.find_spec("tensorboard") is None:
+            raise BadInputError("tensorboard is true, but the package `tensorboard` is missing.")
+        self._folder = folder
+        self._writer: Any = None
+        self._started_at: int | None = None
+
+    def before_training(self) -> None:
+        super().before_training()
+        self._started_at = self.session.progress.step
+
+    def write(self, rows: list[Row]) -> None:
+        # TensorBoard's own writer works on every back end, unlike `tf.summary`.
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        if self._writer is None:
+            self._writer = EventFileWriter(str(self._folder), flush_secs=_SECONDS_BETWEEN_FLUSHES)
+        if self._started_at is not None:
+            # TensorBoard forgets what an earlier process wrote from this step on.
+            restart = SessionLog(status=SessionLog.START)
+            self._writer.add_event(Event(step=self._started_at + 1, session_log=restart))
+            self._started_at = None
+        for row in rows:
+            step = round(row.epoch or 0) if row.step is None else row.step
+            event = Event(wall_time=time.time(), step=step)
+            for key, value in {"epoch": row.epoch, **row.values}.items():
+                if isinstance(value, (int, float)):
+                    event.summary.value.add(tag=key, simple_value=value)
+            self._writer.add_event(event)
+
+    def end(self, error: BaseException | None) -> None:
+        super().end(error)
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()

@@ -1,0 +1,134 @@
+"""Opening, sharing and finishing W&B runs. A failure here is reported and never raised."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..core.errors import BadInputError, did_you_mean
+from ..core.files import write_text
+from ..core.messages import logger
+
+# fitrig's name for each setting, and that of `wandb.init`.
+_INIT_ARGUMENTS = {
+    "project": "project",
+    "entity": "entity",
+    "run_name": "name",
+    "tags": "tags",
+    "group": "group",
+    "mode": "mode",
+}
+
+
+class SharedRun:
+    """A W&B run, and what the callbacks that log to it must agree on.
+
+    Attributes:
+        is_ours: Whether fitrig opened it, and so may finish it.
+        trainer: Whoever has logged training rows to it.
+        keys_with_axis: The keys whose x axis has been set.
+    """
+
+    def __init__(self, run: Any, is_ours: bool) -> None:
+        self.run = run
+        self.is_ours = is_ours
+        self.trainer: object | None = None
+        self.keys_with_axis: set[str] = set()
+
+
+_shared: SharedRun | None = None
+
+
+def init_arguments(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `wandb_params` as arguments of `wandb.init`."""
+    arguments = {}
+    for key, value in params.items():
+        if key not in _INIT_ARGUMENTS:
+            raise BadInputError(
+                f"Unknown key {key!r} in wandb_params, which holds {', '.join(_INIT_ARGUMENTS)}."
+                + did_you_mean(key, _INIT_ARGUMENTS, cutoff=0.5)
+            )
+        if value is not None:
+            one_tag = key == "tags" and isinstance(value, str)
+            arguments[_INIT_ARGUMENTS[key]] = [value] if one_tag else value
+    return arguments
+
+
+def active_run() -> Any:
+    """Return the active run or None, without importing wandb."""
+    return getattr(sys.modules.get("wandb"), "run", None)
+
+
+def acquire(
+    arguments: Mapping[str, Any], trainer: object | None, id_file: Path | None
+) -> SharedRun | None:
+    """Return the active run, or start one. Return None if W&B cannot be used.
+
+    Args:
+        arguments: For `wandb.init`.
+        trainer: Who is about to train; None for an evaluation. A run that fitrig opened for
+            another trainer is finished first, since its steps are those of another run.
+        id_file: Where a run directory keeps the id of its W&B run, which is then continued.
+    """
+    global _shared
+    run_id = id_file.read_text().strip() if id_file is not None and id_file.exists() else None
+    if _shared is not None and _shared.is_ours and _shared.run is active_run():
+        taken = trainer is not None and _shared.trainer not in (None, trainer)
+        if _shared.run.id != run_id if run_id else taken:
+            finish_own_run()
+    run = active_run()
+    if run is None:
+        run = _start({**arguments, "id": run_id, "resume": "allow"} if run_id else arguments)
+        if run is None:
+            return None
+        _shared = SharedRun(run, is_ours=True)
+    elif _shared is None or _shared.run is not run:
+        _shared = SharedRun(run, is_ours=False)
+    if trainer is not None:
+        _shared.trainer = trainer
+    if id_file is not None and id_file.parent.is_dir() and not run_id:
+        write_text(id_file, str(run.id))
+    return _shared
+
+
+def finish_own_run(exit_code: int = 0) -> None:
+    """Finish the active run if fitrig opened it. W&B does this by itself when the process exits."""
+    if _shared is not None and _shared.is_ours and _shared.run is active_run():
+        try:
+            _shared.run.finish(exit_code=exit_code)
+        except Exception as error:
+            logger.warning("fitrig: could not finish the W&B run: %s", error)
+
+
+def set_summary(values: Mapping[str, Any], history: bool = False) -> None:
+    """Put values in the summary, and if asked the history, of the active run, if there is one."""
+    run = active_run()
+    if run is not None:
+        try:
+            if history:
+                run.log(dict(values))
+            run.summary.update(dict(values))
+        except Exception as error:
+            logger.warning("fitrig: could not send %s to W&B: %s", ", ".join(values), error)
+
+
+def _start(arguments: Mapping[str, Any]) -> Any:
+    try:
+        import wandb
+
+        try:
+            return wandb.init(**arguments)
+        except Exception as error:  # No key and no terminal to ask for one, or no server.
+            run = wandb.init(**{**arguments, "mode": "offline"})
+            logger.warning(
+                "fitrig: W&B could not go online (%s), so this run is offline. "
+                "To upload it, run `wandb login` and then: wandb sync %s",
+                str(error).rstrip("."),
+                shlex.quote(str(run.settings.sync_dir)),
+            )
+            return run
+    except Exception as error:
+        logger.warning("fitrig: W&B could not start, so nothing is sent to it: %s", error)
+        return None

@@ -1,0 +1,131 @@
+"""Rows to Weights & Biases."""
+
+from __future__ import annotations
+
+import contextlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Iterator
+
+from ..core.executions import Logs
+from ..core.hyperparams import as_dict, without_secrets
+from ..core.periods import PeriodLike
+from ..core.rows import Row
+from ..core.strict_json import plain
+from . import wandb_runs
+from .sink import SWEEP_RESULTS, Sink
+
+
+class CustomWandbCallback(Sink):
+    """Sends each row to W&B, under the same keys as every other sink.
+
+    Training keys have `step` as their x axis, and validation keys `epoch`. The run starts with the
+    first `fit` or `evaluate` and stays open, so that validation joins it. A run that is already
+    active is used and left open. If W&B fails, there is one warning and training goes on.
+
+    Args:
+        log_period: Steps in a window, or a period such as `"1ep"` or `"30s"`.
+        hyperparams: The run's config. Its `wandb_params` may hold `project`, `entity`,
+            `run_name`, `tags`, `group` and `mode`.
+        model: The model, whose parameters are counted for the summary. By default, the one that
+            is being trained.
+        evaluation_prefix: What to put before the keys of a call to `evaluate`.
+        id_file: A file that keeps the run's id, so that a later process continues the run.
+    """
+
+    def __init__(
+        self,
+        log_period: PeriodLike,
+        hyperparams: Any = None,
+        model: Any = None,
+        *,
+        evaluation_prefix: str = "",
+        id_file: Path | None = None,
+    ) -> None:
+        super().__init__(log_period, evaluation_prefix=evaluation_prefix)
+        values = as_dict(hyperparams)
+        self._arguments = wandb_runs.init_arguments(as_dict(values.get("wandb_params")))
+        self._config = without_secrets(plain(values))
+        self._counted_model = model
+        self._id_file = id_file
+        self._identity = object()
+        self._shared: wandb_runs.SharedRun | None = None
+        self._failed_to_start = False
+        self._sender: ThreadPoolExecutor | None = None
+        self._sending: Future[None] | None = None
+
+    def begin(self) -> None:
+        super().begin()
+        if self._failed_to_start:
+            return
+        before = self._shared
+        trainer = self._identity if self.session.training else None
+        arguments = {**self._arguments, "config": self._config}
+        self._shared = wandb_runs.acquire(arguments, trainer, self._id_file)
+        self._failed_to_start = self._shared is None
+        if self._shared is not None and self._shared is not before:
+            with self._surviving():
+                # What the user or a sweep has already set stays as it is.
+                config = self._shared.run.config
+                known = set(config.keys())
+                config.update({k: v for k, v in self._config.items() if k not in known})
+
+    def write(self, rows: list[Row]) -> None:
+        # The client takes most of a millisecond for a row, which can pass while the device works.
+        self._wait()
+        if not self.session.execution.steps:  # A finished run, resumed, has sent its last row.
+            rows = [row for row in rows if not row.training]
+        if self._shared is not None:
+            if self._sender is None:
+                self._sender = ThreadPoolExecutor(1, "fitrig-wandb")
+            with self._surviving():
+                self._sending = self._sender.submit(_send, self._shared, rows)
+
+    def flush(self) -> None:
+        self._wait()
+
+    def after_epoch(self, logs: Logs) -> None:
+        super().after_epoch(logs)
+        self._wait()
+
+    def end(self, error: BaseException | None) -> None:
+        super().end(error)
+        self._wait()
+        if self._sender is not None:
+            self._sender.shutdown()
+            self._sender = None
+        model = self.session.model if self._counted_model is None else self._counted_model
+        if self._shared is not None and self.session.training and getattr(model, "built", False):
+            with self._surviving():
+                self._shared.run.summary["parameters"] = int(model.count_params())
+
+    def _wait(self) -> None:
+        sending, self._sending = self._sending, None
+        if sending is not None:
+            with self._surviving():
+                sending.result()
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.session.notices.warn("wandb", f"W&B failed, and training goes on: {error}")
+
+
+def _send(shared: wandb_runs.SharedRun, rows: list[Row]) -> None:
+    for row in rows:
+        # W&B drops a row whose `step=` is below the last one's. With an axis for each key instead,
+        # rows may come in any order.
+        for key in row.values.keys() - shared.keys_with_axis:
+            shared.keys_with_axis.add(key)
+            if "*" not in key:  # That would be a pattern.
+                axis = "step" if row.training else "epoch"
+                shared.run.define_metric(key, step_metric=axis, step_sync=False)
+        values = row.as_dict()
+        if row.step is None:
+            del values["step"]
+        shared.run.log(values)
+        for key in SWEEP_RESULTS:
+            if key in values:
+                shared.run.summary[key] = values[key]

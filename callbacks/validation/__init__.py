@@ -1,0 +1,1 @@
+"""Callbacks that turn evaluations of checkpoints into a sweep."""

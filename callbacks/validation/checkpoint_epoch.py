@@ -1,0 +1,86 @@
+"""The epoch of the checkpoint that is being evaluated."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Iterable
+
+from ..checkpoint.format import read_metadata
+from ..checkpoint.names import epoch_in_name, step_in_name
+from ..core.errors import BadInputError
+from ..core.executions import Execution, Logs
+from ..runtime.callback import Callback
+
+
+class EpochFromCkptNameCallback(Callback):
+    """Logs the `epoch`, and the `step` if it is known, of the checkpoint being evaluated.
+
+    They come from the checkpoint's metadata, else from a name that ends `epoch_<number>.h5` or
+    `epoch_<number>.weights.h5`. Each evaluation moves one place down the list, unless `select`
+    names the checkpoint. After the last it starts over, with a warning.
+
+    Args:
+        ckpt_list: The checkpoints in the order of their evaluations. If it is empty, evaluations
+            are counted from 1.
+    """
+
+    provides = ("step", "epoch")
+
+    def __init__(self, ckpt_list: Iterable[str | os.PathLike[str]] | None) -> None:
+        super().__init__()
+        if isinstance(ckpt_list, (str, os.PathLike)):
+            raise BadInputError(f"ckpt_list must be a list of paths, not the one path {ckpt_list}.")
+        self.ckpt_list = [Path(path) for path in ckpt_list or ()]
+        self._next = 0
+        self._selected: Path | None = None
+
+    def select(self, path: str | os.PathLike[str]) -> None:
+        """Name the checkpoint of the next evaluation. The list then carries on after it."""
+        self._selected = Path(path)
+
+    def begin(self) -> None:
+        if not self.session.training:
+            self.session.checkpoint_position = self._advance()
+
+    def after_test_execution(self, execution: Execution, logs: Logs) -> None:
+        self.after_evaluation(logs)
+
+    def after_evaluation(self, logs: Logs) -> None:
+        for key, value in zip(self.provides, self.session.position):
+            if value is not None:
+                logs[key] = value
+
+    def _advance(self) -> tuple[int | None, float | None]:
+        path, self._selected = self._selected, None
+        if path is not None:
+            if path in self.ckpt_list:
+                self._next = self.ckpt_list.index(path) + 1
+            return _position(path)
+        if self.ckpt_list and self._next == len(self.ckpt_list):
+            self._next = 0
+            self.session.notices.warn(
+                "list",
+                f"every checkpoint has been evaluated, so this evaluation is taken to be of "
+                f"{self.ckpt_list[0]} again. If it is not, call select(path) first.",
+            )
+        self._next += 1
+        if not self.ckpt_list:
+            return None, float(self._next)
+        return _position(self.ckpt_list[self._next - 1])
+
+
+def _position(path: Path) -> tuple[int | None, float | None]:
+    # The weights are the caller's to load; here a name that says the epoch is enough.
+    with contextlib.suppress(OSError):
+        metadata = read_metadata(path)
+        if metadata is not None:
+            return metadata["step"], metadata["epoch"]
+    epoch = epoch_in_name(path)
+    if epoch is None:
+        raise BadInputError(
+            f"Cannot tell the epoch of {path}: it has no fitrig metadata, and its name does not "
+            "end in epoch_<number>.h5 or epoch_<number>.weights.h5."
+        )
+    return step_in_name(path), epoch

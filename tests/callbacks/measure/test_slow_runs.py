@@ -1,0 +1,134 @@
+"""The keys that say why a run is slow."""
+
+import time
+
+import numpy as np
+import pytest
+
+from fitrig.callbacks import CallbackFactory
+from fitrig.callbacks.runtime.devices import device
+from fitrig.callbacks.runtime.stack import BACKEND, IS_KERAS_2, keras
+from tests.support.clocks import Clock, Takes
+from tests.support.files import read_rows
+from tests.support.models import constant_model, fit, keras_3_only, losses, tensorflow_only
+
+
+def recording(**hyperparams):
+    return CallbackFactory.from_hyperparams(
+        {"run_dir": "run", "checkpoint_every": 0, **hyperparams}
+    )
+
+
+def column(key):
+    return [row.get(key) for row in read_rows("run/metrics.jsonl") if "loss" in row]
+
+
+def model_that_takes(clock, seconds):
+    def loss(y, predicted):
+        clock.now += seconds
+        return abs(y - predicted)
+
+    return constant_model(loss=loss, run_eagerly=True)
+
+
+def test_eta_covers_all_epochs_and_their_validation(monkeypatch):
+    takes = Takes(Clock(monkeypatch), 50, 2, in_evaluation=10)
+    callbacks = [*recording(log_every=1), takes]
+    fit(constant_model(), [1, 1], callbacks, epochs=4, initial_epoch=1, validation_data=losses([1]))
+    assert column("eta_seconds") == [None, 8, 6 + 20, 4 + 20, 2 + 10, 10]
+
+
+def test_the_share_of_time_in_callbacks(monkeypatch):
+    clock = Clock(monkeypatch)
+
+    class Slow(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            clock.now += 1
+
+        def on_epoch_end(self, epoch, logs=None):
+            clock.now += 4
+
+    fit(model_that_takes(clock, 3), [1] * 4, [*recording(), Slow()], epochs=2)
+    assert column("callback_time_share") == [3 / 12, (4 + 4) / (16 + 4)]
+
+
+def test_flops_and_mfu(monkeypatch):
+    callbacks = recording(flops_per_sample=100, peak_flops="1e3")
+    fit(constant_model(), [1] * 24, [*callbacks, Takes(Clock(monkeypatch), 2)], batch_size=8)
+    assert (column("flops_per_second"), column("mfu")) == ([400], [pytest.approx(0.4)])
+
+
+def test_a_peak_alone_is_refused():
+    with pytest.raises(ValueError, match="peak_flops needs flops_per_sample"):
+        recording(peak_flops=1e12)
+
+
+def test_device_memory_is_logged_just_where_there_is_a_device():
+    fit(constant_model(), [1], recording())
+    assert (column("device_memory_mb")[0] is not None) == bool(device.accelerators())
+
+
+def delayed(count, seconds):
+    import tensorflow as tf
+
+    def delay(x, y):
+        late = tf.numpy_function(lambda x: time.sleep(seconds) or x, [x], tf.float32)
+        return tf.ensure_shape(late, x.shape), y
+
+    return tf.data.Dataset.from_tensor_slices(losses([1] * count)).batch(1).map(delay)
+
+
+@pytest.mark.parametrize("fused", [1, 4])
+def test_a_pipeline_with_a_known_delay_shows_it(fused):
+    constant_model(fused).fit(delayed(16, 0.05), epochs=2, verbose=0, callbacks=recording())
+    share = column("input_wait_share")[1]
+    if IS_KERAS_2:
+        assert share is None
+    else:
+        # A lower bound on sleep holds however slow the machine is.
+        assert 16 / column("throughput")[1] >= 16 * 0.05 * 0.7
+        assert 0.5 < share <= 1
+
+
+@keras_3_only
+@tensorflow_only
+def test_a_delay_that_the_step_hides_is_not_waited_for():
+    import tensorflow as tf
+
+    def slow_loss(y, predicted):
+        late = tf.numpy_function(lambda y: time.sleep(0.1) or y, [y], tf.float32)
+        return abs(tf.reshape(late, tf.shape(y)) - predicted)
+
+    data = delayed(16, 0.03).prefetch(1)
+    constant_model(4, loss=slow_loss).fit(data, verbose=0, callbacks=recording())
+    assert column("input_wait_share")[0] < 0.1
+
+
+@keras_3_only
+@tensorflow_only
+def test_sampling_the_wait_changes_neither_weights_nor_rows(monkeypatch):
+    from fitrig.callbacks.runtime import input_wait_tensorflow as timing
+    from tests.support.models import blobs, learning_model
+
+    for name, value in {"CALM_EXECUTIONS": 2, "CALM_SHARE": 2, "QUICK_STEP_SECONDS": 99}.items():
+        monkeypatch.setattr(timing, f"_{name}", value)
+    models = [learning_model(2), learning_model(2)]
+    for model, callbacks in zip(models, ([], recording(log_every=2))):
+        model.fit(*blobs(60), batch_size=2, shuffle=False, verbose=0, callbacks=callbacks)
+    np.testing.assert_array_equal(*(model.get_weights()[0] for model in models))
+    # The first execution compiles, and so does the first that is not timed.
+    assert [share is None for share in column("input_wait_share")].count(True) == 2
+    assert len(read_rows("run/steps.jsonl")) == 30
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="TensorFlow soon settles on a general shape")
+def test_retracing_gets_one_warning(warnings_logged):
+    data = (losses([1] * size) for size in range(1, 9))
+    constant_model().fit(data, shuffle=False, verbose=0, callbacks=recording())
+    (warning,) = warnings_logged()
+    assert "retracing" in warning
+
+
+def test_a_short_last_batch_gets_no_warning(warnings_logged):
+    fit(constant_model(), [1] * 5, recording(), batch_size=2, epochs=6)
+    assert warnings_logged() == []

@@ -1,0 +1,56 @@
+import logging
+import os
+import sys
+
+import pytest
+
+os.environ.update(
+    TF_CPP_MIN_LOG_LEVEL="3",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    # Should anything go online by mistake, it gets no further than this machine.
+    WANDB_BASE_URL="http://127.0.0.1:9",
+)
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_DIR", "FORCE_COLOR"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if os.environ["KERAS_BACKEND"] == "torch" and "torch._dynamo" in sys.modules:
+        sys.modules["torch._dynamo"].reset()  # It stops compiling a function after 8 versions.
+    yield
+    wandb = sys.modules.get("wandb")
+    if wandb is not None and (wandb.run is not None or (tmp_path / "wandb").exists()):
+        wandb.finish()
+        wandb.teardown()
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    """Returns the messages of fitrig's warnings so far."""
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "fitrig" and record.levelno == logging.WARNING
+    ]
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in _skipped_for_a_missing_package(terminalreporter):
+        terminalreporter.write_line(f"CI must install everything: {report.longrepr[2]}", red=True)
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is not None and _skipped_for_a_missing_package(reporter):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def _skipped_for_a_missing_package(reporter):
+    skipped = reporter.stats.get("skipped", []) if os.environ.get("CI") else []
+    reasons = ("could not import", "not installed")
+    return [report for report in skipped if any(r in report.longrepr[2] for r in reasons)]
