@@ -1,0 +1,1 @@
+"""Packaged recipes, which `fitrig train NAME` runs."""

@@ -1,0 +1,116 @@
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
+from tests.support.command_line import run_here
+from tests.support.datasets import write_npz
+from tests.support.files import read_json, read_rows, snapshot
+from tests.support.processes import FITRIG, ROOT, environment, fitrig, run
+
+
+def results(run_dir):
+    rows = read_rows(f"{run_dir}/validation.jsonl")
+    return Path(run_dir, "steps.jsonl").read_text(), [(r["step"], r["metrics"]) for r in rows]
+
+
+def test_a_quick_part_of_the_crash_script():
+    result = run([sys.executable, ROOT / "benchmarks/crashes.py", "--writers=4", "--runs=2"])
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
+def test_resuming_inside_an_epoch_with_everything_on(tiny_config, precision):
+    images = np.random.RandomState(0).randint(0, 256, (137, 4, 4), "uint8")
+    write_npz("tiny.npz", x_train=images[:100], x_test=images[100:])
+    flags = [
+        f"--precision={precision}",
+        "--data.augment={flip: true, crop: 1}",
+        "--schedule.warmup=1ep",
+        "--optimizer.gradient_accumulation_steps=2",
+        "--callbacks.checkpoint_every=7",
+    ]
+    assert run_here("train", tiny_config, "--run_dir=a", *flags) == 0
+    expected = results("a")
+    for path in list_checkpoints(Path("a/checkpoints"))[1:]:
+        path.unlink()
+    assert run_here("train", "--run_dir=a", "--resume", "--steps_per_execution=3") == 0
+    assert results("a") == expected
+
+
+def test_sigterm_saves_and_a_second_trainer_is_refused(tiny_config):
+    command = ["train", tiny_config, "--run_dir=a", "--epochs=100000", "--resume"]
+    command += ["--callbacks.checkpoint_every=0", "--callbacks.log_every=0"]
+    trainer = subprocess.Popen([*FITRIG, *command], env=environment())
+    try:
+        while not Path("a/steps.jsonl").exists():
+            assert trainer.poll() is None
+            time.sleep(0.05)
+        second = fitrig(*command)
+        assert (second.returncode, "in use" in second.stderr) == (2, True)
+        trainer.terminate()
+        assert trainer.wait(120) == 128 + signal.SIGTERM
+    finally:
+        trainer.kill()
+    summary = read_json("a/summary.json")
+    (checkpoint,) = list_checkpoints(Path("a/checkpoints"))
+    assert summary["status"] == "interrupted"
+    assert summary["steps"] == step_in_name(checkpoint) == len(read_rows("a/steps.jsonl"))
+
+
+def test_resume_starts_afresh_then_trains_nothing_then_trains_more(tiny_config):
+    assert run_here("train", tiny_config, "--resume") == 0
+    (folder,) = Path("runs").iterdir()
+    before = results(folder), snapshot(folder / "checkpoints")
+    assert run_here("train", tiny_config, "--resume") == 0
+    assert (results(folder), snapshot(folder / "checkpoints")) == before
+    assert run_here("train", str(folder), "--resume", "--epochs=4") == 0
+    assert [row["step"] for row in read_rows(folder / "steps.jsonl")] == list(range(1, 21))
+    assert list(Path("runs").iterdir()) == [folder]
+
+
+def test_a_change_that_would_alter_the_result_is_refused(tiny_config, capsys):
+    command = ["train", tiny_config, "--run_dir=a", "--resume"]
+    assert run_here(*command) == 0
+    before = snapshot("a")
+    assert run_here(*command, "--optimizer.learning_rate=0.5", "--epochs=2") == 2
+    assert "epochs was 3 and is now 2; optimizer.learning_rate was 0.05" in capsys.readouterr().err
+    write_npz("tiny.npz", train=102)
+    assert run_here(*command) == 2
+    assert "its data has changed" in capsys.readouterr().err
+    assert snapshot("a") == before
+
+
+def test_the_thread_count_is_kept_on_a_smaller_machine(tiny_config):
+    command = ["train", tiny_config, "--run_dir=a", "--resume"]
+    assert run_here(*command, "--epochs=1") == 0
+    summary = Path("a/summary.json")
+    threads = read_json(summary)["hardware"]["threads"]
+    result = run(["taskset", "--cpu-list", "0", *FITRIG, *command])
+    assert (result.returncode, result.stderr) == (0, "")
+    assert read_json(summary)["hardware"]["threads"] == threads
+
+
+def test_divergence_exits_with_3(tiny_config, capsys):
+    flags = ["--optimizer={name: sgd, learning_rate: 1e30}", "--callbacks.checkpoint_every=1"]
+    assert run_here("train", tiny_config, "--run_dir=a", *flags) == 3
+    step = next(row["step"] for row in read_rows("a/steps.jsonl") if isinstance(row["loss"], str))
+    assert f"diverged at step {step}" in capsys.readouterr().err
+    assert step_in_name(list_checkpoints(Path("a/checkpoints"))[-1]) == step - 1
+    assert read_json("a/summary.json")["status"] == "diverged"
+
+
+def test_with_retention_every_checkpoint_is_validated_before_it_goes(tiny_config):
+    flags = ["--callbacks.checkpoint_every=2", "--validation.metric=loss", "--validation.mode=max"]
+    assert run_here("train", tiny_config, "--run_dir=all", *flags) == 0
+    assert run_here("train", tiny_config, "--run_dir=few", "--callbacks.keep_last=2", *flags) == 0
+    assert results("few") == results("all")
+    summary = read_json("few/summary.json")
+    kept = [step_in_name(path) for path in list_checkpoints(Path("few/checkpoints"))]
+    assert kept == [summary["best"]["step"], 14, 15]
+    assert summary["test"] == read_json("all/summary.json")["test"]

@@ -1,0 +1,5 @@
+"""`python -m fitrig.training` is the `fitrig` command."""
+
+from .cli.main import main
+
+main()

@@ -1,0 +1,74 @@
+"""Which run `--resume` means, and whether it may be resumed with this config."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...callbacks.checkpoint.names import list_checkpoints
+from ...callbacks.core.differences import describe, differences
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.run_directory import RunDirectory
+from ..config.loading import DEFAULT_RECIPE, load_config
+from ..config.schema import Config
+from ..data.splits import Splits
+
+# These change what is logged or judged, or how fast, but not the weights. The data is compared by
+# its content, so it may have moved.
+_FREE_TO_CHANGE = ("callbacks.", "validation.", "steps_per_execution", "data.path")
+
+
+def find_run(
+    source: str | None, flags: Sequence[tuple[str, str]], resume: bool
+) -> tuple[Config, RunDirectory]:
+    """Return the config, and the directory of the run that it starts or resumes."""
+    flags = [*flags, ("callbacks.resume", "true")] if resume else flags
+    if source is None and resume:
+        source = next((text for key, text in flags if key in ("run_dir", "run-dir")), None)
+        source = source if source and RunDirectory(source).config.exists() else None
+    if source is not None and RunDirectory(source).holds_run:
+        source = str(RunDirectory(source).config)
+    config = load_config(source or DEFAULT_RECIPE, flags)
+    if config.run_dir is not None or not config.callbacks.resume:
+        return config, RunDirectory(config.run_dir)
+    if source is not None and Path(source).name == "config.yml":
+        around = RunDirectory(Path(source).parent)
+        if around.holds_run:
+            return config, around
+    return config, _newest_run_like(config) or RunDirectory()
+
+
+def refuse_changes(config: Config, data: Splits, directory: RunDirectory) -> None:
+    """Raise if the run has checkpoints that this config or this data would not have led to."""
+    if not list_checkpoints(directory.checkpoints):
+        return
+    changes = _changes(config, directory)
+    if changes:
+        raise BadInputError(
+            f"Cannot resume {directory.name}, because the result would change: {describe(changes)}."
+        )
+    if directory.read_summary().get("data_fingerprint") != data.fingerprint:
+        raise BadInputError(f"Cannot resume {directory.name}: its data has changed.")
+
+
+def _changes(config: Config, directory: RunDirectory) -> dict[str, tuple[Any, Any]]:
+    changes = differences(load_config(directory.config).resolved(), config.resolved())
+    return {
+        key: (old, new)
+        for key, (old, new) in changes.items()
+        if not key.startswith(_FREE_TO_CHANGE) and not (key == "epochs" and new > old)
+    }
+
+
+def _newest_run_like(config: Config) -> RunDirectory | None:
+    for path in sorted(Path("runs").glob("*/config.yml"), key=lambda p: -p.stat().st_mtime_ns):
+        directory = RunDirectory(path.parent)
+        with contextlib.suppress(BadInputError):
+            is_alike = "data_fingerprint" in directory.read_summary() and not _changes(
+                config, directory
+            )
+            if is_alike and load_config(directory.config).data == config.data:
+                return directory
+    return None

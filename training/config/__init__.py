@@ -1,0 +1,1 @@
+"""The typed config: its schema, and how files and flags become one."""

@@ -1,0 +1,94 @@
+"""Layers of settings, each from a file or the command line, and how one covers another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...callbacks.core.errors import BadInputError
+from .fields import FlagText
+from .yaml_files import KeyPath, parse_value
+
+COMMAND_LINE = "command line"
+
+
+@dataclass
+class Layer:
+    """Nested settings, and where each key was written."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, str] = field(default_factory=dict)
+
+    def origin(self, key: KeyPath) -> str | None:
+        """Return where a key was written, or else the nearest section around it."""
+        around = (key[:length] for length in range(len(key), 0, -1))
+        return next((self.origins[each] for each in around if each in self.origins), None)
+
+    def set(self, key: KeyPath, value: Any, origin: str) -> None:
+        """Set a value. A mapping sets each of its keys, and leaves the others."""
+        *sections, last = key = _spelled_out(key)
+        target = self.values
+        for section in sections:
+            if not isinstance(target.get(section), dict):
+                target[section] = {}
+            target = target[section]
+        self.origins[key] = origin
+        if not isinstance(value, dict):
+            target[last] = value
+            return
+        if not isinstance(target.get(last), dict):
+            target[last] = {}
+        for name, item in value.items():
+            self.set((*key, str(name)), item, origin)
+
+    def cover_with(self, upper: Layer, shared_keys: Mapping[str, Iterable[str]]) -> None:
+        """Take another layer's settings in place of these.
+
+        Args:
+            upper: The other layer.
+            shared_keys: For each section with a `name`, the keys that suit every name. The others
+                were meant for the old name, and are dropped when it changes.
+        """
+        for section, keys in shared_keys.items():
+            old, new = self.values.get(section), upper.values.get(section)
+            if not isinstance(old, dict) or not isinstance(new, dict) or "name" not in new:
+                continue
+            if "name" in old and new["name"] != old["name"]:
+                self.values[section] = {key: old[key] for key in keys if key in old}
+        origins = {**self.origins, **upper.origins}
+        for key, value in upper.values.items():
+            self.set((key,), value, "")
+        self.origins = origins
+
+
+def file_layer(values: Mapping[str, Any], lines: Mapping[KeyPath, int], name: str) -> Layer:
+    """Return the layer of a file that has been read."""
+    layer = Layer()
+    for key, value in values.items():
+        layer.set((str(key),), value, name)
+    seen: dict[KeyPath, int] = {}
+    for written, line in lines.items():
+        path = _spelled_out(written)
+        if seen.setdefault(path, line) != line:
+            raise BadInputError(f"{name}, line {line}: duplicate key {'.'.join(path)!r}.")
+        layer.origins[path] = f"{name}, line {line}"
+    return layer
+
+
+def flag_layer(flags: Iterable[tuple[str, str]]) -> Layer:
+    """Return the layer of (key, text) pairs such as `("optimizer.learning_rate", "1e-3")`."""
+    layer = Layer()
+    for key, text in flags:
+        structured = text in ("null", "None") or text.lstrip().startswith(("{", "["))
+        layer.set((key,), parse_value(text) if structured else FlagText(text), COMMAND_LINE)
+    return layer
+
+
+def _spelled_out(key: KeyPath) -> KeyPath:
+    """Return a key with `a.b` as two parts and hyphens as underscores, except within `params`."""
+    parts: list[str] = []
+    for written in key:
+        for part in [written] if "params" in parts else written.split("."):
+            parts.append(part if "params" in parts else part.strip().replace("-", "_"))
+    return tuple(parts)

@@ -1,0 +1,98 @@
+"""From a file or a recipe's name, and flags, to a checked config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ... import configs
+from ...callbacks.core.errors import BadInputError, did_you_mean
+from .layers import Layer, file_layer, flag_layer
+from .schema import SHARED_KEYS, Config
+from .yaml_files import read_yaml
+
+DEFAULT_RECIPE = "digits"
+
+
+def recipes() -> dict[str, Path]:
+    """Return the packaged recipes by name."""
+    return {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yml"))}
+
+
+def load_config(source: str | Path, flags: Iterable[tuple[str, str]] = ()) -> Config:
+    """Return the config in a file or a recipe, with (key, text) flags laid over it.
+
+    Raises:
+        BadInputError: With the file and line, or the flag, that is wrong.
+    """
+    layer = _read(_find(str(source), Path()), chain=())
+    layer.cover_with(flag_layer(flags), SHARED_KEYS)
+    try:
+        return Config.model_validate(layer.values)
+    except ValidationError as error:
+        raise BadInputError(_explain(error.errors()[0], layer)) from None
+
+
+def _find(source: str, folder: Path, where: str = "") -> Path:
+    path, known = folder / Path(source).expanduser(), recipes()
+    if path.is_file():
+        return path
+    if source in known:
+        return known[source]
+    raise BadInputError(
+        f"{where}{source!r} is neither a config file nor a recipe ({', '.join(known)})."
+        + did_you_mean(source, known)
+    )
+
+
+def _read(path: Path, chain: tuple[Path, ...]) -> Layer:
+    layer = file_layer(*read_yaml(path), name=str(path))
+    _anchor_data_path(layer, path.parent)
+    for key in [key for key in layer.values if key.startswith("x_")]:
+        del layer.values[key]  # A place for anchors, as in Docker Compose's files.
+    parent = layer.values.pop("extends", None)
+    if parent is None:
+        return layer
+    where = f"{layer.origin(('extends',))}: "
+    if not isinstance(parent, str):
+        raise BadInputError(f"{where}'extends' must name one recipe or file, not {parent!r}.")
+    parent_path, chain = _find(parent, path.parent, where), (*chain, path.resolve())
+    if parent_path.resolve() in chain:
+        cycle = " -> ".join(each.name for each in (*chain, parent_path))
+        raise BadInputError(f"{where}'extends' goes round in a cycle: {cycle}.")
+    lower = _read(parent_path, chain)
+    lower.cover_with(layer, SHARED_KEYS)
+    return lower
+
+
+def _anchor_data_path(layer: Layer, folder: Path) -> None:
+    """Look for relative data beside the file that names it, before the working directory."""
+    data = layer.values.get("data")
+    if isinstance(data, dict) and isinstance(data.get("path"), str):
+        beside = folder / Path(data["path"]).expanduser()
+        if beside.exists():
+            data["path"] = str(beside)
+
+
+def _explain(error: Any, layer: Layer) -> str:
+    key = tuple(str(part) for part in error["loc"] if not isinstance(part, int))
+    origin, name, message = layer.origin(key), ".".join(key), error["msg"]
+    if error["type"] == "unknown_key":
+        problem = f"unknown key {name!r}.{message}"
+    elif error["type"] == "missing":
+        problem = f"{name!r} is missing."
+    elif error["type"] in ("bad_value", "value_error"):
+        problem = f"{name!r} {message.removeprefix('Value error, ').removeprefix('it ')}"
+    elif error["type"] == "model_type":
+        problem = f"{name!r} must be a section of keys and values, not {error['input']!r}"
+    else:
+        wanted = message.partition(", unable")[0].partition(", got")[0]
+        wanted = wanted.replace("Input should be", "must be").replace("a valid ", "a ")
+        problem = (
+            f"{name!r} {wanted.replace('a integer', 'a whole number')}, not {error['input']!r}"
+        )
+    problem += "" if problem.endswith((".", "?")) else "."
+    return f"{origin}: {problem}" if origin else problem

@@ -1,0 +1,61 @@
+"""The config's top level. Each section is defined beside the code that reads it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
+
+from ..data.catalog import data_section
+from ..data.config import DataConfig
+from ..evaluation.config import ValidationConfig
+from ..models.catalog import model_section
+from ..models.config import ModelConfig
+from ..optimizers.config import OptimizerConfig, ScheduleConfig
+from .callbacks import CallbacksConfig
+from .fields import Count, Section, Whole
+
+MAX_STEPS_PER_EXECUTION = 100_000
+
+SHARED_KEYS = {
+    "data": tuple(DataConfig.model_fields),
+    "model": tuple(ModelConfig.model_fields),
+    "optimizer": tuple(key for key in OptimizerConfig.model_fields if key != "params"),
+}
+
+
+class Config(Section):
+    """Everything that decides a run. docs/command-line.md describes each key."""
+
+    run_dir: Annotated[str, Field(min_length=1)] | None = None
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    epochs: Count = 10
+    batch_size: Count = 32
+    steps_per_execution: int | Literal["auto"] = "auto"
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
+    data: Annotated[SerializeAsAny[DataConfig], BeforeValidator(data_section)] = Field(
+        default_factory=lambda: data_section({})
+    )
+    model: Annotated[SerializeAsAny[ModelConfig], BeforeValidator(model_section)] = Field(
+        default_factory=lambda: model_section({})
+    )
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
+    callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
+    validation: ValidationConfig = Field(default_factory=ValidationConfig)
+
+    @field_validator("steps_per_execution", mode="before")
+    @classmethod
+    def _auto_or_count(cls, value: Any) -> int | str:
+        if value == "auto":
+            return "auto"
+        if not str(value).isdecimal() or not 0 < int(value) <= MAX_STEPS_PER_EXECUTION:
+            raise ValueError(
+                f"must be 'auto' or a whole number from 1 to {MAX_STEPS_PER_EXECUTION:,}, "
+                f"not {value!r}"
+            )
+        return int(value)
+
+    def resolved(self) -> dict[str, Any]:
+        """Return every key with its value, but not where and how this run was started."""
+        return self.model_dump(exclude={"run_dir": True, "callbacks": {"resume"}})

@@ -1,0 +1,117 @@
+"""Reading YAML 1.2, and so JSON, with the line of every key."""
+
+from __future__ import annotations
+
+import codecs
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, SequenceNode
+
+from ...callbacks.core.errors import BadInputError
+
+KeyPath = tuple[str, ...]
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+MAX_VALUES = 10_000  # With aliases written out.
+
+
+class _Constructor(SafeConstructor):
+    """Leaves `2024-01-31` as text, since no key takes a date."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_yaml(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
+    """Return a file's mapping, and the line of each key in it."""
+    text = _read_text(path)
+    yaml = _parser()
+    lines: dict[KeyPath, int] = {}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of an anchor's name that is used twice.
+            node = yaml.compose(text)
+        if not isinstance(node, MappingNode):
+            raise BadInputError(f"{path} must hold keys and values, such as `epochs: 10`.")
+        _walk(node, (), lines, path, [MAX_VALUES])
+        return yaml.constructor.construct_document(node), lines
+    except MarkedYAMLError as error:
+        raise BadInputError(_explain(error, path, text)) from None
+    except RecursionError:
+        raise BadInputError(f"{path} is nested more than {MAX_DEPTH} deep.") from None
+    except (YAMLError, ValueError) as error:
+        if isinstance(error, BadInputError):
+            raise
+        raise BadInputError(f"{path} is not YAML: {str(error).splitlines()[0]}") from None
+
+
+def parse_value(text: str) -> Any:
+    """Return what a flag's text means in YAML, or the text itself if it is not a plain value."""
+    if text == "None":  # As `wandb agent` writes it.
+        return None
+    try:
+        value = _parser().load(str(text))
+    except (YAMLError, ValueError, RecursionError):
+        return str(text)
+    if isinstance(value, dict | list) and not text.lstrip().startswith(("{", "[")):
+        return str(text)
+    return str(text) if isinstance(value, str) or (value is None and text != "null") else value
+
+
+def _parser() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    return yaml
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise BadInputError(f"{path} is larger than a config may be ({MAX_BYTES // 1024} KiB).")
+    utf_16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if utf_16 else ("utf-8-sig", "cp1252"):
+        try:
+            return raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise BadInputError(f"{path} is not text. Save it as UTF-8.")
+
+
+def _walk(
+    node: Any, at: KeyPath, lines: dict[KeyPath, int], path: Path, budget: list[int], depth: int = 0
+) -> None:
+    budget[0] -= 1
+    if depth > MAX_DEPTH or budget[0] < 0:
+        raise BadInputError(
+            f"{path}, line {node.start_mark.line + 1}: a config may hold {MAX_VALUES:,} values, "
+            f"aliases included, nested {MAX_DEPTH} deep."
+        )
+    if isinstance(node, SequenceNode):
+        for item in node.value:
+            _walk(item, at, lines, path, budget, depth + 1)
+    elif isinstance(node, MappingNode):
+        for key, value in node.value:
+            here = at if key.value == "<<" else (*at, str(key.value))
+            lines[here] = key.start_mark.line + 1
+            _walk(value, here, lines, path, budget, depth + 1)
+
+
+def _explain(error: MarkedYAMLError, path: Path, text: str) -> str:
+    mark = error.problem_mark or error.context_mark
+    line = 0 if mark is None else mark.line
+    problem = error.problem
+    if isinstance(error, DuplicateKeyError):
+        problem = str(problem).partition(" with value")[0].replace("found ", "")
+    elif "\t" in "".join(text.splitlines()[line : line + 1]):
+        problem = "YAML does not allow a tab here. Use spaces"
+    return f"{path}, line {line + 1}: {problem}."

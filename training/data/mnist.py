@@ -1,0 +1,70 @@
+"""MNIST (LeCun, Cortes and Burges) and Fashion-MNIST (Zalando Research)."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ...callbacks.core.errors import BadInputError
+from ..startup import start_tensorflow
+from .arrays import KEYS, source_from
+from .config import DataConfig, DataPath
+from .idx import read_idx_folder
+from .npz import read_npz
+from .splits import Source
+
+
+class Mnist(DataConfig):
+    """Read from `path` if it is given, else from the system's copy, else as Keras downloads it."""
+
+    installed_at: ClassVar[Path | None] = None
+    other_way: ClassVar[str] = ""
+
+    path: DataPath | None = None
+
+    def read(self) -> Source:
+        if self.path is not None and not Path(self.path).is_dir():
+            return read_npz(self.path)
+        folder = self.installed_at if self.path is None else Path(self.path)
+        if folder is not None and folder.is_dir():
+            return source_from(read_idx_folder(folder), str(folder))
+        return source_from(self._download(), self.name)
+
+    def _download(self) -> dict[str, Any]:
+        start_tensorflow()
+        import keras
+
+        try:
+            train, test = getattr(keras.datasets, self.name).load_data()
+        except Exception as error:  # Keras raises a bare Exception when a download fails.
+            raise BadInputError(
+                f"Cannot download {self.name} ({error}). Set data.path to a folder with its four "
+                f"idx files{self.other_way}."
+            ) from None
+        return dict(zip(KEYS, (*train, *test), strict=True))
+
+
+class FashionMnist(Mnist):
+    installed_at = Path("/usr/share/datasets/fashion-mnist")
+    other_way = ", or install Debian's package dataset-fashion-mnist"
+
+    def read(self) -> Source:
+        source = super().read()
+        if len(source.class_names) != len(_FASHION_CLASSES):
+            return source
+        return dataclasses.replace(source, class_names=list(_FASHION_CLASSES))
+
+
+_FASHION_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)

@@ -1,0 +1,1 @@
+"""The training loop, which can end an execution at any step."""

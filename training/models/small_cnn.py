@@ -1,0 +1,42 @@
+"""A few convolutions with batch normalization."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from ...callbacks.core.errors import BadInputError
+from ..config.fields import Counts, Share
+from .config import ModelConfig
+from .mlp import dense_head
+
+if TYPE_CHECKING:
+    import keras
+
+
+class SmallCnn(ModelConfig):
+    filters: Counts = Field(default_factory=lambda: [16, 48])
+    hidden: Counts = Field(default_factory=lambda: [128])
+    dropout: Share = 0.2
+
+    def build(self, input_shape: tuple[int, ...], num_classes: int) -> keras.Model:
+        import keras
+        from keras import layers
+
+        if len(input_shape) != 3:
+            raise BadInputError(
+                f"small_cnn needs images (height, width, channels), and a sample has the shape "
+                f"{input_shape}. Try --model.name=mlp."
+            )
+        stack = [keras.Input(input_shape)]
+        for number, filters in enumerate(self.filters, start=1):
+            stack += [
+                layers.Conv2D(filters, 3, padding="same", use_bias=False, name=f"conv_{number}"),
+                # Keras's momentum of 0.99 leaves the statistics of a short run far behind.
+                layers.BatchNormalization(momentum=0.9, name=f"norm_{number}"),
+                layers.MaxPooling2D(padding="same", name=f"pool_{number}"),
+                layers.ReLU(name=f"relu_{number}"),
+            ]
+        stack += dense_head(self.hidden, self.dropout, num_classes)
+        return keras.Sequential(stack, name="small_cnn")
