@@ -1,0 +1,149 @@
+"""Charts of what was logged, step by step, for one run or several."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .charts import BAD, MUTED, WARNING, Chart, color_of, literal
+from .formats import DOT, counted, figure
+from .markup import Html, card
+from .runs import Run
+from .series import Series
+from .thinning import means, spikes, thinned
+
+# A few points for each pixel, shared among the runs, so that the file's size has a bound.
+_LOSS_POINTS, _CURVE_POINTS, _FEWEST_POINTS = 8000, 2000, 200
+_TREND_POINTS, _SHORTEST_TREND = 250, 5
+_MOST_SPIKES = 10
+_MOST_OTHER_KEYS = 24
+_DOTS_UP_TO = 40
+
+_MACHINE = {
+    "throughput": ("Throughput", "samples a second"),
+    "process_memory_mb": ("Memory", "MB in the process"),
+    "device_memory_mb": ("Device memory", "MB at peak"),
+    "mfu": ("FLOPs utilization", "of the peak"),
+}
+_SHOWN_ELSEWHERE_OR_DULL = (
+    *("loss", "lr", "epoch", "loss_max", "eta_seconds", "Compilation Time", "%CPU memory"),
+    *("callback_time_share", "input_wait_share", "flops_per_second", *_MACHINE),
+)
+
+
+def loss_card(runs: Sequence[Run], size: str = "wide") -> Html | None:
+    """Return every step's loss, faint under its trend, with the largest spikes ringed."""
+    chart, notes, alone = Chart("loss", "step"), [], len(runs) == 1
+    most = max(_LOSS_POINTS // len(runs), _FEWEST_POINTS)
+    for index, run, series in _having(runs, "loss"):
+        color, hover = color_of(index), _hover(run, "loss", alone)
+        width = max(len(series) // _TREND_POINTS, _SHORTEST_TREND)
+        if "loss" in run.per_step and len(series) >= 8 * width:
+            shown, trend = thinned(series, most), means(series, width)
+            faint = {"mode": "lines", "line": {"color": color, "width": 1}, "meta": index}
+            chart.add(shown.steps, shown.values, hover, opacity=0.4 if alone else 0.2, **faint)
+            chart.add(
+                trend.steps,
+                trend.values,
+                f"{hover} (mean of {width:,} steps)",
+                **{**faint, "line": {"color": color, "width": 2}},
+                **({"name": f"mean of {width:,} steps"} if alone else {}),
+            )
+        else:
+            _add_line(chart, index, thinned(series, most), hover)
+        notes.append("every step" if "loss" in run.per_step else "mean of each window")
+        if len(series) > most:
+            notes.append("thinned to the lows and highs")
+        if "loss" in run.per_step and len(found := spikes(series)):
+            _ring(chart, index, found.at(np.arange(min(len(found), _MOST_SPIKES))), hover, alone)
+            if alone:
+                some = f", the {_MOST_SPIKES} largest ringed" if len(found) > _MOST_SPIKES else ""
+                notes.append(counted(len(found), "spike") + some)
+        if (step := first_not_finite(run)) is not None:
+            label = f"not finite at step {figure(step)}" if alone else "not finite"
+            chart.rules([step], label, BAD if alone else color)
+        chart.rules((resume.step for resume in run.resumes), "resumed", MUTED if alone else color)
+    return chart.card("Loss", DOT.join(dict.fromkeys(notes)), size) if chart.traces else None
+
+
+def first_not_finite(run: Run) -> float | None:
+    """Return the step at which the loss first stopped being a number."""
+    loss = run.series("loss")
+    if loss is None:
+        return None
+    steps = loss.steps[~np.isfinite(loss.values)]
+    return float(steps[0]) if len(steps) else None
+
+
+def learning_rate_card(runs: Sequence[Run]) -> Html | None:
+    chart = _curves(runs, "lr")
+    chart.y_axis.update(rangemode="tozero", type="linear")
+    return chart.card("Learning rate") if chart.traces else None
+
+
+def machine_cards(runs: Sequence[Run]) -> Iterator[Html]:
+    for key, (title, unit) in _MACHINE.items():
+        chart = _curves(runs, key)
+        # From zero, or a steady value's noise would fill the chart.
+        top = max((y for trace in chart.traces for y in trace["y"] if y is not None), default=0)
+        chart.y_axis["range"] = [0, 1.15 * top or 1]
+        if chart.traces:
+            yield chart.card(title, unit, may_log=False)
+
+
+def other_cards(runs: Sequence[Run]) -> Iterator[Html]:
+    """Yield a chart for each training metric, and each key of the user's own."""
+    keys = dict.fromkeys(key for run in runs for key in (*run.per_step, *run.windows))
+    others = [k for k in keys if k not in _SHOWN_ELSEWHERE_OR_DULL and not k.startswith("val_")]
+    for key in others[:_MOST_OTHER_KEYS]:
+        yield _curves(runs, key).card(key)
+    if rest := others[_MOST_OTHER_KEYS:]:
+        yield card(f"{counted(len(rest), 'more key')}, not drawn", note=", ".join(rest))
+
+
+def _curves(runs: Sequence[Run], key: str) -> Chart:
+    chart, alone = Chart(key, "step"), len(runs) == 1
+    most = max(_CURVE_POINTS // len(runs), _FEWEST_POINTS)
+    for index, run, series in _having(runs, key):
+        _add_line(chart, index, thinned(series, most), _hover(run, key, alone))
+        if alone:
+            chart.rules((resume.step for resume in run.resumes), "resumed", MUTED)
+    chart.layout["showlegend"] = False
+    return chart
+
+
+def _having(runs: Sequence[Run], key: str) -> Iterator[tuple[int, Run, Series]]:
+    for index, run in enumerate(runs):
+        if (series := run.series(key)) is not None:
+            yield index, run, series
+
+
+def _hover(run: Run, key: str, alone: bool) -> str:
+    name = "" if alone else f"<b>{literal(run.name)}</b><br>"
+    return f"{name}step %{{x:,.0f}}<br>{literal(key)} %{{y}}"
+
+
+def _add_line(chart: Chart, index: int, series: Series, hover: str) -> None:
+    chart.add(
+        series.steps,
+        series.values,
+        hover,
+        mode="lines+markers" if len(series.finite()) <= _DOTS_UP_TO else "lines",
+        line={"color": color_of(index), "width": 2 if len(series) < 1000 else 1.2},
+        marker={"size": 5},
+        meta=index,
+    )
+
+
+def _ring(chart: Chart, index: int, peaks: Series, hover: str, alone: bool) -> None:
+    color = WARNING if alone else color_of(index)
+    chart.add(
+        peaks.steps,
+        peaks.values,
+        f"{hover} (a spike)",
+        mode="markers",
+        marker={"symbol": "circle-open", "size": 9, "color": color, "line": {"width": 1.5}},
+        meta=index,
+        **({"name": "spike"} if alone else {}),
+    )

@@ -1,0 +1,89 @@
+"""The columns of a JSON Lines log, as arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_BYTES_AT_ONCE = 2**18
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+
+
+@dataclass(frozen=True)
+class Series:
+    """One key's values, which need not be finite, at the steps that have one."""
+
+    steps: Floats
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def at(self, where: NDArray[Any]) -> Series:
+        return Series(self.steps[where], self.values[where])
+
+    def finite(self) -> Series:
+        return self.at(np.isfinite(self.values))
+
+
+def number(value: Any) -> float | None:
+    """Return the number that a value in strict JSON stands for, or None if it is not one."""
+    if type(value) in (int, float) or value in _NOT_FINITE:
+        with contextlib.suppress(OverflowError):
+            return float(value)
+    return None
+
+
+def read_series(path: Path) -> dict[str, Series]:
+    """Return each key of a log that has numbers. A log that does not exist has none."""
+    parts: defaultdict[str, list[Series]] = defaultdict(list)
+    for rows in _batches_of_rows(path):
+        steps, has_step = _column(rows, "step")
+        has_step &= np.isfinite(steps)
+        # Rows come in a few shapes, so it is quicker to find those than to visit every key.
+        for key in dict.fromkeys(key for keys in dict.fromkeys(map(tuple, rows)) for key in keys):
+            if key != "step":
+                values, present = _column(rows, key)
+                part = Series(steps, values)
+                present &= has_step
+                if present.any():
+                    parts[key].append(part if present.all() else part.at(present))
+    return {
+        key: Series(np.hstack([p.steps for p in each]), np.hstack([p.values for p in each]))
+        for key, each in parts.items()
+    }
+
+
+def _batches_of_rows(path: Path) -> Iterator[list[dict[str, Any]]]:
+    """Like `read_rows`, but it parses many lines in one call and never holds a million dicts."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        while lines := file.readlines(_BYTES_AT_ONCE):
+            yield [row for row in _parsed(lines) if type(row) is dict]
+
+
+def _parsed(lines: list[bytes]) -> list[Any]:
+    try:
+        return list(json.loads(b"[" + b",".join(lines) + b"]"))
+    except (ValueError, RecursionError):
+        half = len(lines) // 2  # Close in on the line that a crash has torn.
+        return _parsed(lines[:half]) + _parsed(lines[half:]) if half else []
+
+
+def _column(rows: list[dict[str, Any]], key: str) -> tuple[Floats, NDArray[np.bool_]]:
+    """Return a key's value in each row, and which rows have a number there."""
+    values = [row.get(key) for row in rows]
+    if set(map(type, values)) <= {int, float}:
+        with contextlib.suppress(OverflowError):
+            return np.array(values, np.float64), np.ones(len(rows), np.bool_)
+    numbers = [number(value) for value in values]
+    return np.array(numbers, np.float64), np.array([n is not None for n in numbers], np.bool_)

@@ -1,0 +1,98 @@
+"""Where a run's time went."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .formats import duration
+from .markup import Html, card, joined, swatch, table, tag
+from .runs import Run
+from .series import Floats, Series
+
+_COLORS = {
+    "training steps": "#2f6fde",
+    "waiting for input": "#e8772e",
+    "callbacks": "#a357d6",
+    "compilation": "#a9b3c1",
+    "validation": "#1fa187",
+}
+_SHARES = {"waiting for input": "input_wait_share", "callbacks": "callback_time_share"}
+
+
+def seconds_by_activity(run: Run) -> dict[str, float]:
+    """Return the parts that were measured. Training steps get what the others leave."""
+    if not run.seconds:
+        return {}
+    parts = {}
+    if (compilations := run.windows.get("Compilation Time")) is not None:
+        parts["compilation"] = min(float(compilations.finite().values.sum()), run.seconds)
+    steady = run.seconds - parts.get("compilation", 0)
+    for activity, key in _SHARES.items():
+        if (share := _mean_over_time(run, key)) is not None:
+            parts[activity] = steady * share
+    parts["training steps"] = max(run.seconds - sum(parts.values()), 0)
+    if run.validation_seconds:
+        parts["validation"] = run.validation_seconds
+    return {activity: parts[activity] for activity in _COLORS if activity in parts}
+
+
+def mean_throughput(run: Run) -> float | None:
+    """Return all samples over all time, in which a slow window weighs more than a quick one."""
+    return _mean_over_time(run, "throughput")
+
+
+def time_card(runs: Sequence[Run]) -> Html | None:
+    timed = [(run, parts) for run in runs if (parts := seconds_by_activity(run))]
+    if not timed:
+        return None
+    longest = max(sum(parts.values()) for _, parts in timed)
+    if len(runs) == 1:
+        parts = timed[0][1]
+        rows = [
+            (_label(activity), duration(seconds), f"{seconds / longest:.1%}")
+            for activity, seconds in parts.items()
+        ]
+        content = (_bar(parts, longest), table((), rows, numeric=(1, 2)))
+        return card("Where time went", *content, note=f"{duration(longest)} in all")
+    activities = [a for a in _COLORS if any(a in parts for _, parts in timed)]
+    shown = table(
+        ("run", *map(_label, activities), ""),
+        [
+            (run.name, *(duration(parts.get(a)) for a in activities), _bar(parts, longest))
+            for run, parts in timed
+        ],
+        numeric=range(1, len(activities) + 1),
+    )
+    return card("Where time went", shown, size="whole")
+
+
+def _label(activity: str) -> Html:
+    return joined([swatch(_COLORS[activity]), activity])
+
+
+def _bar(parts: dict[str, float], whole: float) -> Html:
+    pieces = (
+        tag("i", title=a, style=f"width:{seconds / whole:.2%};background:{_COLORS[a]}")
+        for a, seconds in parts.items()
+    )
+    return tag("div", *pieces, class_="bar")
+
+
+def _mean_over_time(run: Run, key: str) -> float | None:
+    series = run.windows.get(key)
+    if series is None or not len(series := series.finite()):
+        return None
+    weights = _window_times(run, series)
+    return float(np.average(series.values, weights=weights if weights.sum() > 0 else None))
+
+
+def _window_times(run: Run, series: Series) -> Floats:
+    """Return how long each of a series' windows took, up to a factor: the batch size."""
+    ends = np.unique(np.hstack([[0], series.steps, run.windows.get("loss", series).steps]))
+    steps: Floats = series.steps - ends[np.maximum(np.searchsorted(ends, series.steps) - 1, 0)]
+    speed = run.windows.get("throughput")
+    if speed is None or not len(speed := speed.at(np.isfinite(speed.values) & (speed.values > 0))):
+        return steps
+    return steps / np.interp(series.steps, speed.steps, speed.values)
