@@ -74,14 +74,14 @@ class Chart:
             )
 
     def card(self, title: str, note: str = "", size: str = "third", may_log: bool = True) -> Html:
-        """Return the chart in its box, with a switch for a log axis if that hides no point."""
+        """Return the chart in its box, with a switch for a log axis. It is on if that suits."""
         values = [y for trace in self.traces for y in trace["y"] if y is not None]
         y_axis = dict(self.y_axis)
         if is_share(self._key) and all(0 <= value <= 1 for value in values):
             y_axis |= {"tickformat": ".2~%", "hoverformat": ".2%"}
             may_log = False
         switch = None
-        if may_log and spans_decades(values, 2):
+        if may_log and min(values, default=0) >= 0 and spans_decades(filter(None, values), 2):
             is_log = "type" not in y_axis and spans_decades(values, 50)
             y_axis["type"] = "log" if is_log else "linear"
             switch = tag("button", "log", class_="scale", aria_pressed=json.dumps(is_log))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .charts import BAD, MUTED, WARNING, Chart, color_of, literal
+from .charts import BAD, MUTED, WARNING, Chart, color_of, literal, spans_decades
 from .formats import DOT, counted, figure
 from .markup import Html, card
 from .runs import Run
@@ -78,7 +78,11 @@ def first_not_finite(run: Run) -> float | None:
 
 def learning_rate_card(runs: Sequence[Run]) -> Html | None:
     chart = _curves(runs, "lr")
-    chart.y_axis.update(rangemode="tozero", type="linear")
+    # A schedule that ends near zero spans decades too, but only unlike peaks call for a log axis.
+    peaks = [max(filter(None, trace["y"]), default=0) for trace in chart.traces]
+    chart.y_axis["rangemode"] = "tozero"
+    if not spans_decades(peaks, 20):
+        chart.y_axis["type"] = "linear"
     return chart.card("Learning rate") if chart.traces else None
 
 

@@ -62,6 +62,11 @@ def swatch(color: str) -> Html:
     return tag("i", class_="swatch", style=f"background:{color}")
 
 
+def pairs(rows: Iterable[tuple[str, str]]) -> Html:
+    """Return a table of keys and their values."""
+    return tag("div", table((), rows), class_="pairs")
+
+
 def table(
     headings: Sequence[str],
     rows: Iterable[Sequence[str]],

@@ -3,22 +3,20 @@
 
 const axis = {
   automargin: true,
-  exponentformat: "e",
-  minexponent: 4,
-  separatethousands: true,
   minorloglabels: "complete",
   gridcolor: "#edf0f4",
   zeroline: false,
-  title: { standoff: 6 },
+  title: { standoff: 4, font: { size: 11.5 } },
 };
 const template = {
   layout: {
     font: { family: getComputedStyle(document.body).fontFamily, size: 11.5, color: "#5b6676" },
-    margin: { l: 44, r: 12, t: 26, b: 38 },
-    xaxis: { ...axis, showgrid: false, showline: true, linecolor: "#cfd6df", ticks: "outside",
-             ticklen: 4, tickcolor: "#cfd6df", exponentformat: "SI", minexponent: 3 },
-    yaxis: { ...axis, hoverformat: ",.5~g", nticks: 7, ticklabelstandoff: 4 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", bgcolor: "transparent" },
+    margin: { l: 44, r: 12, t: 26, b: 24 },
+    xaxis: { ...axis, showgrid: false, showline: true, linecolor: "#cfd6df", exponentformat: "SI",
+             ticks: "outside", ticklen: 4, tickcolor: "#cfd6df" },
+    yaxis: { ...axis, tickformat: ",~g", hoverformat: ",~g", nticks: 5, ticklabelstandoff: 4 },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", bgcolor: "transparent",
+              itemclick: false, itemdoubleclick: false },
     showlegend: true,
     hovermode: "closest",
     hoverlabel: { bgcolor: "white", font: { color: "#1c2430" }, align: "left" },

@@ -12,7 +12,7 @@ from .document import document, header
 from .evaluations import numbers_in, section
 from .formats import DOT, counted, figure, metric, moment, setting, shortened
 from .headlines import run_notices, run_tiles, runs_table
-from .markup import Html, badge, card, joined, part, swatch, table, tag
+from .markup import Html, badge, card, joined, pairs, part, swatch, table, tag
 from .runs import Run
 from .time_spent import time_card
 from .validation import checkpoints_card, validation_cards
@@ -109,7 +109,7 @@ def _settings_card(title: str, settings: Mapping[str, Any], note: str = "") -> H
     if not (settings or note):
         return None
     rows = [(key, setting(settings, key)) for key in settings]
-    return card(title, table((), rows), note=note, size="half")
+    return card(title, pairs(rows), note=note, size="half")
 
 
 def _environment(run: Run) -> dict[str, Any]:

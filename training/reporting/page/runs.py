@@ -34,6 +34,7 @@ class Run:
     per_step: dict[str, Series]
     windows: dict[str, Series]
     evaluations: list[Evaluation]
+    seconds: float | None
     validation_seconds: float
     criterion: Criterion
     best: Evaluation | None
@@ -48,10 +49,6 @@ class Run:
         # The summary of a live or a killed run lags behind its logs.
         logged = (s.steps[-1] for s in (*self.per_step.values(), *self.windows.values()))
         return float(max([finite(self.summary.get("steps")) or 0, *logged]))
-
-    @property
-    def seconds(self) -> float | None:
-        return finite(self.summary.get("seconds"))
 
 
 def read_runs(directories: Sequence[RunDirectory]) -> list[Run]:
@@ -77,6 +74,7 @@ def read_run(directory: RunDirectory, name: str) -> Run:
     config = _read_config(directory.config)
     evaluations = gather(rows, windows)
     criterion = criterion_of(summary, config or {}, evaluations)
+    checkpointed_at = (finite(row.get("seconds")) for row in rows)
     return Run(
         name=name,
         status="killed" if status == "running" and not was_live else status,
@@ -85,6 +83,7 @@ def read_run(directory: RunDirectory, name: str) -> Run:
         per_step=per_step,
         windows=windows,
         evaluations=evaluations,
+        seconds=finite(summary.get("seconds")) or max(filter(None, checkpointed_at), default=None),
         validation_seconds=sum(finite(row.get("evaluation_seconds")) or 0.0 for row in rows),
         criterion=criterion,
         best=best_of(summary, evaluations, criterion),

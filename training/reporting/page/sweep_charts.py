@@ -43,7 +43,7 @@ def parameter_card(sweep: Sweep, key: str) -> Html | None:
     trials = [trial for trial in sweep.trials if key in trial.parameters]
     if all(trial.score is None for trial in trials):
         return None
-    chart = Chart(sweep.objective, key)
+    chart = Chart(sweep.objective, "")
     chart.layout["showlegend"] = False
     numbers = {t.number: n for t in trials if (n := finite(t.parameters[key])) is not None}
     is_numeric = len(numbers) == len(trials)
@@ -59,7 +59,7 @@ def parameter_card(sweep: Sweep, key: str) -> Html | None:
 
 def _number_axis(values: Sequence[float]) -> dict[str, Any]:
     """Return a log axis if the values are spread more evenly on one."""
-    axis: dict[str, Any] = {"type": "linear"}
+    axis: dict[str, Any] = {"type": "linear", "tickformat": ",~g"}
     if spans_decades(values, 8):
         middle, low, high = statistics.median(values), values[0], values[-1]
         if len(values) == 2 or abs(middle - (low * high) ** 0.5) < abs(middle - (low + high) / 2):

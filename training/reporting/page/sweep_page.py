@@ -13,7 +13,7 @@ from ....callbacks.core.run_directory import RunDirectory
 from .curves import loss_card
 from .document import document, header
 from .formats import ABSENT, DOT, brief_setting, figure, metric, setting, shortened
-from .markup import Html, badge, card, notice, part, table, tag, tile, tiles
+from .markup import Html, badge, card, notice, pairs, part, table, tag, tile, tiles
 from .run_page import legend
 from .runs import Run, read_run
 from .sweep_charts import parameter_card, progress_card
@@ -65,7 +65,7 @@ def _best_card(sweep: Sweep) -> Html | None:
         return None
     best = sweep.scored[0]
     rows = [(key, setting(best.parameters, key)) for key in best.parameters]
-    return card("Best parameters", table((), rows), note=f"trial {best.number}")
+    return card("Best parameters", pairs(rows), note=f"trial {best.number}")
 
 
 def _leaderboard(sweep: Sweep, page_folder: Path) -> Html | None:

@@ -129,7 +129,7 @@ def _add_run(chart: Chart, key: str, axis: str, index: int, run: Run, runs: int)
         " (the best)",
         mode="markers",
         marker=best_marker("#f5b81c" if runs == 1 else color),
-        **entry("best"),
+        **entry("best checkpoint" if run.best and run.best.checkpoint else "best"),
     )
 
 
