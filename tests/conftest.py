@@ -20,6 +20,8 @@ for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_DIR", "FORCE_COLOR"):
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):  # Artifacts are staged there.
+        monkeypatch.setenv(name, str(tmp_path / "wandb_files"))
     if os.environ["KERAS_BACKEND"] == "torch" and "torch._dynamo" in sys.modules:
         sys.modules["torch._dynamo"].reset()  # It stops compiling a function after 8 versions.
     yield

@@ -1,14 +1,20 @@
-"""The training harness behind the `fitrig` command, and its exact resume for your own scripts."""
+"""The training harness behind the `fitrig` command, and its parts for your own scripts."""
 
 from typing import TYPE_CHECKING
 
 from ..callbacks.core.exports import lazy_exports
 
 if TYPE_CHECKING:
+    from .evaluation.folders import find_checkpoint as find_checkpoint
     from .resumable_fit import fit as fit
+    from .validating import ValidationResults as ValidationResults
+    from .validating import validate as validate
 
 _MODULES = {
+    "ValidationResults": ".validating",
+    "find_checkpoint": ".evaluation.folders",
     "fit": ".resumable_fit",
+    "validate": ".validating",
 }
 
 __all__ = sorted(_MODULES)

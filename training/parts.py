@@ -6,18 +6,23 @@ import dataclasses
 from typing import Any
 
 import keras
+import tensorflow as tf
 from rich.console import Console
 
 from ..callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
+from ..callbacks.core.errors import BadInputError
 from ..callbacks.core.run_directory import RunDirectory
-from ..callbacks.core.run_settings import RunSettings, Switches
+from ..callbacks.core.run_settings import RunSettings, Switches, is_wandb_trial
 from ..callbacks.factory import run_callbacks
 from ..callbacks.sinks.run_summary import RunSummaryCallback
+from ..callbacks.sinks.tensorboard_sink import TensorBoardCallback
+from ..callbacks.sinks.wandb_sink import CustomWandbCallback
 from .config.schema import Config
-from .data.batches import TrainingBatches
+from .data.batches import TrainingBatches, evaluation_batches
 from .data.splits import Splits
-from .evaluation.as_saved import ValidateAndPruneCallback
+from .evaluation.as_saved import Referee, ValidateAsSavedCallback
 from .evaluation.evaluator import Evaluator
+from .evaluation.held_out import HeldOut
 from .evaluation.sweep import CheckpointSweep
 from .models.classifier import build_classifier
 from .optimizers.building import build_optimizer
@@ -25,16 +30,44 @@ from .optimizers.schedules import build_schedule
 from .reporting.progress_bar import ProgressBarCallback
 from .reporting.terminal import is_live
 
+_DASHBOARDS = (CustomWandbCallback, TensorBoardCallback)
+
 
 def make_sweep(
-    config: Config, data: Splits, directory: RunDirectory, console: Console
+    config: Config,
+    data: Splits,
+    directory: RunDirectory,
+    console: Console,
+    is_trainer: bool = False,
 ) -> CheckpointSweep:
+    held_out = HeldOut(evaluation_batches(data.validation, _evaluation_batch_size(config)))
     model = build_classifier(config.model, data, None, config.seed, config.precision)
-    # With no gradients to keep, a larger batch fits where the training batch does.
-    evaluator = Evaluator(model, data, 2 * config.batch_size)
-    evaluator.check(config.validation, config.callbacks.monitor)
+    evaluator = Evaluator(model, held_out)
+    config.validation.check(evaluator.metrics, prefix="validation.")
+    monitors = [f"val_{name}" for name in evaluator.metrics]
+    if config.callbacks.monitor not in (None, *monitors):
+        raise BadInputError(
+            f"callbacks.monitor is {config.callbacks.monitor!r}, "
+            f"and can be {' or '.join(monitors)}."
+        )
     callbacks = _run_callbacks(config, directory, console, steps_per_epoch=None)
-    return CheckpointSweep(directory, evaluator, callbacks, config.validation)
+    if not is_trainer and directory.is_live:
+        # The trainer passes on what is evaluated here: a W&B run takes one writer at a time.
+        callbacks = [each for each in callbacks if not isinstance(each, _DASHBOARDS)]
+    identity = f"{config.model.model_dump()} {config.precision}"
+    return CheckpointSweep(
+        directory, evaluator, held_out, config.validation, callbacks, identity, is_trainer
+    )
+
+
+def test_set(config: Config, data: Splits) -> HeldOut:
+    return HeldOut(evaluation_batches(data.test, _evaluation_batch_size(config)))
+
+
+def plain_training_batches(config: Config, data: Splits) -> tf.data.Dataset:
+    """Return one epoch, not augmented, since the model will not be used on such images."""
+    batches = TrainingBatches(data.train, config.batch_size, config.seed)
+    return batches.dataset().take(batches.steps_per_epoch)
 
 
 def make_trainee(config: Config, data: Splits) -> tuple[keras.Model, TrainingBatches]:
@@ -48,21 +81,26 @@ def make_trainee(config: Config, data: Splits) -> tuple[keras.Model, TrainingBat
 
 def make_callbacks(
     config: Config,
-    directory: RunDirectory,
     console: Console,
     sweep: CheckpointSweep,
     steps_per_epoch: int,
+    referee: Referee | None,
 ) -> list[Any]:
+    directory, validation = sweep.directory, config.validation
     callbacks = _run_callbacks(config, directory, console, steps_per_epoch)
     settings = _settings(config, directory)
-    if settings.keep_last or settings.keep_best:
+    prunes = settings.keep_last or settings.keep_best
+    may_stop = validation.stop_at_target or validation.patience or referee or is_wandb_trial()
+    if prunes or may_stop:
         saver = next(each for each in callbacks if isinstance(each, RunCheckpointCallback))
-        callbacks.append(
-            ValidateAndPruneCallback(directory, saver, sweep, settings, config.validation)
-        )
+        callbacks.append(ValidateAsSavedCallback(saver, sweep, settings, referee))
     if is_live(console):
         callbacks.append(ProgressBarCallback(console))
     return [RunSummaryCallback(directory, None), *callbacks]
+
+
+def _evaluation_batch_size(config: Config) -> int:
+    return 2 * config.batch_size  # With no gradients to keep, it fits where a training batch does.
 
 
 def _settings(config: Config, directory: RunDirectory) -> RunSettings:

@@ -15,6 +15,8 @@ from ..callbacks.core.hyperparams import as_dict
 from ..callbacks.sinks.run_summary import RunSummaryCallback
 from .data import user_data
 from .loop import fit as loop
+from .loop.requirements import check_count, check_model
+from .reporting.closing import leaving_a_report
 
 
 def fit(
@@ -63,7 +65,10 @@ def fit(
     Raises:
         DivergedError: If the loss or a weight stops being finite.
     """
-    _check(model, batch_size, steps_per_execution)
+    check_model(model, "fit")
+    check_count("batch_size", batch_size)
+    if steps_per_execution not in (None, "auto"):
+        check_count("steps_per_execution", steps_per_execution)
     if isinstance(x, tf.data.Dataset) or callable(x):
         if y is not None or sample_weight is not None or validation_split:
             raise BadInputError("y, sample_weight and validation_split need x to be arrays.")
@@ -90,33 +95,20 @@ def fit(
         )
         return results
 
-    return loop.fit(
-        model,
-        data.batches,
-        steps_per_epoch=steps,
-        epochs=epochs,
-        callbacks=_with_a_run(list(callbacks), run_dir, hyperparams),
-        steps_per_execution=steps_per_execution or model.steps_per_execution,
-        identity={**data.identity, "steps_per_epoch": steps},
-        validate=None if validation_data is None else validate,
-        verbose=verbose,
-    )
-
-
-def _check(model: keras.Model, batch_size: Any, steps_per_execution: Any) -> None:
-    if keras.backend.backend() != "tensorflow":
-        raise BadInputError(
-            f"fitrig.training.fit needs the TensorFlow back end, not {keras.backend.backend()}. "
-            "`model.fit` with `resume` works on every back end, from an epoch's end."
+    callbacks = _with_a_run(list(callbacks), run_dir, hyperparams)
+    run = next(each for each in callbacks if isinstance(each, RunSummaryCallback))
+    with leaving_a_report(run.directory):
+        return loop.fit(
+            model,
+            data.batches,
+            steps_per_epoch=steps,
+            epochs=epochs,
+            callbacks=callbacks,
+            steps_per_execution=steps_per_execution or model.steps_per_execution,
+            identity={**data.identity, "steps_per_epoch": steps},
+            validate=None if validation_data is None else validate,
+            verbose=verbose,
         )
-    if not model.compiled:
-        raise BadInputError("Compile the model before fitrig.training.fit.")
-    if model.distribute_strategy.num_replicas_in_sync > 1:
-        raise BadInputError("fitrig.training.fit runs on one device, not under a strategy.")
-    fused = 1 if steps_per_execution in (None, "auto") else steps_per_execution
-    for name, value in (("batch_size", batch_size), ("steps_per_execution", fused)):
-        if not isinstance(value, int) or value < 1:
-            raise BadInputError(f"{name} must be a whole number above 0, not {value!r}.")
 
 
 def _with_a_run(callbacks: list[Any], run_dir: Any, hyperparams: Any) -> list[Any]:

@@ -58,7 +58,7 @@ class MonitorCallback(Callback):
     def judge(self, path: Path, metadata: Mapping[str, Any]) -> None:
         """Take in a checkpoint that has been written, or from which the run resumes."""
         if self._rows is None:
-            self._rows = {row["step"]: row for row in self._ledger.rows()}
+            self._rows = {row["step"]: row for row in self._ledger.rows_of_fit()}
         step, position = metadata["step"], metadata["position"]
         logs = position["logs"] if position["closed"] else {}
         fields = {"metrics": {k[4:]: v for k, v in logs.items() if k.startswith("val_")}}
@@ -70,7 +70,11 @@ class MonitorCallback(Callback):
         scores = self._scores()
         ranking = best_first(scores.values(), self._mode)
         if ranking:
-            self._directory.update_summary(best=self._rows[list(scores)[ranking[0]]])
+            metric = self._monitor[4:] if self._monitor.startswith("val_") else self._monitor
+            self._directory.update_summary(
+                judged_by={"metric": metric, "mode": self._mode, "target": None},
+                best=self._rows[list(scores)[ranking[0]]],
+            )
         if position["closed"] or metadata["loop"] is not None:
             self._epoch_end = [step]  # The newest from which this run's loop can resume.
         self._ledger.prune(self._retention, scores, self._mode, spared=self._epoch_end)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import sys
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 from ..core.differences import describe, differences
 from ..core.errors import BadInputError
@@ -17,7 +18,7 @@ from ..core.run_directory import RunDirectory
 from ..runtime.callback import Callback
 from ..runtime.environment import arithmetic
 from ..runtime.patches import Patches
-from ..runtime.resuming import start_at_epoch, trace_step
+from ..runtime.resuming import data_of_fit, start_at_epoch, trace_step
 from .format import DamagedCheckpointError, read_metadata, verify
 from .ledger import Ledger
 from .names import list_checkpoints
@@ -80,6 +81,9 @@ class ResumeCallback(Callback):
         if found is None:
             self._directory.update_summary(best=None, test=None)
             return
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        earlier = self._directory.read_summary().get("resumes", [])
+        self._directory.update_summary(resumes=[*earlier, {"step": found[1]["step"], "time": now}])
         for listener in self.on_resumed:
             listener(*found)
 
@@ -128,8 +132,8 @@ class ResumeCallback(Callback):
             logger.warning("fitrig: results may differ in their last bits: %s.", describe(changes))
         mid_epoch = loop is not None and not position.closed
 
-        def trace() -> Any:
-            return trace_step(model, session.call.variables) if loop is None else loop.trace()
+        def trace() -> None:
+            trace_step(model, data_of_fit(session.call.variables) if loop is None else loop.data())
 
         def restore() -> None:
             restore_variables(model, path, metadata["variables"])

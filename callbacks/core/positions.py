@@ -34,12 +34,15 @@ class OwnLoop:
 
     Attributes:
         most_steps: The most steps that it runs in one execution.
-        trace: Traces the train step without running it, which makes all its variables.
+        data: Gives its data set, for whose batches the train step can be traced.
         identity: What must be the same in a resumed run, by name.
         start: Where to begin. A resume sets it during `on_train_begin`.
+        halted: Set by a callback to leave the loop at once. Unlike `stop_training`, it does not
+            end the epoch, so the run can later go on as if it had never stopped.
     """
 
     most_steps: int
-    trace: Callable[[], Any]
+    data: Callable[[], Any]
     identity: dict[str, Any]
     start: Position = field(default_factory=Position)
+    halted: bool = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 import time
 import uuid
 from pathlib import Path
@@ -13,20 +12,23 @@ from typing import Any, Mapping
 from . import strict_json
 from .errors import BadInputError, DivergedError
 from .files import cut_lines, write_text
-from .locks import FileLock
+from .locks import FileLock, taking_turns
 from .yaml_text import to_yaml
 
 FORMAT_VERSION = 1
-
-_summary_lock = threading.Lock()  # The checkpoint writer's thread updates the summary too.
 
 _EMPTY_SUMMARY = {
     "format_version": FORMAT_VERSION,
     "status": "running",
     "steps": 0,
+    "seconds": 0.0,
+    "resumes": [],
+    "stopped_early": None,
+    "judged_by": None,
     "best": None,
     "test": None,
     "epoch_to_target": None,
+    "steps_to_target": None,
     "time_to_target": None,
     "optimization_metric": None,
 }
@@ -46,8 +48,10 @@ class RunDirectory:
         self.steps = self.path / "steps.jsonl"
         self.validation = self.path / "validation.jsonl"
         self.summary = self.path / "summary.json"
+        self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.assets = self.path / "assets"
+        self.class_names = self.assets / "class_names.json"
         self.tensorboard = self.path / "tensorboard"
         self.private = self.path / ".fitrig"
         self.wandb_id = self.private / "wandb_id"
@@ -91,6 +95,12 @@ class RunDirectory:
         return self.summary.exists()
 
     @property
+    def is_live(self) -> bool:
+        """Whether a trainer is at work here. Where files cannot be locked, the status must tell."""
+        held = self._lock.is_held()
+        return self.read_summary().get("status") == "running" if held is None else held
+
+    @property
     def run_id(self) -> str | None:
         """What marks the checkpoints that this run wrote."""
         if self._run_id is None:
@@ -106,7 +116,7 @@ class RunDirectory:
             if resume and self.holds_run:
                 found = (path for path in (self.summary, self.config) if path.exists())
                 self._as_found = {path: path.read_text("utf-8") for path in found}
-                self.update_summary(status="running")
+                self.update_summary(status="running", stopped_early=None)
             else:
                 self.refuse_if_used()  # Another trainer may have come and gone in between.
                 self._run_id = uuid.uuid4().hex
@@ -136,6 +146,8 @@ class RunDirectory:
 
     def close(self, error: BaseException | None, **fields: Any) -> None:
         """Record how the run ended, and unlock the folder."""
+        if isinstance(error, DivergedError):
+            fields["optimization_metric"] = 0.0  # So that a search looks elsewhere.
         try:
             self.update_summary(status=_status_after(error), **fields)
         finally:
@@ -160,7 +172,8 @@ class RunDirectory:
 
     def update_summary(self, **fields: Any) -> None:
         """Change some fields of summary.json and keep the others."""
-        with _summary_lock:
+        # The checkpoint writer's thread, and a validation beside the run, write here too.
+        with taking_turns(self.private / "summary_lock"):
             self._write_summary({**self.read_summary(), **fields})
 
     def _write_summary(self, summary: Mapping[str, Any]) -> None:

@@ -74,8 +74,13 @@ class RunSettings:
             flops_per_sample=_positive(hyperparams, "flops_per_sample"),
             peak_flops=_positive(hyperparams, "peak_flops"),
             tensorboard=switch(hyperparams, "tensorboard"),
-            wandb=switch(hyperparams, "wandb") or "WANDB_SWEEP_ID" in os.environ,
+            wandb=switch(hyperparams, "wandb") or is_wandb_trial(),
         )
+
+
+def is_wandb_trial() -> bool:
+    """Return whether `wandb agent` has started this run."""
+    return "WANDB_SWEEP_ID" in os.environ
 
 
 def warn_of_near_misses(hyperparams: Mapping[str, Any]) -> None:

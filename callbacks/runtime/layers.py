@@ -7,6 +7,11 @@ from typing import Any
 from ..core.errors import BadInputError, did_you_mean
 
 
+def all_layers(model: Any) -> list[Any]:
+    """Return the model and each layer in it, at any depth, once."""
+    return list(model._flatten_layers())
+
+
 def find_layer(model: Any, name: str) -> Any:
     """Return the one layer of this name, at any depth."""
     layers = list(model._flatten_layers(include_self=False))

@@ -34,6 +34,11 @@ def all_metrics(model: Any) -> list[Any]:
     return [metric for metric in found.values() if isinstance(metric, keras.metrics.Metric)]
 
 
+def output_losses(model: Any) -> list[Any]:
+    """Return the mean of each output's loss, which Keras 3 keeps where there are several."""
+    return list(getattr(getattr(model, "_compile_loss", None), "metrics", ()))
+
+
 def is_mean(metric: Any) -> bool:
     """Return whether the result is a total over a count. RMSE inherits from Mean, and is not."""
     mean = keras.metrics.Mean

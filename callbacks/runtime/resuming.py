@@ -28,15 +28,15 @@ def build_optimizer(model: Any) -> None:
             optimizer.build(model.trainable_variables)
 
 
-def trace_step(model: Any, fit_locals: Mapping[str, Any]) -> None:
-    """Trace the step without running it: on TensorFlow, only that makes a model's late variables.
-
-    Callbacks are not given the data, so its types come from the variables of `fit` itself.
-    """
+def data_of_fit(fit_locals: Mapping[str, Any]) -> Any:
+    """Return the tf.data.Dataset that `fit` is reading, or None. Callbacks are not given it."""
     if IS_KERAS_2:
-        dataset = getattr(fit_locals.get("data_handler"), "_dataset", None)
-    else:
-        dataset = getattr(fit_locals.get("epoch_iterator"), "_distributed_dataset", None)
+        return getattr(fit_locals.get("data_handler"), "_dataset", None)
+    return getattr(fit_locals.get("epoch_iterator"), "_distributed_dataset", None)
+
+
+def trace_step(model: Any, dataset: Any) -> None:
+    """Trace the step without running it: on TensorFlow, only that makes the late variables."""
     if dataset is None or BACKEND != "tensorflow":
         return
     import tensorflow as tf

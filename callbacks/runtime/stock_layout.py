@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from .layers import all_layers
 from .patches import Patches
 from .stack import keras
 
@@ -43,6 +44,26 @@ def stock_layout(model: Any) -> StockLayout:
             patches.set(optimizer, "save_own_variables", _by_reference(optimizer))
         saving_lib._save_state(model, Recorder(), None, "", set())
     return layout
+
+
+def saved_layers(model: Any) -> dict[str, Any]:
+    """Return each layer that saves anything, by the group of the file in which it does."""
+    found = {}
+
+    def noting(layer: Any) -> Any:
+        def save_own_variables(store: Any) -> None:
+            own: dict[str, Any] = {}
+            type(layer).save_own_variables(layer, own)
+            if own:
+                found[store.folder] = layer
+
+        return save_own_variables
+
+    with Patches() as patches:
+        for layer in all_layers(model):
+            patches.set(layer, "save_own_variables", noting(layer))
+        stock_layout(model)
+    return found
 
 
 def _stock_optimizers(model: Any) -> list[Any]:

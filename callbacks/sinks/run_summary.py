@@ -50,7 +50,7 @@ class RunSummaryCallback(Callback):
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         if time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES:
-            self.directory.update_summary(steps=self.session.progress.step)
+            self.directory.update_summary(**self._progress())
             self._updated_at = time.monotonic()
 
     def _open(self, config: Mapping[str, Any]) -> None:
@@ -73,8 +73,12 @@ class RunSummaryCallback(Callback):
                 self.session.notices.warn("config", f"resuming, though {describe(changes)}.")
         write_text(record, text)
 
+    def _progress(self) -> dict[str, Any]:
+        progress = self.session.progress
+        return {"steps": progress.step, "seconds": progress.seconds} if progress.step else {}
+
     def _close(self, error: BaseException | None) -> None:
-        progress = {"steps": self.session.progress.step} if self.session.progress.step else {}
+        progress = self._progress()
         if self._config is None:
             self.directory.update_summary(**progress)
             return

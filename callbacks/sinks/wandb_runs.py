@@ -9,6 +9,7 @@ from typing import Any, Mapping
 
 from ..core.errors import BadInputError, did_you_mean
 from ..core.files import write_text
+from ..core.hyperparams import arguments_without_secrets
 from ..core.messages import logger
 
 # fitrig's name for each setting, and that of `wandb.init`.
@@ -93,13 +94,13 @@ def acquire(
     return _shared
 
 
-def finish_own_run(exit_code: int = 0) -> None:
+def finish_own_run(error: BaseException | None = None) -> None:
     """Finish the active run if fitrig opened it. W&B does this by itself when the process exits."""
     if _shared is not None and _shared.is_ours and _shared.run is active_run():
         try:
-            _shared.run.finish(exit_code=exit_code)
-        except Exception as error:
-            logger.warning("fitrig: could not finish the W&B run: %s", error)
+            _shared.run.finish(exit_code=0 if error is None else 1)
+        except Exception as failure:
+            logger.warning("fitrig: could not finish the W&B run: %s", failure)
 
 
 def set_summary(values: Mapping[str, Any], history: bool = False) -> None:
@@ -115,6 +116,8 @@ def set_summary(values: Mapping[str, Any], history: bool = False) -> None:
 
 
 def _start(arguments: Mapping[str, Any]) -> Any:
+    command_line = sys.argv
+    sys.argv = arguments_without_secrets(command_line)  # W&B records it with the run.
     try:
         import wandb
 
@@ -132,3 +135,5 @@ def _start(arguments: Mapping[str, Any]) -> Any:
     except Exception as error:
         logger.warning("fitrig: W&B could not start, so nothing is sent to it: %s", error)
         return None
+    finally:
+        sys.argv = command_line

@@ -7,8 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Iterator
 
+from ..core.errors import DivergedError
 from ..core.executions import Logs
 from ..core.hyperparams import as_dict, without_secrets
+from ..core.messages import Notices
 from ..core.periods import PeriodLike
 from ..core.rows import Row
 from ..core.strict_json import plain
@@ -51,15 +53,20 @@ class CustomWandbCallback(Sink):
         self._identity = object()
         self._shared: wandb_runs.SharedRun | None = None
         self._failed_to_start = False
+        self._notices = Notices()
         self._sender: ThreadPoolExecutor | None = None
         self._sending: Future[None] | None = None
 
     def begin(self) -> None:
         super().begin()
+        self.connect(self.session.training)
+
+    def connect(self, training: bool = False) -> None:
+        """Start the run, or join the active one. A `fit` or an `evaluate` does this by itself."""
         if self._failed_to_start:
             return
         before = self._shared
-        trainer = self._identity if self.session.training else None
+        trainer = self._identity if training else None
         arguments = {**self._arguments, "config": self._config}
         self._shared = wandb_runs.acquire(arguments, trainer, self._id_file)
         self._failed_to_start = self._shared is None
@@ -94,6 +101,8 @@ class CustomWandbCallback(Sink):
         if self._sender is not None:
             self._sender.shutdown()
             self._sender = None
+        if self._shared is not None and isinstance(error, DivergedError):
+            wandb_runs.set_summary({"optimization_metric": 0.0}, history=True)
         model = self.session.model if self._counted_model is None else self._counted_model
         if self._shared is not None and self.session.training and getattr(model, "built", False):
             with self._surviving():
@@ -110,7 +119,7 @@ class CustomWandbCallback(Sink):
         try:
             yield
         except Exception as error:
-            self.session.notices.warn("wandb", f"W&B failed, and training goes on: {error}")
+            self._notices.warn("wandb", f"W&B failed, and training goes on: {error}")
 
 
 def _send(shared: wandb_runs.SharedRun, rows: list[Row]) -> None:

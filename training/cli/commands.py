@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from ...callbacks.checkpoint.names import list_checkpoints
 from ...callbacks.core.cores import available_cores
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.run_directory import RunDirectory
 from ..config.loading import load_config
+from ..evaluation.folders import checkpoint_named
+from ..evaluation.following import following
 from ..reporting.terminal import open_console
 from ..startup import start_tensorflow
 from .flags import split_arguments
 from .resuming import find_run, refuse_changes
 
+if TYPE_CHECKING:
+    from ..evaluation.as_saved import Referee
 
-def train(arguments: Sequence[str], resume: bool) -> None:
+
+def train(
+    arguments: Sequence[str],
+    resume: bool,
+    threads: int | None = None,
+    referee: Referee | None = None,
+) -> None:
     plain, flags = split_arguments(arguments)
     config, directory = find_run(_only(plain, "config"), flags, resume)
-    threads = available_cores()
+    threads = threads or available_cores()
     if config.callbacks.resume and directory.holds_run:
         directory.lock()
         threads = directory.read_summary().get("hardware", {}).get("threads", threads)
@@ -30,28 +41,40 @@ def train(arguments: Sequence[str], resume: bool) -> None:
         start_tensorflow(threads)
         from .. import run
 
-        run.train(config, data, directory, open_console())
+        run.train(config, data, directory, open_console(), referee)
     finally:
         directory.unlock()
 
 
-def validate(arguments: Sequence[str]) -> None:
+def validate(
+    arguments: Sequence[str], follow: bool, average: int | None, checkpoint: str | None
+) -> None:
     plain, flags = split_arguments(arguments)
     path = _only(plain, "run directory")
     if path is None:
         raise BadInputError("Name a run directory, as in `fitrig validate runs/mine`.")
+    if checkpoint is not None and (follow or average):
+        raise BadInputError("--checkpoint goes with neither --follow nor --average.")
+    flags += [] if average is None else [("validation.average", str(average))]
     directory = RunDirectory(path)
-    summary = directory.read_summary()
-    if not (directory.assets / "class_names.json").exists():
-        raise BadInputError(f"{path} was not made by `fitrig train`, so its model is unknown.")
-    config = load_config(directory.config, flags)
-    if not list_checkpoints(directory.checkpoints):
-        raise BadInputError(f"{path} has no checkpoints.")
-    data = config.data.load(config.seed)
-    start_tensorflow(summary.get("hardware", {}).get("threads"))
-    from .. import run
+    with following(directory) if follow else contextlib.nullcontext():
+        summary = directory.read_summary()
+        # A run of the harness has its class names by the time that it knows its hardware.
+        if "hardware" in summary and not directory.class_names.exists():
+            raise BadInputError(
+                f"{path} was not made by `fitrig train`, so its model is unknown. "
+                "Give the model to fitrig.training.validate."
+            )
+        config = load_config(directory.config, flags)
+        only = None if follow else checkpoint_named(directory, checkpoint or "last")
+        data = config.data.load(config.seed)
+        start_tensorflow(summary.get("hardware", {}).get("threads"))
+        from .. import run
 
-    run.validate(config, data, directory, open_console())
+        if only is not None and checkpoint is not None:
+            run.validate_one(config, data, directory, open_console(), only)
+        else:
+            run.validate(config, data, directory, open_console(), follow)
 
 
 def _only(plain: Sequence[str], what: str) -> str | None:

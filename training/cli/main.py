@@ -1,14 +1,12 @@
-"""The commands' arguments, help and exit codes."""
+"""The commands' arguments and help."""
 
 from __future__ import annotations
 
-import sys
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
-from ...callbacks.core.errors import BadInputError, DivergedError
-from .signals import exiting_on_signals
+from .exits import exiting
 
 _FREE_FLAGS = {"ignore_unknown_options": True}
 
@@ -57,29 +55,67 @@ def validate(
             help="A run directory, and keys of its config to override.",
         ),
     ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on until the run ends, or its trainer has died.")
+    ] = False,
+    average: Annotated[
+        int | None, typer.Option(metavar="N", help="Also try the mean of the last N checkpoints.")
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this one: best, last or a file.")
+    ] = None,
 ) -> None:
     """Validate each checkpoint of a run, and test the best one.
 
     \b
     fitrig validate runs/mine --validation.target=0.99
+    fitrig validate runs/mine --follow
+    fitrig validate runs/mine --average 5
     """
     from . import commands
 
-    commands.validate(arguments or [])
+    commands.validate(arguments or [], follow, average, checkpoint)
+
+
+@app.command()
+def sweep(
+    file: Annotated[
+        str, typer.Argument(help="A sweep file in W&B's format, or the packaged one: digits.")
+    ],
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Trials in all, with those of earlier starts.")
+    ] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Trials to run side by side.")] = 1,
+    storage: Annotated[
+        str | None, typer.Option(metavar="URL", help="A database that several machines share.")
+    ] = None,
+) -> None:
+    """Search for hyperparameters, with no server. Run it again to carry on.
+
+    \b
+    fitrig sweep digits --count 10
+    fitrig sweep mine.yml --jobs 4 --storage postgresql://db/sweeps
+    """
+    from ..search.command import run_sweep
+
+    run_sweep(file, count, jobs, storage)
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN ...", help="Run directories, or a sweep's folder.")
+    ],
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write it.")
+    ] = None,
+) -> None:
+    """Write one HTML file that shows a run, several runs side by side, or a sweep."""
+    from ..reporting.page.report import write_report
+
+    print(write_report(runs, output))
 
 
 def main() -> None:
-    try:
-        with exiting_on_signals():
-            app(prog_name="fitrig")
-    except BadInputError as error:
-        _exit(error, 2)
-    except DivergedError as error:
-        _exit(error, 3)
-    except OSError as error:  # Such as a full disk, of which a traceback says no more.
-        _exit(error, 1)
-
-
-def _exit(error: Exception, code: int) -> NoReturn:
-    print(f"fitrig: {error}", file=sys.stderr)
-    sys.exit(code)
+    with exiting():
+        app(prog_name="fitrig")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from ...callbacks.checkpoint.names import list_checkpoints
 from ...callbacks.core.differences import describe, differences
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.run_directory import RunDirectory
+from ...callbacks.core.run_settings import is_wandb_trial
 from ..config.loading import DEFAULT_RECIPE, load_config
 from ..config.schema import Config
 from ..data.splits import Splits
@@ -31,6 +34,8 @@ def find_run(
     if source is not None and RunDirectory(source).holds_run:
         source = str(RunDirectory(source).config)
     config = load_config(source or DEFAULT_RECIPE, flags)
+    if is_wandb_trial() and not any(key in ("run_dir", "run-dir") for key, _ in flags):
+        return config, _trial_directory()
     if config.run_dir is not None or not config.callbacks.resume:
         return config, RunDirectory(config.run_dir)
     if source is not None and Path(source).name == "config.yml":
@@ -51,6 +56,13 @@ def refuse_changes(config: Config, data: Splits, directory: RunDirectory) -> Non
         )
     if directory.read_summary().get("data_fingerprint") != data.fingerprint:
         raise BadInputError(f"Cannot resume {directory.name}: its data has changed.")
+
+
+def _trial_directory() -> RunDirectory:
+    """All trials share one config, and so its run_dir. One that is requeued keeps its run's id."""
+    ids = [os.environ.get(name, "") for name in ("WANDB_SWEEP_ID", "WANDB_RUN_ID")]
+    name = re.sub(r"[^\w-]", "_", "_".join(ids))
+    return RunDirectory(Path("runs") / name if all(ids) else None)
 
 
 def _changes(config: Config, directory: RunDirectory) -> dict[str, tuple[Any, Any]]:

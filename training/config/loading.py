@@ -33,7 +33,7 @@ def load_config(source: str | Path, flags: Iterable[tuple[str, str]] = ()) -> Co
     try:
         return Config.model_validate(layer.values)
     except ValidationError as error:
-        raise BadInputError(_explain(error.errors()[0], layer)) from None
+        raise BadInputError(explain(error, layer)) from None
 
 
 def _find(source: str, folder: Path, where: str = "") -> Path:
@@ -77,7 +77,9 @@ def _anchor_data_path(layer: Layer, folder: Path) -> None:
             data["path"] = str(beside)
 
 
-def _explain(error: Any, layer: Layer) -> str:
+def explain(failure: ValidationError, layer: Layer) -> str:
+    """Return the first problem in a sentence, after the place where its key was written."""
+    error: Any = failure.errors()[0]
     key = tuple(str(part) for part in error["loc"] if not isinstance(part, int))
     origin, name, message = layer.origin(key), ".".join(key), error["msg"]
     if error["type"] == "unknown_key":

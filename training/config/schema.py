@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from ..data.catalog import data_section
 from ..data.config import DataConfig
@@ -13,7 +13,7 @@ from ..models.catalog import model_section
 from ..models.config import ModelConfig
 from ..optimizers.config import OptimizerConfig, ScheduleConfig
 from .callbacks import CallbacksConfig
-from .fields import Count, Section, Whole
+from .fields import Count, Section, Whole, key_error
 
 MAX_STEPS_PER_EXECUTION = 100_000
 
@@ -55,6 +55,15 @@ class Config(Section):
                 f"not {value!r}"
             )
         return int(value)
+
+    @model_validator(mode="after")
+    def _can_stop_early(self) -> Config:
+        stops = self.validation.stop_at_target or self.validation.patience
+        if stops and not self.callbacks.checkpoint_every:
+            raise key_error(
+                "validation", "can stop early only if callbacks.checkpoint_every is set"
+            )
+        return self
 
     def resolved(self) -> dict[str, Any]:
         """Return every key with its value, but not where and how this run was started."""

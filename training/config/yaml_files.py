@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import codecs
+import contextlib
 import warnings
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,11 @@ def parse_value(text: str) -> Any:
     """Return what a flag's text means in YAML, or the text itself if it is not a plain value."""
     if text == "None":  # As `wandb agent` writes it.
         return None
+    if text.startswith(("{", "[")):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            literal = ast.literal_eval(text)  # The agent writes sections and lists as Python does.
+            if isinstance(literal, dict | list):
+                return literal
     try:
         value = _parser().load(str(text))
     except (YAMLError, ValueError, RecursionError):

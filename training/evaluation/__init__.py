@@ -1,1 +1,1 @@
-"""Validating the checkpoints of a run, and testing the best one."""
+"""Validating checkpoints, and testing the best one."""

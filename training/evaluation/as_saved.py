@@ -1,41 +1,47 @@
-"""Validating checkpoints as they appear, so that retention knows which to keep."""
+"""Validating checkpoints as they appear, to know which to keep and when to stop."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
 
 from ...callbacks.checkpoint.ledger import Ledger
-from ...callbacks.checkpoint.names import list_checkpoints, step_in_name
+from ...callbacks.checkpoint.names import step_in_name
 from ...callbacks.checkpoint.retention import Retention
 from ...callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
 from ...callbacks.core.executions import Execution, Logs
-from ...callbacks.core.run_directory import RunDirectory
 from ...callbacks.core.run_settings import RunSettings
 from ...callbacks.runtime.callback import Callback
-from .config import ValidationConfig
+from .results import Row, reason_to_stop, scored, value_of
 from .sweep import CheckpointSweep
 
+# Is shown the rows so far, and returns why training should stop, or None.
+Referee = Callable[[Sequence[Row]], str | None]
 
-class ValidateAndPruneCallback(Callback):
+
+class ValidateAsSavedCallback(Callback):
     """Training waits while each new checkpoint is validated. None is deleted before that."""
 
     def __init__(
         self,
-        directory: RunDirectory,
         checkpoints: RunCheckpointCallback,
         sweep: CheckpointSweep,
         settings: RunSettings,
-        validation: ValidationConfig,
+        referee: Referee | None = None,
     ) -> None:
         super().__init__()
-        self._directory = directory
         self._checkpoints = checkpoints
         self._sweep = sweep
+        self._referee = referee
         self._retention = Retention(settings.keep_last, settings.keep_best)
-        self._metric, self._mode = validation.metric, validation.direction or "max"
+        self._metric, self._mode = sweep.config.metric, sweep.config.direction
         if settings.monitor is not None:
             self._metric, self._mode = settings.monitor.removeprefix("val_"), settings.monitor_mode
         self._seen_step: int | None = None
+
+    def begin(self) -> None:
+        # A resumed run may have been killed between a checkpoint and what follows from it.
+        self.session.after_hook(self._judge)
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         self.session.after_hook(self._catch_up)
@@ -43,22 +49,33 @@ class ValidateAndPruneCallback(Callback):
     def after_epoch(self, logs: Logs) -> None:
         self.session.after_hook(self._catch_up)
 
-    def end(self, error: BaseException | None) -> None:
-        if error is None and self.session.training:
-            self._validate_and_prune()  # A run that was killed at its very end has some left.
-
     def _catch_up(self) -> None:
         if self._checkpoints.saved_step != self._seen_step:
             self._seen_step, started = self._checkpoints.saved_step, time.perf_counter()
-            self._validate_and_prune()
+            self._judge()
             self.session.train_meter.leave_out(time.perf_counter() - started)
 
-    def _validate_and_prune(self) -> None:
+    def _judge(self) -> None:
+        if not self.session.progress.step:
+            return
         self._checkpoints.wait()
         self._sweep.validate_new()
-        rows = [row for row in self._sweep.rows() if "metrics" in row]
-        scores = {row["step"]: float(row["metrics"][self._metric]) for row in rows}
-        steps = {step_in_name(path) or 0 for path in list_checkpoints(self._directory.checkpoints)}
-        best = self._directory.read_summary()["best"]  # It is yet to be tested.
-        spared = (steps - scores.keys()) | ({best["step"]} if best else set())
-        Ledger(self._directory).prune(self._retention, scores, self._mode, spared)
+        rows = self._sweep.rows()
+        self._prune(rows)
+        verdict = self._referee and self._referee(rows)
+        reason = reason_to_stop(rows, self._sweep.config) or verdict
+        steps_left = self.params["steps"] * self.params["epochs"] - self.session.progress.step
+        if reason and steps_left > 0 and self.session.own_loop is not None:
+            self.session.own_loop.halted = True
+            self._sweep.directory.update_summary(stopped_early=reason)
+
+    def _prune(self, rows: Sequence[Row]) -> None:
+        directory = self._sweep.directory
+        scores = {row["step"]: value_of(row, self._metric) for row in scored(rows)}
+        steps = [step_in_name(path) or 0 for path in self._sweep.checkpoints()]
+        spared = set(steps) - scores.keys()
+        if self._sweep.config.average:
+            spared.update(steps[-self._sweep.config.average :])
+        if best := directory.read_summary()["best"]:  # It is yet to be tested.
+            spared.add(best["step"])
+        Ledger(directory).prune(self._retention, scores, self._mode, spared)

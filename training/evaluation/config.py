@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
+from ...callbacks.core.errors import BadInputError, did_you_mean
 from ...callbacks.core.targets import Target, infer_mode
-from ..config.fields import Number, Positive, Section
+from ..config.fields import Count, Number, Positive, Section, key_error
 
 
 class ValidationConfig(Section):
@@ -15,19 +17,44 @@ class ValidationConfig(Section):
     target: Number | None = None
     mode: Literal["max", "min"] | None = None
     tolerance: Positive = 0.02
+    average: Count | None = None
+    stop_at_target: bool = False
+    patience: Count | None = None
+    wandb_artifact: bool = False
 
     @field_validator("metric")
     @classmethod
     def _without_prefix(cls, metric: str) -> str:
         return metric.removeprefix("val_")
 
+    @model_validator(mode="after")
+    def _consistent(self) -> ValidationConfig:
+        if self.stop_at_target and self.target is None:
+            raise key_error("stop_at_target", "needs a validation.target")
+        if self.average == 1:
+            raise key_error("average", "must be 2 or more")
+        return self
+
     @property
-    def direction(self) -> str | None:
-        """The mode, given or inferred from the metric's name; None if neither tells."""
-        return self.mode or infer_mode(self.metric)
+    def direction(self) -> str:
+        """The mode, given or inferred from the metric's name."""
+        return self.mode or infer_mode(self.metric) or "max"
 
     @property
     def goal(self) -> Target | None:
-        if self.target is None:
-            return None
-        return Target(self.target, self.direction or "max", self.tolerance)
+        return None if self.target is None else Target(self.target, self.direction, self.tolerance)
+
+    def check(self, metrics: Mapping[str, Any], prefix: str) -> None:
+        """Refuse a metric that the model lacks, or one whose direction is unknown."""
+        if self.metric not in metrics:
+            raise BadInputError(
+                f"{prefix}metric is {self.metric!r}, and the model's metrics are "
+                f"{', '.join(metrics)}.{did_you_mean(self.metric, metrics)}"
+            )
+        if not isinstance(metrics[self.metric], float):
+            raise BadInputError(f"{prefix}metric is {self.metric!r}, which is not one number.")
+        if not (self.mode or infer_mode(self.metric)):
+            raise BadInputError(
+                f"Set {prefix}mode to max or min: the name {self.metric!r} does not tell "
+                "whether more is better."
+            )

@@ -1,62 +1,93 @@
-"""Evaluating checkpoints on the validation set or the test set."""
+"""`load_weights` and `evaluate`, with all that is the same for every checkpoint done once."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from ...callbacks.core.errors import BadInputError, did_you_mean
-from ..data.batches import evaluation_batches
-from ..data.splits import Splits
-from .config import ValidationConfig
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.runtime.metrics import output_losses
+from ...callbacks.runtime.patches import Patches
+from ..loop.train_function import repeated
+from .held_out import HeldOut
+from .weights import Weights, WeightsLoader
 
-_STEPS_PER_EXECUTION = 64
+# Python sees a signal only between two executions.
+_MOST_STEPS = 512
 
 
 class Evaluator:
-    """Holds a model of its own, with no optimizer, and the batches to evaluate it on."""
+    """Runs a compiled model's own `test_step` over all the batches in one graph.
 
-    def __init__(self, model: keras.Model, data: Splits, batch_size: int) -> None:
-        model.steps_per_execution = _STEPS_PER_EXECUTION
+    Attributes:
+        metrics: Those of the first batch, which show what there is to judge by.
+    """
+
+    def __init__(self, model: keras.Model, data: HeldOut) -> None:
         self.model = model
-        self.data_fingerprint = data.validation.fingerprint
-        self._validation = evaluation_batches(data.validation, batch_size)
-        self._test = evaluation_batches(data.test, batch_size)
+        self._run = repeated(model, self._test_step)
+        self.metrics = self._evaluate(data.open(), 1)  # It also builds a model that is not built.
+        if output_losses(model):  # They may have been made only now.
+            self._run = repeated(model, self._test_step)
+        self.loader = WeightsLoader(model)
 
-    def check(self, config: ValidationConfig, monitor: str | None) -> None:
-        """Refuse a metric that the model lacks, or one whose direction is unknown."""
-        names = list(self.model.compute_metrics(None, np.zeros(1), np.zeros((1, 2))))
-        if config.metric not in names:
+    def load(self, weights: Weights) -> None:
+        try:
+            is_stale = self.loader.put(weights)
+        except BaseException:
+            self._run = repeated(self.model, self._test_step)  # Some layers may have loaded.
+            raise
+        if is_stale:
+            self._run = repeated(self.model, self._test_step)
+
+    def evaluate(self, data: HeldOut) -> dict[str, Any]:
+        iterator = data.open()
+        metrics = self._evaluate(iterator, data.steps)
+        data.give_back(iterator)
+        return metrics
+
+    def _evaluate(self, iterator: Any, steps: int) -> dict[str, Any]:
+        self.model.reset_metrics()
+        try:
+            for done in range(0, steps, _MOST_STEPS):
+                logs = self._run(iterator, min(steps - done, _MOST_STEPS))
+        except tf.errors.OutOfRangeError:
             raise BadInputError(
-                f"validation.metric is {config.metric!r}, and the model's metrics are "
-                f"{', '.join(names)}.{did_you_mean(config.metric, names)}"
-            )
-        monitors = [f"val_{name}" for name in names]
-        if monitor is not None and monitor not in monitors:
-            raise BadInputError(
-                f"callbacks.monitor is {monitor!r}, and can be {' or '.join(monitors)}."
-            )
-        if config.direction is None:
-            raise BadInputError(
-                f"Set validation.mode to max or min: the name {config.metric!r} does not tell "
-                "whether more is better."
-            )
+                "The data is too large to keep in memory, and gave fewer batches when it was read "
+                "again. Pass a tf.data.Dataset or a PyDataset, not a generator."
+            ) from None
+        if type(self.model).test_step is not keras.Model.test_step:
+            # As in `evaluate`: a step of the user's may return values from before its update.
+            results = self.model.get_metrics_result()
+            logs = results if results.keys() == logs.keys() else logs
+        return dict(sorted(_flattened(logs)))
 
-    def load(self, checkpoint: Path) -> None:
-        self.model.load_weights(checkpoint)
+    def _test_step(self, batch: Any) -> Any:
+        def without_optionals(part: Any) -> Any:  # How Keras carries an input that is None.
+            return None if isinstance(part, tf.experimental.Optional) else part
 
-    def validate(self, callbacks: Sequence[Any]) -> dict[str, float]:
-        return self._evaluate(self._validation, callbacks)
+        batch = keras.tree.map_structure(without_optionals, batch)
+        with Patches() as patches:
+            # Keras weights each output's loss by the static batch size, which is mostly unknown.
+            # A short last batch would then count as much as a whole one.
+            for mean in output_losses(self.model):
+                patches.set(mean, "update_state", _weighted(mean.update_state, batch))
+            return self.model.test_step(batch)
 
-    def test(self) -> dict[str, float]:
-        return self._evaluate(self._test, ())
 
-    def _evaluate(self, batches: Any, callbacks: Sequence[Any]) -> dict[str, float]:
-        results = self.model.evaluate(
-            batches, callbacks=list(callbacks), verbose=0, return_dict=True
-        )
-        return dict(results)
+def _weighted(update: Callable[..., Any], batch: Any) -> Callable[..., Any]:
+    size = tf.shape(next(leaf for leaf in keras.tree.flatten(batch) if leaf is not None))[0]
+    return lambda value, sample_weight=None: update(value, sample_weight=size)
+
+
+def _flattened(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in logs.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value)
+        else:
+            array = np.asarray(value, np.float64)
+            yield key, array.item() if array.size == 1 else array.tolist()

@@ -1,110 +1,221 @@
-"""Validating each checkpoint of a run through the validation-only list, then testing the best."""
+"""Evaluating each checkpoint of a folder once, however often the sweep is stopped and started."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...callbacks import CallbackFactory, EpochFromCkptNameCallback
-from ...callbacks.checkpoint.format import read_metadata, stored_checksum, verify
+import tensorflow as tf
+
 from ...callbacks.checkpoint.ledger import Ledger, Row
-from ...callbacks.checkpoint.names import epoch_in_name, list_checkpoints, step_in_name
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.files import replacing
+from ...callbacks.core.locks import taking_turns
 from ...callbacks.core.run_directory import RunDirectory
-from ...callbacks.sinks import wandb_runs
-from ...callbacks.validation.target import TargetCallback
+from .averaging import average_weights, recompute_statistics
 from .config import ValidationConfig
 from .evaluator import Evaluator
-from .results import summarize
+from .folders import CheckpointFiles, PlainFolder
+from .held_out import HeldOut
+from .hooks import SweepHooks
+from .reading import Read, read_ahead, read_checkpoint
+from .results import scored, summarize
+
+Track = Callable[[Sequence[Path]], Iterable[Path]]
 
 
 class CheckpointSweep:
-    """Evaluates each checkpoint once. One that has a row for the same weights and data is done."""
+    """A checkpoint is done when it has a row for the same weights, data and metrics.
+
+    Several processes may sweep one folder. They take turns, and each evaluates what is left.
+
+    Args:
+        identity: What else the results depend on.
+        repeats_others: Whether callbacks also hear of what other processes evaluate.
+    """
 
     def __init__(
         self,
         directory: RunDirectory,
         evaluator: Evaluator,
-        callbacks: list[Any],
+        data: HeldOut,
         config: ValidationConfig,
+        callbacks: Iterable[Any] = (),
+        identity: str = "",
+        repeats_others: bool = False,
     ) -> None:
-        self._directory = directory
+        self.directory = directory
+        self.config = config
+        self.hooks = SweepHooks(evaluator.model, callbacks, config)
         self._ledger = Ledger(directory)
+        self._files = CheckpointFiles(directory.checkpoints)
         self._evaluator = evaluator
-        self._config = config
-        self._data = evaluator.data_fingerprint[:8]
-        self._callbacks = CallbackFactory.set_validation_only_callbacks(
-            callbacks,
-            [],
-            sweep=config.target is not None,
-            target_field=config.metric,
-            target_value=config.target or 0.0,
-            mode=config.direction or "max",
-            tolerance=config.tolerance,
-        )
-        self._is_fresh = True
+        self._data = data
+        self._task = _digest(data.fingerprint, identity, *evaluator.metrics)
+        self._repeats_others = repeats_others
+        self._before = {_key(row) for row in self._ledger.rows()}
+        self._heard: set[tuple[str, str]] = set()
+        self._failed: set[tuple[str, str]] = set()
+        self._ledger_size = -1
+        self._done: set[tuple[str, str]] = set()
 
     def rows(self) -> list[Row]:
-        """Return the rows for this data, also of checkpoints that have since been deleted."""
-        return [row for row in self._ledger.rows() if row["fingerprint"].endswith(self._data)]
+        """Return the rows for this data. A run's rows outlive the checkpoints that it deletes."""
+        rows = [row for row in self._ledger.rows() if str(row["fingerprint"]).endswith(self._task)]
+        if isinstance(self.directory, PlainFolder):
+            return [row for row in rows if self.path_of(row).exists()]
+        return rows
 
-    def validate_new(self, track: Callable[[Sequence[Path]], Iterable[Path]] = iter) -> None:
+    def path_of(self, row: Mapping[str, Any]) -> Path:
+        return self.directory.path / str(row["checkpoint"])
+
+    def checkpoints(self) -> list[Path]:
+        return list(self._files.places())
+
+    def validate_new(self, track: Track = iter) -> None:
         """Write a row for each checkpoint that lacks one, and the results to the summary."""
-        done = {row["checkpoint"]: row for row in self.rows()}
-        waiting = [
-            path
-            for path in list_checkpoints(self._directory.checkpoints)
-            if done.get(self._ledger.name_of(path), {}).get("fingerprint")
-            != self._fingerprint(path)
-        ]
-        if self._is_fresh:
-            self._is_fresh = False
-            again = set(map(self._ledger.name_of, waiting))
-            self._remember([row for name, row in done.items() if name not in again])
-        for path in track(waiting):
-            place = self._load(path)
-            if place is not None:
-                self._each(EpochFromCkptNameCallback)[0].select(path)
-                metrics = self._evaluator.validate(self._callbacks)
-                self._ledger.add(path, place, fingerprint=self._fingerprint(path), metrics=metrics)
-        self._directory.update_summary(**summarize(self.rows(), self._config))
+        waiting = [path for path in self.checkpoints() if self._needs_row(path)]
+        self._hear_of_others(but=waiting)
+        reads = read_ahead(waiting, self._read)
+        for _, read in zip(track(waiting), reads, strict=True):
+            with taking_turns(self.directory.private / "sweep_lock"):
+                if self._needs_row(read.path):
+                    self._validate(read)
+        if waiting:
+            self._hear_of_others()
+        self._summarize()
 
-    def test_best(self) -> None:
+    def validate_one(self, path: Path) -> Row | None:
+        """Return one checkpoint's row, and leave the summary as it is."""
+        name = self._ledger.name_of(path)
+        row = next((row for row in self.rows() if row["checkpoint"] == name), {})
+        if "averaged" not in row and self._needs_row(path):
+            return self._validate(self._read(path))
+        return row or None
+
+    def add_average(self, count: int, training_batches: tf.data.Dataset | None) -> None:
+        """Write the mean of the last checkpoints, and give it a row."""
+        members = [row for row in scored(self.rows()) if self.path_of(row).exists()][-count:]
+        if len(members) < count:
+            raise BadInputError(
+                f"Cannot average {count} checkpoints: {self.directory.name} has {len(members)}."
+            )
+        last = members[-1]
+        until = f"epoch_{last['epoch']:g}" if last["step"] is None else f"step_{last['step']:08d}"
+        is_plain = isinstance(self.directory, PlainFolder)
+        folder = (self.directory.path if is_plain else self.directory.checkpoints) / "averages"
+        path = folder / f"{until}_mean_of_{count}.weights.h5"
+        fingerprint = f"{_digest(*(row['fingerprint'] for row in members))}-{self._task}"
+        if not path.exists() or (self._ledger.name_of(path), fingerprint) not in self._rows_done():
+            started, model = time.perf_counter(), self._evaluator.model
+            average_weights(model, [partial(self.load, self.path_of(row)) for row in members])
+            if training_batches is not None:
+                recompute_statistics(model, training_batches)
+            folder.mkdir(exist_ok=True)
+            with replacing(path) as partial_file:
+                self._evaluator.loader.save(partial_file)
+            self.load(path)
+            self._ledger.add(
+                path,
+                last,
+                fingerprint=fingerprint,
+                averaged=[row["checkpoint"] for row in members],
+                metrics=self._evaluator.evaluate(self._data),
+                evaluation_seconds=time.perf_counter() - started,
+            )
+        self._summarize()
+
+    def load(self, path: Path) -> None:
+        """Put a checkpoint's weights in the model, or raise OSError."""
+        read = self._read(path)
+        problem = self._load(read)
+        if problem is not None:
+            raise OSError(f"Cannot load {path}: {problem}")
+
+    def test_best(self, data: HeldOut) -> None:
         """Evaluate the best checkpoint on the test set, which has had no say in choosing it."""
-        CallbackFactory.log_optimization_metric(self._callbacks)
-        while True:
-            results, metrics = summarize(self.rows(), self._config), None
-            best = results["best"] and self._directory.path / results["best"]["checkpoint"]
-            if not best or not best.exists():
-                break
-            if self._load(best) is not None:  # If not, it now has an error row.
-                metrics = self._evaluator.test()
-                wandb_runs.set_summary({f"test_{name}": value for name, value in metrics.items()})
-                break
-        self._directory.update_summary(**results, test=metrics)
+        while (best := self._summarize()["best"]) and self.path_of(best).exists():
+            read = self._read(self.path_of(best))
+            problem = self._load(read)
+            if problem is None:
+                self.directory.update_summary(test=self._evaluator.evaluate(data))
+                return
+            self._ledger.add(read.path, best, fingerprint=best["fingerprint"], error=problem)
+        self.directory.update_summary(test=None)
 
-    def _load(self, path: Path) -> dict[str, Any] | None:
-        """Load a checkpoint and return its place in the run, or give it an error row."""
-        place = {"step": step_in_name(path), "epoch": epoch_in_name(path)}
-        try:
-            verify(path)
-            place.update(read_metadata(path) or {})
-            self._evaluator.load(path)
-        except (OSError, ValueError) as error:
-            problem = str(error).strip().splitlines()[0]
-            self._ledger.add(path, place, fingerprint=self._fingerprint(path), error=problem)
+    def _validate(self, read: Read) -> Row | None:
+        started, problem = time.perf_counter(), self._load(read)
+        fingerprint = f"{read.fingerprint}-{self._task}"
+        key = self._ledger.name_of(read.path), fingerprint
+        if problem is None:
+            measure = partial(self._evaluator.evaluate, self._data)
+            metrics = self.hooks.evaluate(read.path, measure, self._data)
+            fields = {"metrics": metrics, "evaluation_seconds": time.perf_counter() - started}
+            self._heard.add(key)
+            return self._ledger.add(read.path, read.place, fingerprint=fingerprint, **fields)
+        if not read.path.exists():  # A resume has set it aside.
             return None
-        return place
+        self._failed.add(key)
+        said = (r for r in self.rows() if _key(r) == key and r.get("error") == problem)
+        return next(said, None) or self._ledger.add(
+            read.path, read.place, fingerprint=fingerprint, error=problem
+        )
 
-    def _fingerprint(self, path: Path) -> str:
-        weights = stored_checksum(path) or hashlib.sha256(path.read_bytes()).hexdigest()[:8]
-        return f"{weights}-{self._data}"
+    def _read(self, path: Path) -> Read:
+        return read_checkpoint(path, self._files, self._evaluator.loader)
 
-    def _remember(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            for callback in self._each(TargetCallback) if "metrics" in row else ():
-                callback.remember(row["epoch"], float(row["metrics"][self._config.metric]))
+    def _load(self, read: Read) -> str | None:
+        """Return what is wrong with a checkpoint, or None once it is in the model."""
+        if read.weights is None:
+            return read.problem
+        try:
+            self._evaluator.load(read.weights)
+        except (OSError, KeyError, RuntimeError, ValueError) as error:
+            return " ".join(str(error).split())[:300]
+        return None
 
-    def _each(self, kind: type) -> list[Any]:
-        return [callback for callback in self._callbacks if isinstance(callback, kind)]
+    def _needs_row(self, path: Path) -> bool:
+        """One that could not be loaded is tried again by each new sweep: the cause may be gone."""
+        key = self._ledger.name_of(path), f"{self._files.fingerprint(path)}-{self._task}"
+        return key not in self._failed and key not in self._rows_done()
+
+    def _rows_done(self) -> set[tuple[str, str]]:
+        file = self.directory.validation
+        size = file.stat().st_size if file.exists() else 0
+        if size != self._ledger_size:
+            self._ledger_size = size
+            self._done = {_key(row) for row in self._ledger.rows() if "metrics" in row}
+        return self._done
+
+    def _hear_of_others(self, but: Sequence[Path] = ()) -> None:
+        outdated = set(map(self._ledger.name_of, but))
+        for row in scored(self.rows()):
+            key = _key(row)
+            if key in self._heard or row["checkpoint"] in outdated:
+                continue
+            self._heard.add(key)
+            if self._repeats_others and key not in self._before:
+                self.hooks.evaluate(self.directory.path / key[0], row["metrics"].copy)
+            else:
+                self.hooks.remember([row])
+
+    def _summarize(self) -> dict[str, Any]:
+        results, recorded = summarize(self.rows(), self.config), self.directory.read_summary()
+        if recorded.get("status") == "diverged":
+            results["optimization_metric"] = 0.0
+        if any(recorded.get(key) != value for key, value in results.items()):
+            stale = {} if recorded.get("best") == results["best"] else {"test": None}
+            self.directory.update_summary(**results, **stale)
+        return results
+
+
+def _key(row: Mapping[str, Any]) -> tuple[str, str]:
+    return row["checkpoint"], row["fingerprint"]
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:8]

@@ -15,7 +15,7 @@ from ...callbacks.core.positions import OWN_LOOP, OwnLoop
 from ...callbacks.runtime.patches import Patches
 from ...callbacks.runtime.session import aborting_on_error
 from .pacing import Pacer
-from .train_function import make_train_function, trace_step
+from .train_function import make_train_function
 
 
 def fit(
@@ -41,7 +41,7 @@ def fit(
         validate: Evaluates the model with the callbacks that it is given, after each epoch.
     """
     pacer = Pacer(steps_per_execution)
-    own = OwnLoop(pacer.most, lambda: trace_step(model, batches(0)), dict(identity or {}))
+    own = OwnLoop(pacer.most, lambda: batches(0), dict(identity or {}))
     params = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch, OWN_LOOP: own}
     hooks = keras.callbacks.CallbackList(
         list(callbacks), add_history=True, add_progbar=verbose != 0, model=model, **params
@@ -54,11 +54,11 @@ def fit(
         epoch, done = (start.epoch + 1, 0) if start.closed else (start.epoch, start.steps)
         logs, model.stop_training = dict(start.logs), start.stopped
         iterator = iter(batches(epoch * steps_per_epoch + done))
-        while epoch < epochs and (done or not model.stop_training):
+        while epoch < epochs and (done or not model.stop_training) and not own.halted:
             if not done:
                 model.reset_metrics()
             hooks.on_epoch_begin(epoch)
-            while done < steps_per_epoch and not model.stop_training:
+            while done < steps_per_epoch and not (model.stop_training or own.halted):
                 step = epoch * steps_per_epoch + done
                 ahead = [stop - step for stop in (ask() for ask in stops) if stop and stop > step]
                 steps = min(pacer.steps, steps_per_epoch - done, *ahead)
@@ -66,6 +66,8 @@ def fit(
                 logs = _execute(model, iterator, steps, pacer)
                 done += steps
                 hooks.on_train_batch_end(done - 1, logs)
+            if own.halted:
+                break
             if validate is not None:
                 logs = {**logs, **{f"val_{key}": value for key, value in validate(hooks).items()}}
             hooks.on_epoch_end(epoch, logs)

@@ -1,4 +1,4 @@
-"""A train function that is told, at each call, how many steps to run."""
+"""Functions that are told, at each call, how many steps to run."""
 
 from __future__ import annotations
 
@@ -10,18 +10,25 @@ import tensorflow as tf
 
 from ...callbacks.runtime.input_wait import around_step
 
+Step = Callable[[Any], Any]
+
 
 def make_train_function(model: keras.Model) -> Callable[[Any, int], Any]:
+    return repeated(model, model.train_step, lambda step: around_step(model, step))
+
+
+def repeated(
+    model: keras.Model, model_step: Step, watch: Callable[[Step], Step] = lambda step: step
+) -> Callable[[Any, int], Any]:
     """Return `run(iterator, steps)`, which gives the logs of its last step.
 
     The number of steps is a tensor, and the graph holds one copy of the step. So there is one
     trace, and the weights are the same however the steps are grouped into executions.
     """
     if model.run_eagerly:
-        eager_step = model.train_step
-        return lambda iterator, steps: [eager_step(iterator.get_next()) for _ in range(steps)][-1]
-    step = tf.function(model.train_step, jit_compile=model.jit_compile, autograph=False)
-    watched_step = around_step(model, step)
+        return lambda iterator, steps: [model_step(iterator.get_next()) for _ in range(steps)][-1]
+    step = tf.function(model_step, jit_compile=model.jit_compile, autograph=False)
+    watched_step = watch(step)
 
     @tf.function(autograph=False)  # type: ignore[untyped-decorator]
     def run(iterator: Any, steps: tf.Tensor) -> Any:
@@ -34,8 +41,3 @@ def make_train_function(model: keras.Model) -> Callable[[Any, int], Any]:
         )[1]
 
     return lambda iterator, steps: run(iterator, tf.constant(steps))
-
-
-def trace_step(model: keras.Model, batches: tf.data.Dataset) -> None:
-    """Trace the step without running it, which makes the variables that it will need."""
-    tf.function(model.train_step, autograph=False).get_concrete_function(batches.element_spec)

@@ -1,8 +1,9 @@
-"""The table and the figures with which a run ends."""
+"""The table, the figures and the report with which a run ends."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,35 +11,74 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
+from ...callbacks.core.run_directory import RunDirectory
 from ..evaluation.config import ValidationConfig
 from ..evaluation.results import Row
+from .page.report import write_report
+
+
+@contextlib.contextmanager
+def leaving_a_report(directory: RunDirectory) -> Iterator[None]:
+    """Write report.html however the run ends, unless it is refused. That never fails the run."""
+    is_refused = False
+    try:
+        yield
+    except BadInputError:
+        is_refused = True
+        raise
+    finally:
+        try:
+            if not is_refused and directory.holds_run:
+                write_report([directory.path])
+        except Exception as error:
+            logger.warning("fitrig: could not write %s: %s", directory.report, error)
 
 
 def print_results(
-    console: Console,
-    run_name: str,
-    rows: Sequence[Row],
-    summary: Mapping[str, Any],
-    config: ValidationConfig,
+    console: Console, directory: RunDirectory, rows: Sequence[Row], config: ValidationConfig
 ) -> None:
+    summary, run = directory.read_summary(), PurePosixPath(directory.name)
     best = summary["best"]
     console.print(_table(rows, best), soft_wrap=False)
     for row in rows:
         if "error" in row:
             console.print(f"Could not load {row['checkpoint']}: {row['error']}")
-    lines = {"Best checkpoint": f"none has a finite {config.metric}"}
+    lines = {"Stopped early": summary.get("stopped_early")}
+    lines["Best checkpoint"] = f"none has a finite {config.metric}"
     if best is not None:
-        lines["Best checkpoint"] = str(PurePosixPath(run_name) / best["checkpoint"])
+        lines["Best checkpoint"] = run / best["checkpoint"]
         for name, value in (summary["test"] or {}).items():
             lines[f"Test {name}"] = _shown(name, value)
     if config.target is not None:
-        epoch, target = summary["epoch_to_target"], _shown(config.metric, config.target)
-        reached = "not reached" if epoch is None else f"{epoch:g}"
-        lines["Epochs to target"] = f"{reached} (validation {config.metric} {target})"
-    lines["Run directory"] = run_name
+        lines.update(_to_target(summary, config.metric, config.target))
+    lines["Run directory"] = directory.name
+    lines["Report"] = run / directory.report.name if directory.report.exists() else None
+    print_labelled(console, lines)
+
+
+def print_checkpoint(console: Console, row: Row) -> None:
+    metrics = {f"Validation {name}": _shown(name, v) for name, v in row["metrics"].items()}
+    print_labelled(console, {"Checkpoint": row["checkpoint"], **metrics})
+
+
+def print_labelled(console: Console, lines: Mapping[str, Any]) -> None:
+    """Print each value that is not None after its label, one below the other."""
     width = max(map(len, lines)) + 1
     for label, text in lines.items():
-        console.print(f"{label + ':':<{width}} {text}")
+        if text is not None:
+            console.print(f"{label + ':':<{width}} {text}")
+
+
+def _to_target(summary: Mapping[str, Any], metric: str, target: float) -> dict[str, Any]:
+    epoch, steps, seconds = (summary[f"{unit}_to_target"] for unit in ("epoch", "steps", "time"))
+    reached = "not reached" if epoch is None else f"{epoch:g}"
+    return {
+        "Epochs to target": f"{reached} (validation {metric} {_shown(metric, target)})",
+        "Steps to target": None if steps is None else f"{steps:,}",
+        "Time to target": None if seconds is None else f"{seconds:,.1f} s of training",
+    }
 
 
 def _table(rows: Sequence[Row], best: Row | None) -> Table:
@@ -50,11 +90,13 @@ def _table(rows: Sequence[Row], best: Row | None) -> Table:
     for row in rows:
         is_best = best is not None and row["checkpoint"] == best["checkpoint"]
         metrics = row.get("metrics", {})
+        notes = [f"mean of {len(row['averaged'])}"] if "averaged" in row else []
+        notes += ["best"] if is_best else ["error"] if "error" in row else []
         table.add_row(
-            str(row["step"]),
+            "" if row["step"] is None else str(row["step"]),
             "" if row["epoch"] is None else f"{row['epoch']:.4g}",
             *(_shown(name, metrics[name]) if name in metrics else "" for name in names),
-            "best" if is_best else "error" if "error" in row else "",
+            ", ".join(notes),
             style="bold green" if is_best else None,
         )
     return table

@@ -1,0 +1,122 @@
+"""How fast a sweep validates a checkpoint, beside `load_weights` and `evaluate`; and its memory."""
+
+from __future__ import annotations
+
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness import interleaved, print_table, ratio, scratch_folder
+
+# isort: split
+import keras
+import numpy as np
+import psutil
+
+import fitrig.training
+from fitrig.callbacks import CheckpointCallback
+
+ROUNDS = 5
+
+
+def mlp() -> keras.Model:
+    layers = [keras.layers.Flatten(), keras.layers.Dense(64, "relu"), keras.layers.Dense(10)]
+    return compiled(keras.Sequential([keras.Input((28, 28, 1)), *layers]))
+
+
+def resnet() -> keras.Model:
+    return compiled(
+        keras.applications.ResNet50(
+            weights=None, input_shape=(32, 32, 3), classes=10, classifier_activation=None
+        )
+    )
+
+
+def compiled(model: keras.Model) -> keras.Model:
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(1e-4), loss, metrics=["accuracy"])
+    return model
+
+
+def images(model: keras.Model, count: int) -> tuple[Any, Any]:
+    random = np.random.default_rng(0)
+    return random.random((count, *model.input_shape[1:]), "float32"), random.integers(0, 10, count)
+
+
+def trained(model: keras.Model, checkpoints: int, folder: str) -> list[Path]:
+    saver = CheckpointCallback(1, checkpoint_dir=folder)
+    model.fit(*images(model, 4 * checkpoints), batch_size=4, callbacks=[saver], verbose=0)
+    return sorted(Path(folder).iterdir())
+
+
+class Marks(keras.callbacks.Callback):
+    """Takes a measurement after each evaluation."""
+
+    def __init__(self, measure: Callable[[], float]) -> None:
+        super().__init__()
+        self.measure, self.marks = measure, []
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self.marks.append(self.measure())
+
+
+def speed(name: str, make: Callable[[], keras.Model], samples: int, batch: int, files: int) -> list:
+    model = make()
+    paths, (x, y) = trained(model, files, "saved"), images(model, samples)
+    results, whole = {}, {"stock": [], "fitrig": []}
+
+    def stock() -> float:
+        model.make_test_function(force=True)
+        ends, results["stock"] = [time.perf_counter()], []
+        for path in paths:
+            model.load_weights(path)
+            results["stock"].append(model.evaluate(x, y, batch_size=batch, verbose=0))
+            ends.append(time.perf_counter())
+        whole["stock"].append(ends[-1] - ends[0])
+        return (ends[-1] - ends[1]) / (files - 1)
+
+    def sweep() -> float:
+        shutil.rmtree("results", ignore_errors=True)
+        started, clock = time.perf_counter(), Marks(time.perf_counter)
+        rows = fitrig.training.validate(
+            model, "saved", x, y, batch_size=batch, callbacks=[clock], results_dir="results"
+        ).rows
+        whole["fitrig"].append(time.perf_counter() - started)
+        results["fitrig"] = [[row["metrics"]["loss"], row["metrics"]["accuracy"]] for row in rows]
+        return (clock.marks[-1] - clock.marks[0]) / (files - 1)
+
+    seconds = interleaved({"stock": stock, "fitrig": sweep}, ROUNDS)
+    np.testing.assert_allclose(results["fitrig"], results["stock"], rtol=1e-5)
+    shutil.rmtree("saved")
+    return [
+        f"{name}, {samples:,} images in batches of {batch}",
+        *(f"{1000 * statistics.median(seconds[case]):.1f}" for case in ("stock", "fitrig")),
+        ratio(seconds["stock"], seconds["fitrig"]),
+        f"{ratio(whole['stock'][1:], whole['fitrig'][1:])} for {files}",
+    ]
+
+
+def memory() -> None:
+    model = mlp()
+    trained(model, 200, "many")
+    gauge = Marks(lambda: psutil.Process().memory_full_info().uss / 2**20)
+    fitrig.training.validate(model, "many", *images(model, 10_000), callbacks=[gauge])
+    print_table(
+        ["Checkpoints", "Private MB"], [[n, f"{gauge.marks[n - 1]:.1f}"] for n in (20, 200)]
+    )
+
+
+if __name__ == "__main__":
+    with scratch_folder():
+        memory()
+        print_table(
+            ["Model", "Keras, ms", "fitrig, ms", "Ratio a checkpoint", "Ratio of the whole sweep"],
+            [
+                speed("MLP", mlp, 10_000, 256, 30),
+                speed("MLP", mlp, 10_000, 32, 15),
+                speed("ResNet-50", resnet, 256, 64, 8),
+            ],
+        )

@@ -1,0 +1,335 @@
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from fitrig.callbacks import CallbackFactory
+from fitrig.training import find_checkpoint, validate
+from fitrig.training.evaluation.held_out import HeldOut
+from tests.support.files import read_json, read_rows
+from tests.support.models import Raiser, Spy, blobs, learning_model, weights_of
+from tests.support.wandb_files import finished_run
+
+X, Y = blobs(50)
+
+
+def line(*before):
+    """Its mean absolute error on x = 1, y = 0 is its one weight."""
+    model = keras.Sequential([keras.Input((1,)), *before, keras.layers.Dense(1, use_bias=False)])
+    model.compile("sgd", "mae")
+    return model
+
+
+def write_lines(weights, ending=".weights.h5"):
+    Path("saved").mkdir(exist_ok=True)
+    model = line()
+    for epoch, weight in weights.items():
+        model.set_weights([np.full((1, 1), weight)])
+        save = model.save_weights if ending == ".weights.h5" else model.save
+        save(f"saved/epoch_{epoch}{ending}")
+
+
+def sweep_lines(x=1.0, **arguments):
+    return validate(line(), "saved", np.full((5, 1), x), np.zeros((5, 1)), **arguments)
+
+
+def losses(results):
+    return [row.get("metrics", {}).get("loss") for row in results.rows]
+
+
+def train(epochs=3, callbacks=(), **hyperparams):
+    run = CallbackFactory.from_hyperparams({"run_dir": "run", **hyperparams})
+    learning_model().fit(
+        X, Y, 10, epochs, 0, callbacks=[*run, *callbacks], validation_data=(X[:7], Y[:7])
+    )
+
+
+@pytest.mark.parametrize("ending", [".weights.h5", ".h5", ".keras"])
+def test_plain_files_in_order_of_epoch(ending, warnings_logged):
+    write_lines({10: 3, 2: 4, 9: 1, 1.5: 8}, ending)
+    Path("saved/best.weights.h5").touch()
+    results = sweep_lines(target=4.5)
+    assert [row["epoch"] for row in results.rows] == [1.5, 2, 9, 10]
+    assert losses(results) == [8, 4, 1, 3]
+    assert (results.epoch_to_target, results.steps_to_target) == (2, None)
+    assert results.optimization_metric == 1 / 2
+    assert (
+        results.best_path == find_checkpoint("saved") == Path(f"saved/epoch_9{ending}").absolute()
+    )
+    assert find_checkpoint("saved", "last").name == f"epoch_10{ending}"
+    assert "best.weights.h5 is left out" in warnings_logged()[0]
+
+
+def test_only_what_is_left_or_changed_is_evaluated():
+    class Stop(Spy):
+        def on_test_begin(self, logs=None):
+            if len(self.evaluations) == 2:
+                raise KeyboardInterrupt
+
+    def evaluated(**arguments):
+        spy = Spy()
+        sweep_lines(callbacks=[spy], **arguments)
+        return [logs["loss"] for logs in spy.evaluations]
+
+    write_lines({1: 1, 2: 2, 3: 3})
+    with pytest.raises(KeyboardInterrupt):
+        sweep_lines(callbacks=[Stop()])
+    assert evaluated() == [3]
+    assert evaluated(batch_size=2, target=1) == []
+    write_lines({2: 7})
+    assert evaluated() == [7]
+    assert evaluated(x=2) == [2, 14, 6]
+    other_loss = line()
+    other_loss.compile("sgd", "mse")
+    assert losses(validate(other_loss, "saved", np.full((5, 1), 2.0), np.zeros((5, 1))))[0] == 4
+
+
+def test_bad_files_get_error_rows_and_are_tried_again():
+    train(epochs=4)
+    flipped, cut, other, _ = sorted(Path("run/checkpoints").iterdir())
+    whole = flipped.read_bytes()
+    flipped.write_bytes(whole[:3000] + bytes([whole[3000] ^ 1]) + whole[3001:])
+    cut.write_bytes(cut.read_bytes()[:-2000])
+    line().save_weights(other)
+    errors = [row.get("error") for row in validate(learning_model(), "run", X, Y).rows]
+    assert ["is damaged" in str(error) for error in errors] == [True, True, False, False]
+    assert (bool(errors[2]), errors[3]) == (True, None)
+    count = len(read_rows("run/validation.jsonl"))
+    flipped.write_bytes(whole)
+    assert "metrics" in validate(learning_model(), "run", X, Y).rows[0]
+    assert len(read_rows("run/validation.jsonl")) == count + 1
+
+
+@pytest.mark.parametrize("mode", [{}, {"jit_compile": True}, {"run_eagerly": True}])
+def test_the_results_are_those_of_evaluate_and_the_model_is_left_alone(mode):
+    train()
+    model, weights = learning_model(**mode), np.linspace(0, 2, 50)
+    before = weights_of(model)
+    results = validate(model, "run/checkpoints", X, Y, batch_size=16, sample_weight=weights)
+    assert weights_of(model) == before
+    assert [(row["step"], row["epoch"]) for row in results.rows] == [(5, 1), (10, 2), (15, 3)]
+    for row in results.rows:
+        model.load_weights(Path("run", row["checkpoint"]))
+        expected = model.evaluate(X, Y, 16, 0, sample_weight=weights, return_dict=True)
+        assert row["metrics"] == pytest.approx(expected, rel=1e-6)
+    assert read_json("run/summary.json")["best"] == results.best
+
+
+def test_several_outputs_lora_bfloat16_and_metrics_that_are_not_means():
+    def make():
+        inputs = {"a": keras.Input((4,), name="a")}
+        hidden = keras.layers.Dense(4, name="hidden")
+        shared = hidden(hidden(inputs["a"]))
+        outputs = {
+            "odd": keras.layers.Dense(1, "sigmoid", dtype="bfloat16")(shared),
+            "kind": keras.layers.Dense(3, "softmax")(shared),
+        }
+        model = keras.Model(inputs, outputs)
+        hidden.enable_lora(2)
+        model.compile(
+            keras.optimizers.SGD(0.3),
+            {"odd": "binary_crossentropy", "kind": "categorical_crossentropy"},
+            metrics={"odd": keras.metrics.AUC(name="auc"), "kind": keras.metrics.F1Score()},
+        )
+        return model
+
+    data = {"a": X}, {"odd": Y[:, None] % 2, "kind": np.eye(3)[Y]}
+    model = make()
+    saver = keras.callbacks.ModelCheckpoint(
+        "saved/epoch_{epoch}.weights.h5", save_weights_only=True
+    )
+    model.fit(*data, epochs=2, verbose=0, callbacks=[saver])
+    before = weights_of(model)
+    results = validate(model, "saved", *data, metric="odd_auc")
+    assert weights_of(model) == before
+    for row in results.rows:
+        model.load_weights(Path("saved", row["checkpoint"]))
+        # In one batch, since Keras gives a short batch too much weight in each output's loss.
+        expected = model.evaluate(*data, batch_size=50, verbose=0, return_dict=True)
+        assert row["metrics"].keys() == expected.keys()
+        for key, value in expected.items():
+            np.testing.assert_allclose(row["metrics"][key], value, rtol=1e-5, err_msg=key)
+    with pytest.raises(ValueError, match="not one number"):
+        validate(model, "saved", *data, metric="kind_f1_score")
+
+
+def test_constants_that_a_layer_computes_from_its_weights_are_not_stale():
+    Path("saved").mkdir()
+    for epoch, mean in enumerate([3, 3, 6], 1):
+        model = line(keras.layers.Normalization())
+        model.layers[0].adapt(np.array([[mean - 1.0], [mean + 1.0]]))
+        model.layers[1].set_weights([np.ones((1, 1))])
+        model.save_weights(f"saved/epoch_{epoch}.weights.h5")
+    results = validate(
+        line(keras.layers.Normalization()), "saved", np.ones((2, 1)), np.zeros((2, 1))
+    )
+    assert losses(results) == pytest.approx([2, 2, 5])
+
+
+def test_the_step_is_traced_once_and_the_data_is_decoded_once():
+    traces, decoded = [], []
+
+    class Counting(keras.Sequential):
+        def test_step(self, data):
+            traces.append(1)
+            return super().test_step(data)
+
+    def samples():
+        for _ in range(7):
+            decoded.append(1)
+            yield [1.0], [0.0]
+
+    write_lines({1: 1, 2: 2, 3: 3})
+    model = Counting([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    model.compile("sgd", "mae")
+    signature = (tf.TensorSpec([1]), tf.TensorSpec([1]))
+    data = tf.data.Dataset.from_generator(samples, output_signature=signature).batch(3)
+    assert losses(validate(model, "saved", data)) == [1, 2, 3]
+    assert len(decoded) == 7
+    assert len(traces) <= 2  # TensorFlow traces again when the first trace made variables.
+
+
+def test_data_is_known_by_its_samples_whether_or_not_it_fits_in_memory():
+    samples = tf.data.Dataset.from_tensor_slices((X, Y))
+    kept, streamed = HeldOut(samples.batch(8)), HeldOut(samples.shuffle(50).batch(9), 100)
+    assert (kept.is_kept, streamed.is_kept) == (True, False)
+    assert (streamed.steps, streamed.samples, streamed.fingerprint) == (6, 50, kept.fingerprint)
+    assert sum(len(y) for _, y in streamed.open()) == 50
+    relabelled = tf.data.Dataset.from_tensor_slices((X, Y[::-1])).batch(8)
+    assert HeldOut(relabelled).fingerprint != kept.fingerprint
+
+
+def test_an_average_is_a_candidate_but_reaches_no_target():
+    write_lines({1: 50, 2: 4, 3: -3, 4: 2})
+    results = sweep_lines(average=3, target=1.5)
+    assert losses(results) == [50, 4, 3, 2, 1]
+    assert results.best["averaged"] == [f"epoch_{n}.weights.h5" for n in (2, 3, 4)]
+    assert results.epoch_to_target is None
+    model = line()
+    model.load_weights(find_checkpoint("saved", "best"))
+    assert model.get_weights()[0] == 1
+    assert sweep_lines(average=3).rows == results.rows
+    with pytest.raises(ValueError, match="Cannot average 5 checkpoints: saved has 4"):
+        sweep_lines(average=5)
+
+
+def test_an_average_has_the_statistics_of_its_own_activations():
+    def make():
+        layers = [
+            keras.layers.Dense(5),
+            keras.layers.Dropout(0.5),
+            keras.layers.BatchNormalization(),
+        ]
+        model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    Path("saved").mkdir()
+    models = [make(), make()]
+    for epoch, model in enumerate(models):
+        model.save_weights(f"saved/epoch_{epoch}.weights.h5")
+    with pytest.raises(ValueError, match="needs training_data"):
+        validate(make(), "saved", X, Y, average=2)
+    row = validate(make(), "saved", X, Y, average=2, training_data=X, batch_size=16).rows[-1]
+    model.load_weights(Path("saved", row["checkpoint"]))
+    hidden = X @ model.layers[0].kernel.numpy()
+    np.testing.assert_allclose(model.layers[2].moving_mean, hidden.mean(0), atol=1e-5)
+    np.testing.assert_allclose(model.layers[2].moving_variance, hidden.var(0), rtol=1e-4)
+    assert row["metrics"]["loss"] == pytest.approx(model.evaluate(X, Y, verbose=0), rel=1e-5)
+
+
+def test_one_named_checkpoint_and_results_kept_elsewhere():
+    write_lines({1: 5, 2: 1, 3: 2})
+    assert losses(sweep_lines(checkpoint="last", results_dir="out")) == [2]
+    assert losses(sweep_lines(results_dir="out")) == [5, 1, 2]
+    assert losses(sweep_lines(x=3, checkpoint="best", results_dir="out")) == [3]
+    assert len(list(Path("saved").iterdir())) == 3
+
+
+def test_following_misses_nothing_though_the_trainer_keeps_only_the_last():
+    class WaitForTheFollower(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            while not Path("run/.fitrig/follower_lock").exists() and follower.is_alive():
+                time.sleep(0.05)
+
+    class Lag(keras.callbacks.Callback):
+        def on_test_begin(self, logs=None):
+            trained.wait()
+
+    model, trained, results = learning_model(), threading.Event(), []
+    follower = threading.Thread(
+        target=lambda: results.append(validate(model, "run", X, Y, follow=True, callbacks=[Lag()]))
+    )
+    follower.start()
+    try:
+        train(epochs=6, callbacks=[WaitForTheFollower()], keep_last=1)
+    finally:
+        trained.set()
+        follower.join()
+    assert [row["epoch"] for row in results[0].rows if "metrics" in row] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_sweep_on_other_data_does_not_change_what_a_resumed_fit_keeps():
+    with pytest.raises(KeyboardInterrupt):
+        train(epochs=4, callbacks=[Raiser(KeyboardInterrupt(), after=16)])
+    best = read_json("run/summary.json")["best"]
+    assert validate(learning_model(), "run", X, (Y + 1) % 3).best["step"] != best["step"]
+    train(epochs=3, resume=True, keep_best=1)
+    assert read_json("run/summary.json")["best"] == best
+
+
+def test_wandb_gets_rows_a_table_results_and_the_artifact():
+    write_lines({1: 5, 2: 1, 3: 2})
+    model, hyperparams = line(), {"wandb": True}
+    callbacks = CallbackFactory.get_callbacks(1, 5, model, 1, hyperparams=hyperparams)
+    sweep_lines(target=2, callbacks=callbacks, wandb_artifact=True)
+    run = finished_run()
+    assert (run.column("epoch"), run.column("loss")) == ([1, 2, 3], [5, 1, 2])
+    assert (run.summary["best_checkpoint"], run.summary["best_val_loss"]) == (
+        "epoch_2.weights.h5",
+        1,
+    )
+    assert (run.summary["target"], run.summary["epoch_to_target"]) == (2, 2)
+    table = read_json(next(Path("wandb").glob("offline-run-*/files/media/table/checkpoints*")))
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert [(row["val_loss"], row["best"]) for row in rows] == [(5, False), (1, True), (2, False)]
+    (artifact,) = (each for each in run.artifacts if each.type == "model")
+    assert [entry.path for entry in artifact.manifest.contents] == ["epoch_2.weights.h5"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"metric": "los"}, "Did you mean 'loss'"),
+        ({"mode": "most"}, "'mode' must be 'max' or 'min'"),
+        ({"average": 1}, "'average' must be 2 or more"),
+        ({"batch_size": 0}, "batch_size must be a whole number above 0"),
+        ({"checkpoint": "lats"}, "Did you mean 'last'"),
+        ({"checkpoint": "best"}, "no best checkpoint yet"),
+        ({"follow": True}, "no trainer to follow"),
+    ],
+)
+def test_bad_arguments_write_nothing(arguments, message):
+    write_lines({1: 1})
+    with pytest.raises(ValueError, match=message):
+        sweep_lines(**arguments)
+    assert [path.name for path in Path("saved").iterdir()] == ["epoch_1.weights.h5"]
+
+
+def test_bad_folders_and_endless_data():
+    write_lines({1: 1})
+    endless = tf.data.Dataset.from_tensors((np.ones((2, 1)), np.zeros((2, 1)))).repeat()
+    with pytest.raises(ValueError, match="never ends"):
+        validate(line(), "saved", endless)
+    assert losses(validate(line(), "saved", endless, steps=3)) == [1]
+    shutil.rmtree("saved")
+    with pytest.raises(ValueError, match="not a folder"):
+        sweep_lines()
+    Path("saved").mkdir()
+    with pytest.raises(ValueError, match="has no checkpoints"):
+        sweep_lines()

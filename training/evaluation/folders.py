@@ -1,0 +1,142 @@
+"""Where checkpoints are, and which one a name means."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zlib
+from pathlib import Path
+
+from ...callbacks.checkpoint.format import read_metadata, stored_checksum
+from ...callbacks.checkpoint.names import epoch_in_name, step_in_name
+from ...callbacks.core.errors import BadInputError, did_you_mean
+from ...callbacks.core.files import write_text
+from ...callbacks.core.messages import Notices
+from ...callbacks.core.run_directory import FORMAT_VERSION, RunDirectory
+
+PathLike = str | os.PathLike[str]
+# The step, if it is known, and the epoch, if it is known.
+Place = tuple[int | None, float | None]
+
+_CHUNK_BYTES = 2**22
+
+
+class PlainFolder(RunDirectory):
+    """A folder of checkpoints that is not a run. Its summary is private, so that it stays none."""
+
+    def __init__(self, checkpoints: Path, results: Path) -> None:
+        super().__init__(results)
+        self.name = str(checkpoints)
+        self.checkpoints = checkpoints.absolute()
+        self.summary = self.private / "summary.json"
+
+    def prepare(self) -> None:
+        try:
+            self.private.mkdir(parents=True, exist_ok=True)
+            if not self.summary.exists():
+                write_text(self.summary, f'{{"format_version": {FORMAT_VERSION}}}\n')
+        except OSError as error:
+            raise BadInputError(
+                f"Cannot keep results in {self.path}: {error.strerror}. Pass another results_dir."
+            ) from None
+
+
+def open_folder(path: PathLike, results: PathLike | None = None) -> RunDirectory:
+    """Return a run directory, also when given its `checkpoints/`, or else a plain folder."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise BadInputError(f"{path} is not a folder. Name a run, or a folder of checkpoints.")
+    run = RunDirectory(folder.parent if folder.name == "checkpoints" else path)
+    with contextlib.suppress(BadInputError):
+        run.read_summary()
+        return run if results is None else PlainFolder(run.checkpoints, Path(results))
+    return PlainFolder(folder, Path(results or folder))
+
+
+class CheckpointFiles:
+    """Lists a folder's checkpoints. It opens a file again only when the file has changed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._notices = Notices()
+        self._fingerprints: dict[Path, tuple[tuple[int, ...], str]] = {}
+
+    def places(self) -> dict[Path, Place]:
+        """Return each checkpoint with its place in training, in that order."""
+        found = {}
+        for path in self._folder.iterdir() if self._folder.is_dir() else ():
+            if path.suffix in (".h5", ".keras") and not path.name.startswith("."):
+                found[path] = _place(path)
+        for path in [path for path, place in found.items() if place == (None, None)]:
+            del found[path]
+            message = f"{path.name} is left out: its name does not end in epoch_<number>."
+            self._notices.warn(path.name, message)
+        clock = 0 if all(step is not None for step, _ in found.values()) else 1
+        return dict(sorted(found.items(), key=lambda item: (item[1][clock] or 0, item[0])))
+
+    def fingerprint(self, path: Path) -> str:
+        """Return something that changes with the file's content."""
+        try:
+            status = path.stat()
+            version = (status.st_ino, status.st_size, status.st_mtime_ns)
+            if path not in self._fingerprints or self._fingerprints[path][0] != version:
+                self._fingerprints[path] = version, stored_checksum(path) or _checksum(path)
+        except OSError:
+            return "unreadable"
+        return self._fingerprints[path][1]
+
+
+def find_checkpoint(folder: PathLike, name: str = "best") -> Path:
+    """Return the path of a checkpoint.
+
+        model.load_weights(fitrig.training.find_checkpoint("runs/mine", "best"))
+
+    Args:
+        folder: A run directory, or a folder of checkpoints.
+        name: `best`, `last`, or a file's name or path.
+
+    Raises:
+        ValueError: If there is no such checkpoint.
+    """
+    return checkpoint_named(open_folder(folder), name)
+
+
+def checkpoint_named(directory: RunDirectory, name: str) -> Path:
+    if name == "best":
+        best = directory.read_summary().get("best") if directory.holds_run else None
+        if best is None:
+            raise BadInputError(f"{directory.name} has no best checkpoint yet. Validate it first.")
+        path = Path(os.path.normpath(directory.path / best["checkpoint"]))
+        if not path.is_file():
+            raise BadInputError(
+                f"The best checkpoint of {directory.name}, {path.name}, has been deleted. "
+                "keep_best would have kept it."
+            )
+        return path
+    paths = list(CheckpointFiles(directory.checkpoints).places())
+    if not paths:
+        raise BadInputError(f"{directory.name} has no checkpoints.")
+    if name == "last":
+        return paths[-1]
+    for path in (directory.checkpoints / name, directory.path / name, Path(name).absolute()):
+        if path.is_file():
+            return path
+    names = ["best", "last", *(path.name for path in paths)]
+    raise BadInputError(f"{directory.name} has no checkpoint {name!r}.{did_you_mean(name, names)}")
+
+
+def _place(path: Path) -> Place:
+    if step_in_name(path) is None:
+        with contextlib.suppress(OSError, BadInputError):  # It gets its error row when it is read.
+            metadata = read_metadata(path)
+            if metadata is not None:
+                return metadata["step"], metadata["epoch"]
+    return step_in_name(path), epoch_in_name(path)
+
+
+def _checksum(path: Path) -> str:
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"

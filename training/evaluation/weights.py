@@ -1,0 +1,130 @@
+"""Loading one checkpoint after another into a model, without what evaluation has no use for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import keras
+import numpy as np
+
+from ...callbacks.runtime import variables
+from ...callbacks.runtime.layers import all_layers
+from ...callbacks.runtime.patches import Patches
+from ...callbacks.runtime.stock_layout import saved_layers
+
+# What one layer saves, by name.
+Store = dict[str, Any]
+
+
+class Weights(NamedTuple):
+    """A file's stores by group; None for a file that only `load_weights` can make sense of."""
+
+    path: Path
+    stores: dict[str, Store] | None
+
+
+class WeightsLoader:
+    """Finds once where each layer's values lie. The layers still take them in themselves."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._layers = saved_layers(model)
+        self._last_stores: dict[str, Store] = {}
+
+    def read(self, path: Path) -> Weights:
+        """Read the layers' values, and none of the optimizer's. Any thread may call this."""
+        if not h5py.is_hdf5(path):
+            return Weights(path, None)
+        with h5py.File(path, "r") as file:
+            try:
+                return Weights(path, {name: _read_group(file, name) for name in self._layers})
+            except KeyError:  # Keras 2's layout, or another model's.
+                return Weights(path, None)
+
+    def put(self, weights: Weights) -> bool:
+        """Load them. Return whether a function that was traced before would miss any of it.
+
+        Some layers, such as `Normalization`, compute constants from what they load.
+
+        Raises:
+            ValueError: If the weights are not this model's.
+        """
+        if weights.stores is None:
+            return self._put_by_keras(weights.path)
+        is_stale = False
+        for name, layer in self._layers.items():
+            store = weights.stores[name]
+            if name in self._last_stores and _are_equal(store, self._last_stores[name]):
+                continue
+            before = dict(vars(layer))
+            self._last_stores.pop(name, None)
+            try:
+                layer.load_own_variables(store)
+            except (KeyError, TypeError, ValueError) as error:
+                problem = " ".join(str(error).split())
+                raise ValueError(f"Its weights do not fit {layer.name!r}: {problem}") from None
+            if _has_changed(layer, before):
+                self._last_stores[name], is_stale = store, True
+        return is_stale
+
+    @contextlib.contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Give the model back with the weights that it came with."""
+        stores: dict[str, Store] = {name: {} for name in self._layers}
+        unsaved = []
+        for name, layer in self._layers.items():
+            layer.save_own_variables(stores[name])
+            if not all(map(variables.is_variable, stores[name].values())):  # As with LoRA.
+                unsaved += [(weight, weight.numpy()) for weight in layer.weights]
+            stores[name] = {key: np.array(value) for key, value in stores[name].items()}
+        try:
+            yield
+        finally:
+            self.put(Weights(Path(), stores))
+            for weight, value in unsaved:
+                weight.assign(value)
+
+    def save(self, path: Path) -> None:
+        """Write the present weights as Keras does, without the optimizer."""
+        with self._without_optimizer():
+            self._model.save_weights(path)
+
+    def _put_by_keras(self, path: Path) -> bool:
+        self._last_stores = {}
+        before = [(layer, dict(vars(layer))) for layer in all_layers(self._model)]
+        with self._without_optimizer():
+            self._model.load_weights(path)
+        return any(_has_changed(layer, attributes) for layer, attributes in before)
+
+    def _without_optimizer(self) -> Patches:
+        patches = Patches()
+        patches.set(self._model, "optimizer", None)
+        return patches
+
+
+def _read_group(file: h5py.File, name: str) -> Store:
+    # h5py's high-level objects would cost more than the reading, for all but the largest tensors.
+    group, store = h5py.h5o.open(file.id, name.encode()), {}
+    for key in group:
+        dataset = h5py.h5d.open(group, key)
+        if dataset.dtype.kind in "biuf":
+            values = np.empty(dataset.shape, dataset.dtype)
+            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+        else:
+            stored = h5py.Dataset(dataset)
+            is_bfloat16 = stored.attrs.get("dtype") == "bfloat16"
+            values = stored[...].view("bfloat16") if is_bfloat16 else stored[()]
+        store[key.decode()] = values
+    return store
+
+
+def _are_equal(one: Store, other: Store) -> bool:
+    return one.keys() == other.keys() and all(np.array_equal(one[k], other[k]) for k in one)
+
+
+def _has_changed(layer: keras.Layer, before: dict[str, Any]) -> bool:
+    return any(before.get(name) is not value for name, value in vars(layer).items())

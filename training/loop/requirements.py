@@ -1,0 +1,34 @@
+"""What fitrig's own loops need of a script's model and arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from ...callbacks.core.errors import BadInputError
+
+_ON_ANY_BACK_END = {
+    "fit": "`model.fit` with `resume` works on every back end, from an epoch's end.",
+    "validate": "`CallbackFactory.set_validation_only_callbacks` works on every back end.",
+}
+
+
+def check_model(model: keras.Model, function: str) -> None:
+    name = f"fitrig.training.{function}"
+    if keras.backend.backend() != "tensorflow":
+        raise BadInputError(
+            f"{name} needs the TensorFlow back end, not {keras.backend.backend()}. "
+            + _ON_ANY_BACK_END[function]
+        )
+    if not isinstance(model, keras.Model):
+        raise BadInputError(f"{name} takes a Keras model first, not {type(model).__name__}.")
+    if not model.compiled:
+        raise BadInputError(f"Compile the model before {name}.")
+    if model.distribute_strategy.num_replicas_in_sync > 1:
+        raise BadInputError(f"{name} runs on one device, not under a strategy.")
+
+
+def check_count(name: str, value: Any) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise BadInputError(f"{name} must be a whole number above 0, not {value!r}.")

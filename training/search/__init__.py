@@ -1,0 +1,1 @@
+"""Searching hyperparameters from a sweep file in W&B's format, with no server."""

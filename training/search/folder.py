@@ -1,0 +1,67 @@
+"""The folder of one sweep. docs/sweeps.md describes its files."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...callbacks.core import strict_json
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.files import write_text
+from ...callbacks.core.run_directory import RunDirectory
+from ...callbacks.core.yaml_text import to_yaml
+from .plan import Plan
+
+if TYPE_CHECKING:
+    from .study import Trial
+
+FORMAT_VERSION = 1
+
+
+class SweepFolder:
+    """Its trials lie beside it, as ordinary runs."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.path = Path("runs") / plan.name
+        self.best_config = self.path / "best.yml"
+        self.database_url = f"sqlite:///{self.path.as_posix()}/study.db"
+
+    def create(self) -> None:
+        try:
+            (self.path / "logs").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BadInputError(f"Cannot write to {self.path}: {error.strerror}.") from None
+
+    def run_of(self, number: int) -> RunDirectory:
+        return RunDirectory(f"{self.path}_trial_{number:03d}")
+
+    def log_of(self, number: int) -> Path:
+        return self.path / "logs" / f"trial_{number:03d}.log"
+
+    def last_words(self, number: int) -> str:
+        lines = self.log_of(number).read_text("utf-8", errors="replace").strip().splitlines()
+        return lines[-1].removeprefix("fitrig: ").removeprefix("command line: ") if lines else ""
+
+    def record(self, trials: Sequence[Trial]) -> None:
+        """Write sweep.json and the best config, from trials that are sorted best first."""
+        plan = self._plan
+        record = {
+            "format_version": FORMAT_VERSION,
+            "name": plan.name,
+            "method": plan.file.method,
+            "objective": plan.objective._asdict(),
+            "trials": [
+                {**dataclasses.asdict(t), "run_dir": f"../{self.run_of(t.number).path.name}"}
+                for t in trials
+            ],
+        }
+        write_text(self.path / "sweep.json", strict_json.dumps(record, indent=2) + "\n")
+        if (best := best_of(trials)) is not None:
+            write_text(self.best_config, to_yaml(plan.config(best.parameters).resolved()))
+
+
+def best_of(trials: Sequence[Trial]) -> Trial | None:
+    return next((t for t in trials if t.value is not None and t.state != "diverged"), None)

@@ -1,0 +1,57 @@
+"""What a search optimizes, read from a trial's validation rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...callbacks.core.errors import BadInputError, did_you_mean
+from ...callbacks.core.targets import best_first, infer_mode
+from ..evaluation.config import ValidationConfig
+from ..evaluation.results import Row, summarize, value_of
+from .sweep_file import Metric
+
+_OF_THE_TARGET = {
+    "optimization_metric": "maximize",
+    "epoch_to_target": "minimize",
+    "steps_to_target": "minimize",
+    "time_to_target": "minimize",
+}
+_OF_CHECKPOINTS = ("val_accuracy", "val_loss")
+
+
+class Objective(NamedTuple):
+    name: str
+    goal: str
+
+    @classmethod
+    def of(cls, metric: Metric | None, where: str, validation: ValidationConfig) -> Objective:
+        name = f"val_{validation.metric}" if metric is None else metric.name
+        known = (*_OF_THE_TARGET, *_OF_CHECKPOINTS)
+        if name not in known:
+            raise BadInputError(
+                f"{where}: 'metric.name' is {name!r}, and can be {', '.join(known)}."
+                + did_you_mean(name, known)
+            )
+        if name in _OF_THE_TARGET and validation.target is None:
+            raise BadInputError(f"{where}: {name} needs a validation.target in the config.")
+        usual = _OF_THE_TARGET.get(name) or f"{infer_mode(name)}imize"
+        return cls(name, metric.goal if metric is not None and metric.goal else usual)
+
+    def value(self, rows: Sequence[Row], validation: ValidationConfig) -> float | None:
+        """Return a trial's score so far. For a `val_` key it is the best checkpoint's."""
+        if self.name in _OF_THE_TARGET:
+            result: float | None = summarize(rows, validation)[self.name]
+            return result
+        values = [value_of(row, self.name.removeprefix("val_")) for row in rows if "metrics" in row]
+        return next((values[position] for position in best_first(values, self.goal[:3])), None)
+
+    @property
+    def if_diverged(self) -> float | None:
+        """A diverged trial scores 0, except where 0 would win."""
+        return 0.0 if self.goal == "maximize" else None
+
+    def cost(self, value: float | None) -> float:
+        """Return a number that is the lower the better a value is. None is worst."""
+        return math.inf if value is None else -value if self.goal == "maximize" else value

@@ -1,0 +1,102 @@
+"""A sweep file, as W&B defines it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from ... import configs
+from ...callbacks.core.errors import BadInputError, did_you_mean
+from ..config.fields import Count, Number, Section, key_error
+from ..config.layers import Layer
+from ..config.loading import explain
+from ..config.yaml_files import read_yaml
+from .hyperband import Hyperband
+from .parameters import Parameter
+
+
+class Metric(Section):
+    name: str
+    goal: Literal["maximize", "minimize"] | None = None
+    target: Number | None = None
+    impute: str | None = None
+    impute_while_running: Any = None
+
+
+class SweepFile(Section):
+    """`parameters` are by dotted name. Keys that only W&B's server reads are let through."""
+
+    method: Literal["grid", "random", "bayes"]
+    parameters: dict[str, Parameter] = Field(min_length=1)
+    metric: Metric | None = None
+    early_terminate: Hyperband | None = None
+    run_cap: Count | None = None
+    command: list[str] = []  # noqa: RUF012
+    program: str | None = None
+    name: str | None = None
+    description: str | None = None
+    project: str | None = None
+    entity: str | None = None
+    controller: Any = None
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, command: Any) -> Any:
+        return [str(word) for word in command] if isinstance(command, list) else command
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _flattened(cls, parameters: Any) -> Any:
+        return dict(_leaves(parameters)) if isinstance(parameters, dict) else parameters
+
+    @model_validator(mode="after")
+    def _countable(self) -> SweepFile:
+        for name, parameter in self.parameters.items() if self.method == "grid" else ():
+            if parameter.choices is None:
+                message = f"is grid, which needs values for {name}, not {parameter.distribution}"
+                raise key_error("method", message)
+        return self
+
+
+def find_sweep_file(source: str) -> Path:
+    folder = Path(configs.__file__).parent / "sweeps"
+    packaged = {path.stem: path for path in folder.glob("*.yml")}
+    if Path(source).expanduser().is_file():
+        return Path(source).expanduser()
+    if source in packaged:
+        return packaged[source]
+    raise BadInputError(
+        f"{source!r} is neither a sweep file nor a packaged sweep ({', '.join(packaged)})."
+        + did_you_mean(source, packaged)
+    )
+
+
+def read_sweep_file(path: Path) -> tuple[SweepFile, Layer]:
+    """Return the sweep, and where each of its keys was written."""
+    values, lines = read_yaml(path)
+    values = {key: v for key, v in values.items() if not str(key).startswith(("x-", "x_"))}
+    layer = Layer(origins={(key,): str(path) for key in SweepFile.model_fields})
+    for key, line in lines.items():
+        layer.origins[_dotted(key)] = layer.origins[key] = f"{path}, line {line}"
+    try:
+        return SweepFile.model_validate(values), layer
+    except ValidationError as error:
+        raise BadInputError(explain(error, layer)) from None
+
+
+def _leaves(parameters: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, keys in parameters.items():
+        if isinstance(keys, dict) and isinstance(keys.get("parameters"), dict):
+            yield from _leaves(keys["parameters"], f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", keys
+
+
+def _dotted(key: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the path of a nested parameter's key as it is once the nesting is flattened."""
+    while key[0] == "parameters" and len(key) > 3 and key[2] == "parameters":
+        key = (key[0], f"{key[1]}.{key[3]}", *key[4:])
+    return key
