@@ -30,7 +30,7 @@ def test_the_headline_figures():
         "Best val_accuracy": ["92.50%", "epoch 2, step 20"],
         "Test accuracy": ["87.50%", "of the best checkpoint"],
         "Epochs to 90.00%": ["2", "20 steps · 8.2 s"],
-        "Last loss": ["0.25", "mean of the last window"],
+        "Last loss": ["0.25", "the window's mean"],
         "Steps": ["30", "3 epochs"],
         "Training time": ["2 min 5 s", ""],
     }

@@ -15,7 +15,7 @@ from .thinning import means, spikes, thinned
 
 # A few points for each pixel, shared among the runs, so that the file's size has a bound.
 _LOSS_POINTS, _CURVE_POINTS, _FEWEST_POINTS = 8000, 2000, 200
-_TREND_POINTS, _SHORTEST_TREND = 250, 5
+_TREND_FROM, _TREND_POINTS, _SHORTEST_TREND = 100, 250, 5
 _MOST_SPIKES = 10
 _MOST_OTHER_KEYS = 24
 _DOTS_UP_TO = 40
@@ -38,18 +38,8 @@ def loss_card(runs: Sequence[Run], size: str = "wide") -> Html | None:
     most = max(_LOSS_POINTS // len(runs), _FEWEST_POINTS)
     for index, run, series in _having(runs, "loss"):
         color, hover = color_of(index), _hover(run, "loss", alone)
-        width = max(len(series) // _TREND_POINTS, _SHORTEST_TREND)
-        if "loss" in run.per_step and len(series) >= 8 * width:
-            shown, trend = thinned(series, most), means(series, width)
-            faint = {"mode": "lines", "line": {"color": color, "width": 1}, "meta": index}
-            chart.add(shown.steps, shown.values, hover, opacity=0.4 if alone else 0.2, **faint)
-            chart.add(
-                trend.steps,
-                trend.values,
-                f"{hover} (mean of {width:,} steps)",
-                **{**faint, "line": {"color": color, "width": 2}},
-                **({"name": f"mean of {width:,} steps"} if alone else {}),
-            )
+        if "loss" in run.per_step and len(series) >= _TREND_FROM:
+            _add_with_trend(chart, index, series, most, hover, alone)
         else:
             _add_line(chart, index, thinned(series, most), hover)
         notes.append("every step" if "loss" in run.per_step else "mean of each window")
@@ -110,7 +100,10 @@ def _curves(runs: Sequence[Run], key: str) -> Chart:
     chart, alone = Chart(key, "step"), len(runs) == 1
     most = max(_CURVE_POINTS // len(runs), _FEWEST_POINTS)
     for index, run, series in _having(runs, key):
-        _add_line(chart, index, thinned(series, most), _hover(run, key, alone))
+        if len(series) > most and key != "lr":  # A schedule has no noise to see through.
+            _add_with_trend(chart, index, series, most, _hover(run, key, alone), alone)
+        else:
+            _add_line(chart, index, thinned(series, most), _hover(run, key, alone))
         if alone:
             chart.rules((resume.step for resume in run.resumes), "resumed", MUTED)
     chart.layout["showlegend"] = False
@@ -134,10 +127,23 @@ def _add_line(chart: Chart, index: int, series: Series, hover: str) -> None:
         series.values,
         hover,
         mode="lines+markers" if len(series.finite()) <= _DOTS_UP_TO else "lines",
-        line={"color": color_of(index), "width": 2 if len(series) < 1000 else 1.2},
+        line={"color": color_of(index), "width": 2},
         marker={"size": 5},
         meta=index,
     )
+
+
+def _add_with_trend(
+    chart: Chart, index: int, series: Series, most: int, hover: str, alone: bool
+) -> None:
+    width = max(len(series) // _TREND_POINTS, _SHORTEST_TREND)
+    shown, trend = thinned(series, most), means(series, width)
+    faint, bold = ({"color": color_of(index), "width": pixels} for pixels in (1, 2))
+    style = {"mode": "lines", "meta": index}
+    chart.add(shown.steps, shown.values, hover, line=faint, opacity=0.4 if alone else 0.2, **style)
+    if alone:
+        style["name"] = f"mean of {width:,} steps"
+    chart.add(trend.steps, trend.values, f"{hover} (mean of {width:,})", line=bold, **style)
 
 
 def _ring(chart: Chart, index: int, peaks: Series, hover: str, alone: bool) -> None:

@@ -126,7 +126,7 @@ def _last_loss(run: Run) -> tuple[float, str] | None:
     window, step = run.windows.get("loss"), run.per_step.get("loss")
     if step is not None and (window is None or first_not_finite(run) is not None):
         return float(step.values[-1]), f"at step {figure(step.steps[-1])}"
-    return None if window is None else (float(window.values[-1]), "mean of the last window")
+    return None if window is None else (float(window.values[-1]), "the window's mean")
 
 
 def _last_epoch(run: Run) -> float | None:

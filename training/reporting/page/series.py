@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 Floats = NDArray[np.float64]
 
@@ -73,8 +73,9 @@ def _batches_of_rows(path: Path) -> Iterator[list[dict[str, Any]]]:
 
 def _parsed(lines: list[bytes]) -> list[Any]:
     try:
-        return list(json.loads(b"[" + b",".join(lines) + b"]"))
-    except (ValueError, RecursionError):
+        # pydantic's parser reads long floats several times as fast as `json`.
+        return list(from_json(b"[" + b",".join(lines) + b"]"))
+    except ValueError:
         half = len(lines) // 2  # Close in on the line that a crash has torn.
         return _parsed(lines[:half]) + _parsed(lines[half:]) if half else []
 
