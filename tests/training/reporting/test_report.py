@@ -79,6 +79,7 @@ def test_secrets_do_not_reach_the_report():
         [
             trial(0, 0.5, {"hub.token": "hunter2a", "credentials.user": "hunter2b"}),
             trial(1, None, {"hub.token": "hunter2c"}, "failed", "Refused: 'hunter2c'"),
+            trial(2, None, {}, "failed", "Cannot open db://me:hunter2d@host/data"),
         ]
     )
     for sources in (["a"], ["a", "b"], ["sweep"]):

@@ -98,7 +98,7 @@ def _trial(record: dict[str, Any], sweep_folder: Path) -> Trial:
         value=finite(record.get("value")),
         parameters=parameters,
         folder=sweep_folder / run_dir if isinstance(run_dir, str) else None,
-        error=str(error) if error else None,
+        error=without_secrets(str(error)) if error else None,
     )
 
 
