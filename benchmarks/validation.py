@@ -99,10 +99,15 @@ def speed(name: str, make: Callable[[], keras.Model], samples: int, batch: int, 
     ]
 
 
+def private_megabytes() -> float:
+    used = psutil.Process().memory_info()
+    return (used.rss - getattr(used, "shared", 0)) / 1e6
+
+
 def memory() -> None:
     model = mlp()
     trained(model, 200, "many")
-    gauge = Marks(lambda: psutil.Process().memory_full_info().uss / 2**20)
+    gauge = Marks(private_megabytes)
     fitrig.training.validate(model, "many", *images(model, 10_000), callbacks=[gauge])
     print_table(
         ["Checkpoints", "Private MB"], [[n, f"{gauge.marks[n - 1]:.1f}"] for n in (20, 200)]

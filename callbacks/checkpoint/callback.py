@@ -72,14 +72,14 @@ class CheckpointCallback(Callback):
         self._due = self.session.epoch_is_trained
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        self._writer.poll()
+        self.session.after_hook(self._writer.poll)  # The sinks get these steps first.
         if self._trigger.reached(self.session.progress):
             self._due = True
         if self._due and not self.session.epoch_is_trained:
             self.session.after_hook(self._save)
 
     def after_epoch(self, logs: Logs) -> None:
-        self._writer.poll()
+        self.session.after_hook(self._writer.poll)
         if self._trigger.reached(self.session.progress):
             self._due = True
         self.session.after_hook(self._save_at_epoch_end)

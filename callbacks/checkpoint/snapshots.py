@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import mmap
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
 
@@ -72,7 +73,13 @@ class Snapshots:
         sources = {**plan.sources, **more}
         shapes = {**plan.shapes, **{name: (a.shape, a.dtype) for name, a in more.items()}}
         if IS_KERAS_2 or any(dtype.kind in "OSU" for _, dtype in shapes.values()):
-            return _write_now(model, plan, sources, text, path)
+            written: Future[None] = Future()  # Its caller expects to hear of divergence later.
+            try:
+                _write_now(model, plan, sources, text, path)
+                written.set_result(None)
+            except NonFiniteStateError as error:
+                written.set_exception(error)
+            return written.result
         if self._image is None or self._image.shapes != shapes or self._image.room < len(text):
             self._image = None  # Let go of the old one first.
             self._image = FileImage(plan.groups, shapes, 2 * len(text), path.parent)
@@ -134,17 +141,9 @@ def _check(checked: Mapping[str, Any], read: Callable[[str], Any]) -> None:
 
 def _write_now(
     model: Any, plan: _Plan, sources: Mapping[str, Any], text: bytes, path: Path
-) -> Callable[[], None]:
+) -> None:
     """Let Keras write the weights, on this thread, and add the rest to its file."""
-    try:
-        _check(plan.checked, lambda name: variables.view(sources[name]))
-    except NonFiniteStateError as error:
-        found = error
-
-        def refuse() -> None:
-            raise found
-
-        return refuse
+    _check(plan.checked, lambda name: variables.view(sources[name]))
     own = {name: variables.view(v) for name, v in sources.items() if name.startswith(f"{GROUP}/")}
     shapes: Shapes = {name: (array.shape, array.dtype) for name, array in own.items()}
     with replacing(path) as partial:
@@ -160,4 +159,3 @@ def _write_now(
             with mmap.mmap(raw.fileno(), 0) as content:
                 at = offsets[CHECKSUM]
                 content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content, at)
-    return lambda: None

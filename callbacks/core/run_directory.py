@@ -24,6 +24,7 @@ _EMPTY_SUMMARY = {
     "seconds": 0.0,
     "resumes": [],
     "stopped_early": None,
+    "diverged_at": None,
     "judged_by": None,
     "best": None,
     "test": None,
@@ -116,7 +117,7 @@ class RunDirectory:
             if resume and self.holds_run:
                 found = (path for path in (self.summary, self.config) if path.exists())
                 self._as_found = {path: path.read_text("utf-8") for path in found}
-                self.update_summary(status="running", stopped_early=None)
+                self.update_summary(status="running", stopped_early=None, diverged_at=None)
             else:
                 self.refuse_if_used()  # Another trainer may have come and gone in between.
                 self._run_id = uuid.uuid4().hex
@@ -147,7 +148,8 @@ class RunDirectory:
     def close(self, error: BaseException | None, **fields: Any) -> None:
         """Record how the run ended, and unlock the folder."""
         if isinstance(error, DivergedError):
-            fields["optimization_metric"] = 0.0  # So that a search looks elsewhere.
+            # The score makes a search look elsewhere.
+            fields.update(diverged_at=error.step, optimization_metric=0.0)
         try:
             self.update_summary(status=_status_after(error), **fields)
         finally:

@@ -51,7 +51,8 @@ def test_the_command_as_a_trial(tiny_config, begin_trial):
     assert order == [True, False] * 3  # Early termination sees each value as training goes.
     assert one.summary["optimization_metric"] == summary["optimization_metric"]
     assert two.summary["optimization_metric"] == 0
-    assert read_json("runs/abc_two/summary.json")["optimization_metric"] == 0
+    diverged = read_json("runs/abc_two/summary.json")
+    assert (diverged["optimization_metric"], diverged["diverged_at"]) == (0, 2)
 
 
 def test_three_trials_in_a_row_on_one_thread(begin_trial):

@@ -22,7 +22,7 @@ def run_notices(run: Run) -> Iterator[Html]:
     """Yield what a reader must know before trusting the figures."""
     step = figure(run.steps)
     if run.status == "diverged":
-        first = first_not_finite(run)
+        first = finite(run.summary.get("diverged_at")) or first_not_finite(run)
         when = f"by step {step}" if first is None else f"at step {figure(first)}"
         yield notice(f"This run diverged {when}.", grave=True)
     elif run.status == "failed":
