@@ -9,6 +9,7 @@ from typing import Any, Iterable, Mapping
 from .adjust.all_reduce import AllReduceMetricsCallback
 from .adjust.correction import CorrectionMetricCallback
 from .adjust.remover import DataRemoverCallback
+from .checkpoint.agreement import AgreementCallback
 from .checkpoint.callback import CheckpointCallback
 from .checkpoint.guard import NonFiniteGuardCallback
 from .checkpoint.monitor import MonitorCallback
@@ -216,15 +217,26 @@ def run_callbacks(
     if LOSS_SCALE in settings.per_step:
         switches = dataclasses.replace(switches, auto_loss_scaling=True)
     callbacks = _measuring(switches, None, steps_per_epoch)
-    callbacks += [StepValuesCallback(settings.per_step), TimeSharesCallback(), EtaCallback()]
+    callbacks += [TimeSharesCallback(), EtaCallback()]
     if device.accelerators():
         callbacks.append(DeviceMemoryCallback())
     if settings.flops_per_sample:
         callbacks.append(FlopsCallback(settings.flops_per_sample, settings.peak_flops))
-    if switches.all_reduce:
+    if not switches.accelerator_side_reduction:
         callbacks.append(AllReduceMetricsCallback())
+    callbacks.append(StepValuesCallback(settings.per_step))
     callbacks += _safeguarding(settings, directory, monitored)
+    writers = _writing(settings, directory, config, console)
+    for writer in writers:
+        writer.chief_only = True
+    return callbacks + writers
+
+
+def _writing(
+    settings: RunSettings, directory: RunDirectory, config: Mapping[str, Any], console: bool
+) -> list[Callback]:
     period = settings.log_every
+    callbacks: list[Callback] = []
     if settings.per_step:
         callbacks.append(StepsFileCallback(settings.per_step, directory.steps))
     callbacks.append(JsonLinesCallback(period, directory.metrics))
@@ -247,7 +259,9 @@ def _safeguarding(
     # Each acts after its hook, in this order: a diverged step is not saved, a stopped one is.
     resume = ResumeCallback(directory)
     checkpoints = RunCheckpointCallback(settings.checkpoint_every, directory)
-    callbacks = [NonFiniteGuardCallback(), checkpoints, StopSignalsCallback(checkpoints)]
+    signals = StopSignalsCallback(checkpoints)
+    agreement = AgreementCallback(checkpoints, signals)
+    callbacks = [NonFiniteGuardCallback(), agreement, checkpoints, signals]
     if monitored:
         monitor = MonitorCallback(directory, settings)
         checkpoints.on_written.append(monitor.judge)

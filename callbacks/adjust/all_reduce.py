@@ -2,21 +2,158 @@
 
 from __future__ import annotations
 
-from ..core.errors import BadInputError
+from numbers import Real
+from typing import Sequence
+
+from ..core.executions import Execution, Logs
+from ..core.packing import Packer, Slot, Sums
+from ..core.readings import Mean, Once
+from ..runtime import metrics
 from ..runtime.callback import Callback
-from ..runtime.stack import worker_count
+from ..runtime.stack import keras
+
+_THE_SAME_ON_ALL = ("step", "epoch", "throughput", "eta_seconds", "flops_per_second", "mfu")
+_WAITED: Slot = ("", "waited")
+LAG, SLOWEST = "worker_lag_seconds", "slowest_worker"
 
 
 class AllReduceMetricsCallback(Callback):
-    """Makes the logs hold the values of the whole job.
+    """Makes the logs hold the values of the whole job, with one vector an execution.
 
-    In one process they already do, with any number of replicas, so they pass unchanged. A job of
-    several processes is refused, rather than reported as one worker sees it.
+    A key that only some workers log is combined over those. In one process nothing changes.
+
+    | Key | Combined as |
+    |---|---|
+    | Means, and other numbers | The mean, weighted by samples; step by step where that is known |
+    | Memory, `Compilation Time` | The greatest |
+    | `step`, `epoch`, `lr`, `throughput`, and what Keras has reduced | As it stands |
+    | `worker_lag_seconds` | Added: how much longer others waited than the slowest, an execution |
+    | `slowest_worker` | Added: that worker's rank |
     """
 
+    provides = (LAG, SLOWEST)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._packer: Packer | None = None
+        self._samples = self._test_samples = self._waited_before = 0.0
+        self._kinds: dict[str, str | None] = {}
+        self._metrics: dict[str, object] = {}
+
     def begin(self) -> None:
-        workers = worker_count(self.session.model)
-        if workers > 1:
-            raise BadInputError(
-                f"AllReduceMetricsCallback works in one process, and this job has {workers}."
+        cluster = self.session.cluster
+        if self._packer is None or self._packer.cluster is not cluster:
+            self._packer = Packer(cluster) if cluster.size > 1 else None
+        self._samples = self._test_samples = 0.0
+        self._waited_before, self._kinds, self._metrics = cluster.waited_seconds, {}, {}
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        # After an exception the other workers are not here, and would be waited for in vain.
+        if self._packer is None or not self.session.is_open:
+            return
+        samples = _samples_of(execution)
+        self._samples += samples
+        own = {_WAITED: self.session.cluster.in_own_place(self._take_waited())}
+        for key, value in logs.items():
+            reading = execution.reading(logs, key)
+            if isinstance(reading, Mean) and key not in _THE_SAME_ON_ALL:
+                pairs = zip(reading.values, reading.weights)
+                kind = "steps" if len(reading.values) == execution.steps else "whole"
+                own[key, kind] = [t if w else 0.0 for t, w in pairs] + list(reading.weights)
+            if reading is None or isinstance(reading, (Mean, Once)) or self._metric(key):
+                own.update(self._slots(key, value, samples))
+            else:
+                self._kinds[key] = None  # Such as the learning rate, under whatever name.
+        sums = self._packer.sum(own, lambda kind: self._length(kind, execution.steps))
+        self._unpack_readings(sums, own, execution, logs)
+        if not execution.compiled:
+            waited = sums[_WAITED]
+            execution.publish(logs, LAG, Mean([max(waited) - min(waited)], [1.0]))
+            logs[SLOWEST] = waited.index(min(waited))
+
+    def after_test_execution(self, execution: Execution, logs: Logs) -> None:
+        self._test_samples += _samples_of(execution)
+
+    def after_epoch(self, logs: Logs) -> None:
+        if self._packer is not None:
+            own: dict[Slot, list[float]] = {}
+            for key, value in logs.items():
+                is_tested = key.startswith("val_") or not self.session.training
+                samples = self._test_samples if is_tested else self._samples
+                own.update(self._slots(key, value, samples))
+            logs.update(self._values(self._packer.sum(own, lambda kind: self._length(kind, 0))))
+        self._samples = self._test_samples = 0.0
+
+    def after_evaluation(self, logs: Logs) -> None:
+        self.after_epoch(logs)
+
+    def _slots(self, key: str, value: object, samples: float) -> dict[Slot, list[float]]:
+        if key not in self._kinds:
+            self._kinds[key] = self._kind_of(key)
+        kind = self._kinds[key]
+        if kind is None or not isinstance(value, Real) or isinstance(value, bool):
+            return {}
+        if kind == "greatest":
+            return {(key, kind): [1.0, *self.session.cluster.in_own_place(float(value))]}
+        weight = 1.0 if kind == "total" else samples
+        return {(key, kind): [float(value) * weight if weight else 0.0, weight]}
+
+    def _kind_of(self, key: str) -> str | None:
+        metric = self._metric(key)
+        if key in _THE_SAME_ON_ALL or (metric is not None and self.session.cluster.reduces_logs):
+            return None
+        if "memory" in key or key == "Compilation Time":
+            return "greatest"
+        return "total" if isinstance(metric, keras.metrics.Sum) else "mean"
+
+    def _metric(self, key: str) -> object:
+        """Return the metric behind a key, unless a callback provides that key in its place."""
+        name, model = key[4:] if key.startswith("val_") else key, self.session.model
+        if name not in self._metrics:
+            is_provided = any(
+                name in getattr(each, "provides", ()) and name not in getattr(each, "requires", ())
+                for each in self.session.callbacks
             )
+            known = metrics.all_metrics(model) if isinstance(model, keras.Model) else []
+            self._metrics[name] = None if is_provided else metrics.metric_named(name, known)
+        return self._metrics[name]
+
+    def _length(self, kind: str, steps: int) -> int:
+        size = self.session.cluster.size
+        return {"steps": 2 * steps, "greatest": 1 + size, "waited": size}.get(kind, 2)
+
+    def _values(self, sums: Sums) -> Logs:
+        values = {}
+        for (key, kind), numbers in sums.items():
+            if kind == "greatest" and numbers[0]:
+                values[key] = max(numbers[1:])
+            elif kind in ("mean", "total") and numbers[1]:
+                values[key] = numbers[0] / (numbers[1] if kind == "mean" else 1)
+        return values
+
+    def _unpack_readings(
+        self, sums: Sums, own: dict[Slot, list[float]], execution: Execution, logs: Logs
+    ) -> None:
+        firsts = [key for key in logs if isinstance(execution.reading(logs, key), Once)]
+        logs.update(self._values(sums))
+        for key in firsts:
+            execution.publish(logs, key, Once([logs[key]]))
+        for (key, kind), numbers in sums.items():
+            totals, weights = _halves(numbers)
+            if kind in ("steps", "whole") and key in logs and ((key, kind) in own or any(weights)):
+                execution.publish(logs, key, Mean(totals, weights), shown=logs[key])
+
+    def _take_waited(self) -> float:
+        """Where waits inside steps are not timed, the whole execution counts as one."""
+        cluster, watch = self.session.cluster, self.session.watch
+        waited = cluster.waited_seconds - self._waited_before
+        self._waited_before = cluster.waited_seconds
+        return waited if cluster.times_its_steps or watch is None else waited + watch.gap_seconds
+
+
+def _samples_of(execution: Execution) -> float:
+    return execution.steps if execution.samples is None else sum(execution.samples)
+
+
+def _halves(numbers: Sequence[float]) -> tuple[Sequence[float], Sequence[float]]:
+    return numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]

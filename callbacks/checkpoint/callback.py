@@ -51,7 +51,7 @@ class CheckpointCallback(Callback):
         self._trigger = Trigger(Period.parse(ckpt_period, "The checkpoint period"), self.ckpt_phase)
         self._writer = BackgroundWriter()
         self._snapshots = Snapshots()
-        self._due = False
+        self.is_due = False
         self._saved_step: int | None = None
         self._saved: tuple[Path, Position] | None = None
 
@@ -60,34 +60,32 @@ class CheckpointCallback(Callback):
         return self._trigger.next_step(self.session.progress)
 
     def begin(self) -> None:
-        self._due, self._saved_step, self._saved = False, None, None
+        self.is_due, self._saved_step, self._saved = False, None, None
         if self.session.training:
             self._trigger.check(self.session.progress)
-            self.checkpoint_dir.mkdir(parents=True, exist_ok=True)
+            if self._writes():
+                self.checkpoint_dir.mkdir(parents=True, exist_ok=True)
 
     def before_training(self) -> None:
         self._trigger.start(self.session.progress)
         self._saved_step = self.session.progress.step
         # Resumed between an epoch's last step and its end, where the checkpoint gets its score.
-        self._due = self.session.epoch_is_trained
+        self.is_due = self.session.epoch_is_trained
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        self.session.after_hook(self._writer.poll)  # The sinks get these steps first.
         if self._trigger.reached(self.session.progress):
-            self._due = True
-        if self._due and not self.session.epoch_is_trained:
-            self.session.after_hook(self._save)
+            self.is_due = True
+        self.session.after_hook(self._save_if_due)
 
     def after_epoch(self, logs: Logs) -> None:
-        self.session.after_hook(self._writer.poll)
         if self._trigger.reached(self.session.progress):
-            self._due = True
+            self.is_due = True
         self.session.after_hook(self._save_at_epoch_end)
 
     def end(self, error: BaseException | None) -> None:
         try:
             # Validation may have failed, with the epoch's checkpoint still waiting for it.
-            if self._due and not isinstance(error, (KeyboardInterrupt, DivergedError)):
+            if self.is_due and not isinstance(error, (KeyboardInterrupt, DivergedError)):
                 self._save(resumable=error is None or self._is_between_hooks())
             self._writer.wait()
         finally:
@@ -113,20 +111,35 @@ class CheckpointCallback(Callback):
             message = f"{path.name} is not saved, because {error} is not finite."
             self.session.notices.warn("non-finite", message)
 
+    def _writes(self) -> bool:
+        return True
+
+    def _poll(self) -> None:
+        self._writer.poll()
+
+    def _save_if_due(self) -> None:
+        self._poll()
+        if self.is_due and not self.session.epoch_is_trained:
+            self._save()
+
     def _save_at_epoch_end(self) -> None:
+        self._poll()
         # Where the epoch's length was unknown, its last step has been saved as any other.
         saved_early = self._saved is not None and self._saved_step == self.session.progress.step
-        if self._due or saved_early or (self._wants_final() and self.session.is_ending):
+        if self.is_due or saved_early or (self._wants_final() and self.session.is_ending):
             self._save()
 
     def _save(self, resumable: bool = True) -> None:
         session, progress = self.session, self.session.progress
-        position, self._due = session.loop_position(), False
+        position, self.is_due = session.loop_position(), False
         earlier = self._saved if self._saved_step == progress.step else None
         if progress.step == 0 or (earlier is not None and earlier[1] == position):
             return
         self._writer.wait()
         path = self.checkpoint_dir / checkpoint_name(progress.step, progress.epoch, WEIGHTS_SUFFIX)
+        if not self._writes():
+            self._saved_step, self._saved = progress.step, (path, position)
+            return
         metadata = {
             "step": progress.step,
             "epoch": progress.epoch,
@@ -136,7 +149,7 @@ class CheckpointCallback(Callback):
             "position": dataclasses.asdict(position),
             "callbacks": callback_states(session.callbacks),
             "random": random_state(),
-            "arithmetic": arithmetic(),
+            "arithmetic": arithmetic(self.model),
             "loop": None if session.own_loop is None else session.own_loop.identity,
             **self._more_metadata(),
         }

@@ -30,7 +30,5 @@ class NonFiniteGuardCallback(Callback):
         else:
             error = DivergedError(last, f"{problem} in the {execution.steps} steps that end there")
 
-        def stop() -> None:
-            raise error
-
-        self.session.after_hook(stop)
+        # The workers' losses have been combined, so all of them are here.
+        self.session.after_hook(lambda: self.session.cluster.raise_together(error))

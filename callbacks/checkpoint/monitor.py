@@ -51,7 +51,12 @@ class MonitorCallback(Callback):
         )
 
     def end(self, error: BaseException | None) -> None:
-        if error is None and self._was_absent and not self._scores():
+        if (
+            error is None
+            and self._was_absent
+            and self.session.cluster.is_chief
+            and not self._scores()
+        ):
             message = f"no checkpoint has a value of {self._monitor!r}, so none is the best."
             self.session.notices.warn("monitor", f"{message} Does `fit` have validation data?")
 

@@ -65,13 +65,18 @@ class ResumeCallback(Callback):
         self._restore_again = None
 
     def _resume(self) -> None:
-        found, passed_over = self._newest_usable()
+        cluster = self.session.cluster
+        passed_over: list[Path] = []
+        name = cluster.from_chief(lambda: self._newest_usable(passed_over))
+        found = None if name is None else self._read(name)
         if found is not None and found[1].get("fit", 1) > self._fits:
             self._skip_this_fit()
             return
         if found is not None:
             self._restore(*found)
         self._is_done = True
+        if not cluster.is_chief:
+            return
         # Nothing on disk changes until the checkpoint has been found to suit the model.
         self._set_aside(passed_over)
         remove_partials(self._directory.path, self._directory.checkpoints)
@@ -95,8 +100,14 @@ class ResumeCallback(Callback):
         else:
             self.session.own_loop.start = Position(closed=True, stopped=True)
 
-    def _newest_usable(self) -> tuple[tuple[Path, Logs] | None, list[Path]]:
-        passed_over = []
+    def _read(self, name: str) -> tuple[Path, Logs]:
+        path, cluster = self._directory.checkpoints / name, self.session.cluster
+        if cluster.sum([not path.exists()])[0]:
+            message = f"Not every worker can see {path}. To resume, they need a shared file system."
+            cluster.raise_together(BadInputError(message))
+        return path, decoded(path, read_metadata(path) or {})
+
+    def _newest_usable(self, passed_over: list[Path]) -> str | None:
         for path in reversed(list_checkpoints(self._directory.checkpoints)):
             try:
                 metadata = read_metadata(path) if verify(path) else None
@@ -111,14 +122,14 @@ class ResumeCallback(Callback):
                 passed_over.append(path)
                 continue
             if self.session.own_loop is not None or metadata["position"]["closed"]:
-                return (path, decoded(path, metadata)), passed_over
+                return path.name
             passed_over.append(path)
             self.session.notices.warn(
                 "mid-epoch",
                 f"{path.name} is passed over, because `model.fit` can begin only at the start of "
                 "an epoch. `fitrig.training.fit` can begin at any step.",
             )
-        return None, passed_over
+        return None
 
     def _restore(self, path: Path, metadata: Logs) -> None:
         session, model, loop = self.session, self.model, self.session.own_loop
@@ -127,8 +138,8 @@ class ResumeCallback(Callback):
             changes = differences(metadata["loop"], loop.identity)
             if changes:
                 raise BadInputError(f"Cannot resume {self._directory.name}: {describe(changes)}.")
-        changes = differences(metadata["arithmetic"], arithmetic())
-        if changes:
+        changes = differences(metadata["arithmetic"], arithmetic(model))
+        if changes and session.cluster.is_chief:
             logger.warning("fitrig: results may differ in their last bits: %s.", describe(changes))
         mid_epoch = loop is not None and not position.closed
 
@@ -150,7 +161,8 @@ class ResumeCallback(Callback):
         else:
             epoch = max(position.epoch + 1, session.call.variables.get("initial_epoch", 0))
             start_at_epoch(model, sys.maxsize if position.stopped else epoch, self._patches)
-        show(_console, f"Resuming from {path.name}")
+        if session.cluster.is_chief:
+            show(_console, f"Resuming from {path.name}")
 
     def _set_aside(self, paths: list[Path]) -> None:
         folder = self._directory.checkpoints / "set_aside"

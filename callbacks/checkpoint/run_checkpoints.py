@@ -17,6 +17,8 @@ from .snapshots import NonFiniteStateError
 class RunCheckpointCallback(CheckpointCallback):
     """Saves the last step too, and ends the run on weights that are not finite.
 
+    The chief alone writes. The other workers keep count of what it saves.
+
     Attributes:
         on_written: Called, on the background thread, with each new file and its metadata.
     """
@@ -48,8 +50,23 @@ class RunCheckpointCallback(CheckpointCallback):
 
     def end(self, error: BaseException | None) -> None:
         if error is None and self._saved_step not in (None, self.session.progress.step):
-            self._due = True  # A loop written by hand need not end with an epoch.
-        super().end(error)
+            self.is_due = True  # A loop written by hand need not end with an epoch.
+        end = super().end
+        if error is None and self.session.training:
+            self.session.cluster.from_chief(lambda: end(None))
+        else:
+            end(error)
+
+    def check_writer(self) -> None:
+        """Raise the error of a write that has ended, or that the next save would wait for."""
+        self._writer.wait() if self.is_due else self._writer.poll()
+
+    def _writes(self) -> bool:
+        return self.session.cluster.is_chief
+
+    def _poll(self) -> None:
+        if self.session.cluster.size == 1:  # Otherwise all must hear of it, when they next agree.
+            super()._poll()
 
     def _wants_final(self) -> bool:
         return True

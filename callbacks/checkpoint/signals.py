@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
@@ -21,16 +21,21 @@ class StopSignalsCallback(Callback):
     Ctrl-C raises `KeyboardInterrupt`, and the others `SystemExit` with 128 plus their number, so
     that a stopped run never looks finished. A second Ctrl-C does not wait for the save. Python
     allows handlers only on the main thread, so elsewhere none is installed.
+
+    Attributes:
+        received: The signal that this process has got.
+        agreed: One that all the workers know any of them to have got.
     """
 
     def __init__(self, checkpoints: RunCheckpointCallback) -> None:
         super().__init__()
         self._checkpoints = checkpoints
         self._earlier: dict[int, Any] = {}
-        self._received: int | None = None
+        self.received: int | None = None
+        self.agreed: int | None = None
 
     def begin(self) -> None:
-        self._received = None
+        self.received = self.agreed = None
         if self.session.training and threading.current_thread() is threading.main_thread():
             self.session.at_close(self._close)
             # A handler that C code has installed cannot be put back.
@@ -38,15 +43,18 @@ class StopSignalsCallback(Callback):
             self._earlier = {number: signal.signal(number, self._handle) for number in numbers}
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        if self._received is not None and not self._epoch_end_is_next():
-            self.session.after_hook(self._save_and_stop)
+        if self._may_stop() and not self._epoch_end_is_next():
+            self.session.after_hook(self._stop_if_asked)
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         self.after_epoch(logs)
 
     def after_epoch(self, logs: Logs) -> None:
-        if self._received is not None:
-            self.session.after_hook(self._save_and_stop)
+        if self._may_stop():
+            self.session.after_hook(self._stop_if_asked)
+
+    def _may_stop(self) -> bool:
+        return self.received is not None or self.session.cluster.size > 1
 
     def _epoch_end_is_next(self) -> bool:
         """Keras's `fit` can resume only from there, so it is worth the moment that it takes."""
@@ -58,22 +66,27 @@ class StopSignalsCallback(Callback):
             end_abandoned()
             self._put_back()
             signal.raise_signal(number)
-        elif self._received is None:
-            self._received = number
+        elif self.received is None:
+            self.received = number
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
 
-    def _save_and_stop(self) -> NoReturn:
-        assert self._received is not None
-        name, step = signal.Signals(self._received).name, self.session.progress.step
-        logger.warning("fitrig: %s received. Saving step %d, then stopping.", name, step)
-        self._checkpoints.save_now()
-        raise error_for(self._received)
+    def _stop_if_asked(self) -> None:
+        # A signal that came after the workers last agreed must wait until they do so again.
+        cluster = self.session.cluster
+        number = self.received if cluster.size == 1 else self.agreed
+        if number is None:
+            return
+        if cluster.is_chief:
+            name, step = signal.Signals(number).name, self.session.progress.step
+            logger.warning("fitrig: %s received. Saving step %d, then stopping.", name, step)
+        cluster.from_chief(self._checkpoints.save_now)
+        cluster.raise_together(error_for(number))
 
     def _close(self, error: BaseException | None) -> None:
         self._put_back()
-        if error is None and self._received is not None:  # It came as the run was ending.
-            raise error_for(self._received)
+        if error is None and self.received is not None:  # It came as the run was ending.
+            raise error_for(self.received)
 
     def _put_back(self) -> None:
         if threading.current_thread() is threading.main_thread():

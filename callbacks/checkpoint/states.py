@@ -39,7 +39,7 @@ def callback_states(callbacks: Sequence[Any]) -> dict[str, Any]:
 def restore_callbacks(callbacks: Sequence[Any], states: Mapping[str, Any]) -> None:
     """Give each callback its state. One that is new starts afresh."""
     for name, callback in _named(callbacks):
-        if name not in states:
+        if name not in states or getattr(callback, "is_idle", False):
             continue
         if _keeps_state(callback):
             callback.set_state(states[name])

@@ -25,6 +25,10 @@ class DivergedError(FloatingPointError):
         return f"The run diverged at step {self.step}: {self.args[1]}."
 
 
+class WorkerLostError(OSError):
+    """Another worker has died, is stuck or has failed. The command line exits with 1."""
+
+
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return " Did you mean 'x'?" for the nearest known name, or "" if none is near."""
     near = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)

@@ -37,6 +37,7 @@ class OwnLoop:
         data: Gives its data set, for whose batches the train step can be traced.
         identity: What must be the same in a resumed run, by name.
         start: Where to begin. A resume sets it during `on_train_begin`.
+        next_steps: How many steps the next execution may run. Workers must agree on it.
         halted: Set by a callback to leave the loop at once. Unlike `stop_training`, it does not
             end the epoch, so the run can later go on as if it had never stopped.
     """
@@ -45,4 +46,5 @@ class OwnLoop:
     data: Callable[[], Any]
     identity: dict[str, Any]
     start: Position = field(default_factory=Position)
+    next_steps: int = 1
     halted: bool = False

@@ -70,7 +70,8 @@ class ThroughputEstimatorCallback(Callback):
     def _samples(self, execution: Execution) -> float | None:
         measured = execution.samples
         if not self.images_per_execution:
-            return sum(measured) if measured else None
+            # Only this worker's are measured. The others' differ by a short batch's remainder.
+            return sum(measured) * self.session.cluster.size if measured else None
         batches: float = execution.steps
         if measured:
             self._whole_batch = max(self._whole_batch, *measured)

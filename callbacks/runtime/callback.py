@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ..core.executions import Execution, Logs
-from .callback_lists import ListWatch
+from .callback_lists import HOOKS, ListWatch
+from .clusters import cluster_of
+from .patches import Patches
 from .session import Session
 from .stack import keras
 
@@ -17,11 +19,13 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         provides: The keys that it puts in the logs, or changes there.
         requires: The keys that it reads. It must stand after whatever provides them.
         on_progress_bar: Whether Keras's progress bar shows the keys that it provides.
+        chief_only: Whether it does nothing on any worker but the chief.
     """
 
     provides: Sequence[str] = ()
     requires: Sequence[str] = ()
     on_progress_bar = False
+    chief_only = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,6 +34,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._watch: ListWatch | None = None
         self._session: Session | None = None
         self._leads = False
+        self.is_idle = False
+        self._idle_hooks = Patches()
 
     @property
     def session(self) -> Session:
@@ -65,6 +71,10 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         super().set_model(model)
         self._raw_model = model
         self._watch = ListWatch.of_caller()
+        self.is_idle = self.chief_only and not cluster_of(model).is_chief
+        self._idle_hooks.undo()
+        for name in HOOKS if self.is_idle else ():
+            self._idle_hooks.set(self, name, lambda *arguments, **named: None)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._join(training=True)

@@ -13,7 +13,7 @@ from typing import Any, Callable
 from .call_frames import stack_of
 from .stack import keras
 
-_HOOKS = (
+HOOKS = (
     "on_train_begin",
     "on_train_end",
     "on_epoch_begin",
@@ -60,7 +60,7 @@ class ListWatch:
         self._left_at = time.perf_counter()
         self._list = callback_list
         callback_list._fitrig_watch = self
-        for name in _HOOKS:
+        for name in HOOKS:
             setattr(callback_list, name, self._guarded(name, getattr(callback_list, name)))
         if getattr(callback_list, "_progbar", None) is not None:
             for name in ("on_train_batch_end", "on_test_batch_end", "on_epoch_end", "on_test_end"):

@@ -15,7 +15,7 @@ from .devices import device
 from .stack import BACKEND, KERAS_VERSION
 
 
-def describe_environment() -> dict[str, Any]:
+def describe_environment(workers: int) -> dict[str, Any]:
     """Return the `versions` and `hardware` of summary.json."""
     versions = {"python": platform.python_version(), "keras": KERAS_VERSION}
     versions.update({name: str(sys.modules[name].__version__) for name in (BACKEND, "numpy")})
@@ -25,13 +25,19 @@ def describe_environment() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu_cores": os.cpu_count(),
         "threads": device.threads(),
+        "workers": workers,
         "memory_mb": psutil.virtual_memory().total // 2**20,
         "accelerators": device.accelerators(),
     }
     return {"versions": versions, "hardware": hardware}
 
 
-def arithmetic() -> dict[str, Any]:
+def arithmetic(model: Any) -> dict[str, Any]:
     """Return what, beside the hardware, must stay the same for results to be the same."""
     version = str(sys.modules[BACKEND].__version__)
-    return {"threads": device.threads(), "keras": KERAS_VERSION, "backend": f"{BACKEND} {version}"}
+    return {
+        "threads": device.threads(),
+        "replicas": device.replicas(model),
+        "keras": KERAS_VERSION,
+        "backend": f"{BACKEND} {version}",
+    }

@@ -159,6 +159,8 @@ class Meter:
         for (key, part), values in table.items():
             if part == "count" or key.startswith(OPTIMIZER_PREFIX):
                 continue
+            if part == "value" and device.replicas(self._model) > 1:
+                continue  # A mean of the replicas' AUCs is not the AUC, which is in the logs.
             if part == "total":
                 reading: Reading = Mean(values, table[key, "count"])
             else:

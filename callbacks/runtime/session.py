@@ -19,6 +19,7 @@ from ..core.progress import Progress
 from . import optimizers
 from .call_frames import CallFrame
 from .callback_lists import ListWatch
+from .clusters import cluster_of
 from .meter import Meter
 from .stack import BACKEND, steps_per_execution
 
@@ -45,6 +46,7 @@ class Session:
     Attributes:
         model: The model. Unlike a callback's `model`, reading it does not copy JAX's state back.
         training: Whether this is a call to `fit`.
+        cluster: The processes that train the model together.
         execution: The latest execution.
         own_loop: The loop that is calling, if it is not Keras's.
         keras_epoch: The number that Keras gave the present epoch.
@@ -69,6 +71,7 @@ class Session:
         self.params = params
         self.training = training
         self.watch = watch
+        self.cluster = cluster_of(model)
         self.is_open = True
         self.progress = progress_of(model)
         self.notices = Notices()

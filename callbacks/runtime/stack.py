@@ -54,9 +54,3 @@ def is_building() -> bool:
     from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
     return bool(in_symbolic_scope())
-
-
-def worker_count(model: Any) -> int:
-    """Return how many processes train the model together."""
-    strategy = getattr(model, "distribute_strategy", None)
-    return int(getattr(getattr(strategy, "extended", None), "_num_workers", 1))

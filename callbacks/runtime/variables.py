@@ -7,6 +7,7 @@ from typing import Any, Iterable, Iterator
 import numpy as np
 
 from . import metrics, optimizers
+from .clusters import cluster_of
 from .devices import device
 from .stack import BACKEND, IS_KERAS_2, keras
 
@@ -18,10 +19,12 @@ _PLAIN_TYPES = {name: np.dtype(name) for name in ("float32", "float16")}
 def state_variables(model: Any) -> dict[str, list[Any]]:
     """Return the variables in groups, each in an order that is the same in every process."""
     tracked = _unique(model.variables)  # On Keras 3 these include the layers' random state.
+    # To read a metric is to sum it over the workers, and one that saves alone would wait for ever.
+    readable = [] if cluster_of(model).reduces_logs else metrics.all_metrics(model)
     groups = {
         "model": tracked,
         "optimizer": _optimizer_variables(model),
-        "metrics": _unique(v for metric in metrics.all_metrics(model) for v in metric.variables),
+        "metrics": _unique(variable for metric in readable for variable in metric.variables),
     }
     known = {id(variable) for group in groups.values() for variable in group}
     groups["untracked"] = [v for v in _untracked(model) if id(v) not in known]
@@ -72,14 +75,18 @@ def assign(variable: Any, array: Any) -> None:
     variable.assign(array)
 
 
+def optimizers_of(model: Any) -> list[Any]:
+    """Return the compiled optimizer, and any that the model holds as attributes."""
+    held = [value for _, value in sorted(vars(model).items()) if isinstance(value, _OPTIMIZER)]
+    return _unique([model.optimizer, *held]) if model.optimizer is not None else held
+
+
 def _native(value: Any) -> Any:
     return value.value if not IS_KERAS_2 and is_variable(value) else value
 
 
 def _optimizer_variables(model: Any) -> list[Any]:
-    """Return those of the compiled optimizer, and of any that the model holds as attributes."""
-    held = [value for _, value in sorted(vars(model).items()) if isinstance(value, _OPTIMIZER)]
-    every = _unique([model.optimizer, *held]) if model.optimizer is not None else held
+    every = optimizers_of(model)
     if not IS_KERAS_2:
         return _unique(variable for optimizer in every for variable in optimizer.variables)
     found = []

@@ -42,26 +42,30 @@ class RunSummaryCallback(Callback):
     def begin(self) -> None:
         if not self.session.training:
             return
-        if self._config is not None:
-            self._open(self._config)
-        self.session.at_close(self._close)
-        self.directory.update_summary(status="running", **describe_environment())
-        self._updated_at = time.monotonic()
+        cluster, is_new = self.session.cluster, self._config is not None and not self._created
+        # A slower worker may still be making its list, and would take this run for an earlier one.
+        cluster.sum([0])
+        cluster.from_chief(self._take_up)
+        self._created = True
+        if is_new:  # A new run counts from step 1, whatever the model has been through.
+            self.session.restart_progress()
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        if time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES:
+        is_due = time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES
+        if is_due and self.session.cluster.is_chief:
             self.directory.update_summary(**self._progress())
             self._updated_at = time.monotonic()
 
-    def _open(self, config: Mapping[str, Any]) -> None:
-        if self._created:  # The list's second `fit` carries on with its run.
+    def _take_up(self) -> None:
+        if self._config is not None and self._created:  # A list's second `fit` carries on.
             self.directory.lock()
-            return
-        self.directory.open(config, self._resume)
-        self._warn_of_changes(config)
-        self._created = True
-        # A new run counts from step 1, whatever the model has been through.
-        self.session.restart_progress()
+        elif self._config is not None:
+            self.directory.open(self._config, self._resume)
+            self._warn_of_changes(self._config)
+        self.session.at_close(self._close)
+        environment = describe_environment(self.session.cluster.size)
+        self.directory.update_summary(status="running", **environment)
+        self._updated_at = time.monotonic()
 
     def _warn_of_changes(self, config: Mapping[str, Any]) -> None:
         """Which of a script's own hyperparameters alter the result is not known here."""

@@ -7,6 +7,7 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.eager.context import context
 from tensorflow.python.eager.execute import execute
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
@@ -133,7 +134,9 @@ class TensorFlowDevice(Device):
         return int(model.distribute_strategy.num_replicas_in_sync)
 
     def replica(self) -> int:
-        number = getattr(tf.distribute.get_replica_context(), "_replica_id", 0)
+        inside = tf.distribute.get_replica_context()
+        # Between replicas, an update is run for one of them at a time.
+        number = get_update_replica_id() if inside is None else getattr(inside, "_replica_id", 0)
         return int(number or 0)
 
     def scope(self) -> Any:

@@ -1,0 +1,117 @@
+"""The processes that train one model together, and what they can agree on with a sum."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from typing import Any, Callable, ContextManager, NoReturn, Sequence, TypeVar
+
+import numpy as np
+
+from .errors import BadInputError, DivergedError, WorkerLostError
+
+Result = TypeVar("Result")
+
+
+class Cluster:
+    """One process alone. Subclasses give the rank, the size and `_sum`.
+
+    Every worker must make the same calls in the same order, or all of them wait for the timeout.
+
+    Attributes:
+        waited_seconds: How long this worker has waited for the others, as far as that is known.
+        times_its_steps: Whether that includes the waits inside steps.
+        reduces_logs: Whether Keras's own metrics already count all the workers.
+        agreed_error: The exception that all the workers are raising, if there is one.
+    """
+
+    reduces_logs = False
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+        self.waited_seconds = 0.0
+        self.times_its_steps = False
+        self.agreed_error: BaseException | None = None
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float] | np.ndarray[Any, Any]) -> Any:
+        """Return the sum of the workers' vectors, which must have the same length."""
+        vector, started = np.asarray(values, np.float64), time.perf_counter()
+        with self.guarding():
+            total = vector if self.size == 1 else self._sum(vector)
+        self.waited_seconds += time.perf_counter() - started
+        return total
+
+    def guarding(self) -> ContextManager[None]:
+        """Return a context that turns the loss of a worker into `WorkerLostError`."""
+        return contextlib.nullcontext()
+
+    def in_own_place(self, value: float) -> list[float]:
+        """Return a vector whose sum over the workers has each one's value."""
+        return [value if rank == self.rank else 0.0 for rank in range(self.size)]
+
+    def broadcast(self, value: Any = None, source: int = 0) -> Any:
+        """Return one worker's value, which JSON must be able to hold, on all of them."""
+        if self.size == 1:
+            return value
+        text = json.dumps(value).encode() if self.rank == source else b""
+        length = int(self.sum([len(text)])[0])
+        codes = self.sum(np.frombuffer(text.ljust(length, b"\0"), np.uint8))
+        return json.loads(codes.astype(np.uint8).tobytes())
+
+    def from_chief(self, work: Callable[[], Result]) -> Result:
+        """Have the chief alone do something. All get its result, or all raise its exception."""
+        if self.size == 1:
+            return work()
+        if not self.is_chief:
+            result, failure = self.broadcast()
+            return self.raise_together(_error_from(*failure)) if failure else result  # type: ignore[no-any-return]
+        try:
+            result = work()
+        except WorkerLostError:
+            raise
+        except BaseException as error:
+            self.broadcast([None, _described(error)])
+            self.raise_together(error)
+        self.broadcast([result, None])
+        return result
+
+    def raise_together(self, error: BaseException) -> NoReturn:
+        """Raise an exception of which it is known that every worker is raising it."""
+        if self.size > 1:
+            self.agreed_error = error
+        raise error
+
+    def _sum(self, vector: Any) -> Any:
+        raise NotImplementedError
+
+
+ALONE = Cluster()
+
+
+def _described(error: BaseException) -> list[Any]:
+    if isinstance(error, DivergedError):
+        return ["diverged", *error.args]
+    if isinstance(error, SystemExit):
+        return ["exit", error.code if isinstance(error.code, int) else 1]
+    if isinstance(error, KeyboardInterrupt):
+        return ["interrupt"]
+    if isinstance(error, BadInputError):
+        return ["input", str(error)]
+    return ["failure", f"The chief worker has failed: {type(error).__name__}: {error}"]
+
+
+def _error_from(kind: str, *arguments: Any) -> BaseException:
+    kinds: dict[str, Callable[..., BaseException]] = {
+        "diverged": DivergedError,
+        "exit": SystemExit,
+        "interrupt": KeyboardInterrupt,
+        "input": BadInputError,
+        "failure": WorkerLostError,
+    }
+    return kinds[kind](*arguments)
