@@ -46,7 +46,7 @@ class LRLoggerCallback(Callback):
                 rates.append(rate)
         else:
             # A model that trains with optimizers of its own never uses the compiled one.
-            used = optimizers.steps_taken(self._optimizer)
+            used = self._rate is not None or optimizers.has_been_used(self._optimizer)
             rate = optimizers.last_learning_rate(self._optimizer) if used else None
             if rate is None:
                 return

@@ -7,7 +7,7 @@ import logging
 from ..core.executions import Execution, Logs
 from ..core.messages import show
 from ..runtime.callback import Callback
-from .draining import Queue, check_queue, connect, drain
+from .draining import Queue, check_queue, connect, drain, is_read_in_tests
 
 logger = logging.getLogger("debug_callback")
 
@@ -47,4 +47,5 @@ class DebugCallback(Callback):
             show(logger, f"{key}: {values}", watch is not None and watch.draws_progress_bar)
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
-        self.after_execution(execution, logs)
+        if is_read_in_tests(self.queue, self.session):
+            self.after_execution(execution, logs)

@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping, Protocol
 import numpy as np
 
 from ..core.errors import BadInputError
+from ..runtime import ipu, ipu_queues
 from ..runtime.session import Session
 from .queue import OutfeedQueue
 
@@ -33,12 +34,29 @@ def check_queue(queue: Any, name: str) -> None:
 def connect(queue: Queue, session: Session) -> None:
     """Get a queue ready for a call to `fit` or `evaluate`."""
     if isinstance(queue, OutfeedQueue):
+        if ipu.runs_on_ipu(session.model):
+            raise BadInputError(
+                "fitrig's OutfeedQueue does not work on the IPU. Use the SDK's IPUOutfeedQueue, "
+                "which OutFeedQueueCallback and DebugCallback take in its place."
+            )
         queue.connect(session)
+    elif ipu_queues.keeps_all(queue) and queue.enqueued:
+        queue.dequeue()  # What a call without this callback has left, such as a warm-up.
+
+
+def is_read_in_tests(queue: Queue, session: Session) -> bool:
+    """Return whether to drain it after an execution of an evaluation or of validation."""
+    # Once a LAST queue has run, the SDK takes its entry without checking that there is a new one,
+    # and nothing tells whether validation writes to a queue that training does.
+    return not (session.training and ipu_queues.keeps_last(queue))
 
 
 def drain(queue: Queue, name: str) -> dict[str, Any]:
     """Return the queue's values as arrays: under `name`, or `name/key` for those in a dict."""
-    return dict(_leaves(name, queue.dequeue())) if queue.enqueued else {}
+    if not queue.enqueued:
+        return {}
+    values = ipu_queues.dequeue_last(queue) if ipu_queues.keeps_last(queue) else queue.dequeue()
+    return dict(_leaves(name, values))
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

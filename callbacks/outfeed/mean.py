@@ -9,7 +9,7 @@ import numpy as np
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Ratio
 from ..runtime.callback import Callback
-from .draining import Queue, check_queue, connect, drain
+from .draining import Queue, check_queue, connect, drain, is_read_in_tests
 
 
 class OutFeedQueueCallback(Callback):
@@ -42,7 +42,8 @@ class OutFeedQueueCallback(Callback):
         self._drain(execution, logs, prefix="")
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
-        self._drain(execution, logs, prefix="val_" if self.session.training else "")
+        if is_read_in_tests(self.queue, self.session):
+            self._drain(execution, logs, prefix="val_" if self.session.training else "")
 
     def after_epoch(self, logs: Logs) -> None:
         logs.update({key: mean.value for key, mean in self._means.items()})

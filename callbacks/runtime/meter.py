@@ -26,6 +26,7 @@ class Meter:
         why_unobserved: The reason for that.
         extras: What to record beside the metrics and the learning rate.
         steps_in_epoch: Steps since Keras's epoch began.
+        samples_per_step: The size of every step, where that is known without recording it.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Meter:
         self.probe: Probe | None = None
         self.why_unobserved: str | None = None
         self.extras: set[str | LayerTap] = set()
+        self.samples_per_step: float | None = None
         self._model = model
         self._training = training
         self._capacity = capacity
@@ -83,6 +85,8 @@ class Meter:
             end = min(batch + 1, self._expected_steps or batch + 1)
             execution = Execution(max(end - self.steps_in_epoch, 1))
             execution.compiled = self._first
+            if self.samples_per_step:
+                execution.samples = [self.samples_per_step] * execution.steps
         self._finish(execution, logs)
         return execution
 

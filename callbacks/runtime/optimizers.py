@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterator
+
+import numpy as np
 
 from .stack import IS_KERAS_2, keras
 
+# The last is that of the Poplar SDK's wrappers, such as `ALSOptimizer`.
+_INNER_ATTRIBUTES = ("inner_optimizer", "_optimizer", "_opt")
 _SCALE_ATTRIBUTES = ("dynamic_scale", "loss_scaling_factor", "loss_scale", "loss_scale_factor")
 
 
@@ -14,8 +18,8 @@ def wrapped(optimizer: Any) -> list[Any]:
     chain: list[Any] = []
     while optimizer is not None and not any(optimizer is outer for outer in chain):
         chain.append(optimizer)
-        inner = getattr(optimizer, "inner_optimizer", None)
-        optimizer = getattr(optimizer, "_optimizer", None) if inner is None else inner
+        inside = [getattr(optimizer, name, None) for name in _INNER_ATTRIBUTES]
+        optimizer = next((inner for inner in inside if inner is not None), None)
     return chain
 
 
@@ -31,6 +35,12 @@ def steps_taken(optimizer: Any) -> int:
     return int(to_float(counter))
 
 
+def has_been_used(optimizer: Any) -> bool:
+    """Return whether it has seen a batch. An IPU wrapper may count in place of what it wraps."""
+    outer = getattr(optimizer, "iterations", 0)
+    return steps_taken(optimizer) > 0 or (IS_KERAS_2 and to_float(outer) > 0)
+
+
 def last_learning_rate(optimizer: Any) -> float | None:
     """Return the rate of the last update, or of the first while none has been made.
 
@@ -40,13 +50,35 @@ def last_learning_rate(optimizer: Any) -> float | None:
     rate = getattr(inner, "learning_rate" if IS_KERAS_2 else "_learning_rate", None)
     if rate is None:
         return None
+    decay = float(getattr(inner, "_initial_decay", 0))
+    if not callable(rate) and not decay:
+        return to_float(rate)  # Reading the counter would fetch it from the device for nothing.
     accumulated = getattr(inner, "gradient_accumulation_steps", None) or 1
     iteration = max(steps_taken(optimizer) // accumulated * accumulated - 1, 0)
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
-        rate = rate(float(iteration) if IS_KERAS_2 else keras.ops.convert_to_tensor(iteration))
+        rate = _evaluate(rate, iteration)
     elif callable(rate):
         rate = rate()
-    return to_float(rate) / (1 + float(getattr(inner, "_initial_decay", 0)) * iteration)
+    return to_float(rate) / (1 + decay * iteration)
+
+
+def _evaluate(schedule: Any, iteration: int) -> float:
+    """Call a schedule and leave it as it was: some written for the IPU count their own calls."""
+    before = [(variable, variable.numpy()) for variable in _variables_of(schedule)]
+    step = float(iteration) if IS_KERAS_2 else keras.ops.convert_to_tensor(iteration)
+    rate = to_float(schedule(step))
+    for variable, value in before:
+        if not np.array_equal(variable.numpy(), value):
+            variable.assign(value)
+    return rate
+
+
+def _variables_of(schedule: Any) -> Iterator[Any]:
+    for value in vars(schedule).values():
+        if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
+            yield from _variables_of(value)
+        elif hasattr(value, "assign") and hasattr(value, "numpy"):
+            yield value
 
 
 def loss_scale(optimizer: Any) -> Any:

@@ -16,7 +16,7 @@ from ..core.messages import Notices, logger
 from ..core.ordering import check_order
 from ..core.positions import OWN_LOOP, OwnLoop, Position
 from ..core.progress import Progress
-from . import optimizers
+from . import ipu, optimizers
 from .call_frames import CallFrame
 from .callback_lists import ListWatch
 from .clusters import cluster_of
@@ -60,6 +60,7 @@ class Session:
         session = next((s for s in _open if s._admits(member, model, training)), None)
         if session is None:
             end_abandoned()
+            ipu.refuse_asynchronous_callbacks(model)
             if watch is not None:
                 check_order(watch.callbacks)
             session = cls(model, member.params, training, watch)
@@ -92,7 +93,9 @@ class Session:
         self._epoch_is_closed = False
         self._resumed: Position | None = None
         self._gap_seconds: float | None = None
-        self.call = CallFrame()
+        self.call = ipu.IpuCall() if ipu.runs_on_ipu(model) else CallFrame()
+        meter = self.train_meter if training else self.test_meter
+        meter.samples_per_step = ipu.samples_per_step(model, self.call)
         if training:
             self.progress.begin_fit(self._expected_steps)
         else:
