@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PYTHON38 ?= python3.8
 BIN := .venv/bin
-PYTEST_ARGS ?= -q -n 2
+PYTEST_ARGS ?= -q -n 2 --dist loadgroup
 
 .PHONY: demo test test-backends test-poplar test-install lint format clean
 
@@ -26,7 +26,8 @@ lint: .venv/.installed ## ruff on all code, and mypy on the source.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/mypy && ln -sfn ../.. .venv/mypy/fitrig
-	cd .venv/mypy && ../bin/mypy --config-file fitrig/pyproject.toml -p fitrig.callbacks -p fitrig.training
+	cd .venv/mypy && ../bin/mypy --config-file fitrig/pyproject.toml -p fitrig.callbacks -p fitrig.training \
+		-m fitrig.examples.ipu_resnet
 
 format: .venv/.installed
 	$(BIN)/ruff format .

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ..callbacks.core.exports import lazy_exports
 
 if TYPE_CHECKING:
+    from .distributed.strategies import make_strategy as make_strategy
     from .evaluation.folders import find_checkpoint as find_checkpoint
     from .resumable_fit import fit as fit
     from .validating import ValidationResults as ValidationResults
@@ -14,6 +15,7 @@ _MODULES = {
     "ValidationResults": ".validating",
     "find_checkpoint": ".evaluation.folders",
     "fit": ".resumable_fit",
+    "make_strategy": ".distributed.strategies",
     "validate": ".validating",
 }
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from rich.console import Console
 
 from ..callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
+from ..callbacks.core.cluster import ALONE, Cluster
 from ..callbacks.core.errors import BadInputError
 from ..callbacks.core.run_directory import RunDirectory
 from ..callbacks.core.run_settings import RunSettings, Switches, is_wandb_trial
@@ -18,11 +19,11 @@ from ..callbacks.sinks.run_summary import RunSummaryCallback
 from ..callbacks.sinks.tensorboard_sink import TensorBoardCallback
 from ..callbacks.sinks.wandb_sink import CustomWandbCallback
 from .config.schema import Config
-from .data.batches import TrainingBatches, evaluation_batches
+from .data.batches import TrainingBatches
 from .data.splits import Splits
+from .distributed.evaluation import SharedEvaluator
 from .evaluation.as_saved import Referee, ValidateAsSavedCallback
-from .evaluation.evaluator import Evaluator
-from .evaluation.held_out import HeldOut
+from .evaluation.averaging import learning_batch_norms
 from .evaluation.sweep import CheckpointSweep
 from .models.classifier import build_classifier
 from .optimizers.building import build_optimizer
@@ -33,16 +34,11 @@ from .reporting.terminal import is_live
 _DASHBOARDS = (CustomWandbCallback, TensorBoardCallback)
 
 
-def make_sweep(
-    config: Config,
-    data: Splits,
-    directory: RunDirectory,
-    console: Console,
-    is_trainer: bool = False,
-) -> CheckpointSweep:
-    held_out = HeldOut(evaluation_batches(data.validation, _evaluation_batch_size(config)))
+def make_evaluator(config: Config, data: Splits, cluster: Cluster = ALONE) -> SharedEvaluator:
     model = build_classifier(config.model, data, None, config.seed, config.precision)
-    evaluator = Evaluator(model, held_out)
+    # With no gradients to keep, a batch of twice the size fits where a training batch does.
+    batch_size = -(-2 * config.batch_size // cluster.size)
+    evaluator = SharedEvaluator(model, cluster, (data.validation, data.test), batch_size)
     config.validation.check(evaluator.metrics, prefix="validation.")
     monitors = [f"val_{name}" for name in evaluator.metrics]
     if config.callbacks.monitor not in (None, *monitors):
@@ -50,18 +46,30 @@ def make_sweep(
             f"callbacks.monitor is {config.callbacks.monitor!r}, "
             f"and can be {' or '.join(monitors)}."
         )
+    return evaluator
+
+
+def make_sweep(
+    config: Config,
+    evaluator: SharedEvaluator,
+    directory: RunDirectory,
+    console: Console,
+    is_trainer: bool = False,
+) -> CheckpointSweep:
     callbacks = _run_callbacks(config, directory, console, steps_per_epoch=None)
     if not is_trainer and directory.is_live:
         # The trainer passes on what is evaluated here: a W&B run takes one writer at a time.
         callbacks = [each for each in callbacks if not isinstance(each, _DASHBOARDS)]
     identity = f"{config.model.model_dump()} {config.precision}"
     return CheckpointSweep(
-        directory, evaluator, held_out, config.validation, callbacks, identity, is_trainer
+        directory,
+        evaluator,
+        evaluator.validation,
+        config.validation,
+        callbacks,
+        identity,
+        is_trainer,
     )
-
-
-def test_set(config: Config, data: Splits) -> HeldOut:
-    return HeldOut(evaluation_batches(data.test, _evaluation_batch_size(config)))
 
 
 def plain_training_batches(config: Config, data: Splits) -> tf.data.Dataset:
@@ -70,19 +78,34 @@ def plain_training_batches(config: Config, data: Splits) -> tf.data.Dataset:
     return batches.dataset().take(batches.steps_per_epoch)
 
 
-def make_trainee(config: Config, data: Splits) -> tuple[keras.Model, TrainingBatches]:
+def make_trainee(
+    config: Config, data: Splits, strategy: tf.distribute.Strategy
+) -> tuple[keras.Model, TrainingBatches]:
+    replicas = strategy.num_replicas_in_sync
+    if config.batch_size < replicas:
+        raise BadInputError(
+            f"batch_size, which counts all {replicas} replicas, is only {config.batch_size}."
+        )
     batches = TrainingBatches(data.train, config.batch_size, config.seed, config.data.augment)
     rate = build_schedule(
         config.schedule, config.optimizer.learning_rate, batches.steps_per_epoch, config.epochs
     )
-    optimizer = build_optimizer(config.optimizer, rate)
-    return build_classifier(config.model, data, optimizer, config.seed, config.precision), batches
+    with strategy.scope():
+        optimizer = build_optimizer(config.optimizer, rate)
+        model = build_classifier(config.model, data, optimizer, config.seed, config.precision)
+        if replicas > 1:
+            for layer in learning_batch_norms(model):
+                layer.synchronized = True
+            # Variables that are mirrored must be made before the step is traced.
+            model._symbolic_build(data_batch=next(iter(batches.dataset())))
+    return model, batches
 
 
 def make_callbacks(
     config: Config,
     console: Console,
     sweep: CheckpointSweep,
+    evaluator: SharedEvaluator,
     steps_per_epoch: int,
     referee: Referee | None,
 ) -> list[Any]:
@@ -93,14 +116,12 @@ def make_callbacks(
     may_stop = validation.stop_at_target or validation.patience or referee or is_wandb_trial()
     if prunes or may_stop:
         saver = next(each for each in callbacks if isinstance(each, RunCheckpointCallback))
-        callbacks.append(ValidateAsSavedCallback(saver, sweep, settings, referee))
+        callbacks.append(
+            ValidateAsSavedCallback(saver, sweep, settings, evaluator.led_by_chief, referee)
+        )
     if is_live(console):
         callbacks.append(ProgressBarCallback(console))
     return [RunSummaryCallback(directory, None), *callbacks]
-
-
-def _evaluation_batch_size(config: Config) -> int:
-    return 2 * config.batch_size  # With no gradients to keep, it fits where a training batch does.
 
 
 def _settings(config: Config, directory: RunDirectory) -> RunSettings:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import tensorflow as tf
 from rich.console import Console
 
 from ..callbacks.core import strict_json
 from ..callbacks.core.files import write_text
 from ..callbacks.core.run_directory import RunDirectory
+from ..callbacks.runtime.clusters import cluster_of_strategy
 from ..callbacks.sinks import wandb_runs
 from .config.schema import Config
 from .data.splits import Splits
+from .distributed.evaluation import SharedEvaluator
+from .distributed.joining import check_shared
 from .evaluation.as_saved import Referee
 from .evaluation.dashboard import publish
 from .evaluation.following import until_the_run_ends
 from .evaluation.sweep import CheckpointSweep
 from .loop.fit import fit
-from .parts import make_callbacks, make_sweep, make_trainee, plain_training_batches, test_set
+from .parts import make_callbacks, make_evaluator, make_sweep, make_trainee, plain_training_batches
 from .reporting.closing import leaving_a_report, print_checkpoint, print_results
 from .reporting.terminal import tracked
 
@@ -28,52 +34,52 @@ def train(
     data: Splits,
     directory: RunDirectory,
     console: Console,
+    strategy: tf.distribute.Strategy,
     referee: Referee | None = None,
 ) -> None:
-    """Train, or carry on training; validate every checkpoint; and test the best one."""
-    sweep = make_sweep(config, data, directory, console, is_trainer=True)
-    model, batches = make_trainee(config, data)
-    callbacks = make_callbacks(config, console, sweep, batches.steps_per_epoch, referee)
+    """Train, or carry on training; validate every checkpoint; and test the best one.
 
-    directory.open(config.resolved(), config.callbacks.resume)
-    with leaving_a_report(directory):
-        try:
-            directory.update_summary(data_fingerprint=data.fingerprint)
-            directory.assets.mkdir(exist_ok=True)
-            write_text(directory.class_names, strict_json.dumps(data.class_names))
-            console.print(
-                f"Training {config.model.name} ({model.count_params():,} parameters) on "
-                f"{config.data.name} ({len(data.train):,} samples) in {directory.name}"
-            )
-            fit(
-                model,
-                batches.dataset,
-                steps_per_epoch=batches.steps_per_epoch,
-                epochs=config.epochs,
-                callbacks=callbacks,
-                steps_per_execution=config.steps_per_execution,
-            )
-            # A run that stops early may have fewer checkpoints than it was to average.
-            average = min(config.validation.average or 0, len(sweep.checkpoints()))
-            _judge(config, data, sweep, console, average)
-        except BaseException as error:
-            directory.close(error)
-            wandb_runs.finish_own_run(error)
-            raise
-        directory.close(None)
-    wandb_runs.finish_own_run()
-    print_results(console, directory, sweep.rows(), config.validation)
+    Every worker runs this. The chief alone writes.
+    """
+    cluster = cluster_of_strategy(strategy)
+    evaluator = make_evaluator(config, data, cluster)
+    sweep = make_sweep(config, evaluator, directory, console, is_trainer=True)
+    model, batches = make_trainee(config, data, strategy)
+    callbacks = make_callbacks(config, console, sweep, evaluator, batches.steps_per_epoch, referee)
+
+    check_shared(cluster, directory)
+    with _recording(config, data, directory) if cluster.is_chief else contextlib.nullcontext():
+        console.print(
+            f"Training {config.model.name} ({model.count_params():,} parameters) on "
+            f"{config.data.name} ({len(data.train):,} samples) in {directory.name}"
+            + (f", with {cluster.size} workers" if cluster.size > 1 else "")
+        )
+        fit(
+            model,
+            partial(batches.for_strategy, strategy),
+            steps_per_epoch=batches.steps_per_epoch,
+            epochs=config.epochs,
+            callbacks=callbacks,
+            steps_per_execution=config.steps_per_execution,
+        )
+        # A run that stops early may have fewer checkpoints than it was to average.
+        average = min(config.validation.average or 0, len(sweep.checkpoints()))
+        with evaluator.agreeing_on_signals():
+            evaluator.led_by_chief(lambda: _judge(config, data, sweep, evaluator, console, average))
+    if cluster.is_chief:
+        print_results(console, directory, sweep.rows(), config.validation)
 
 
 def validate(
     config: Config, data: Splits, directory: RunDirectory, console: Console, follow: bool
 ) -> None:
     """Validate the checkpoints of a run that still need it, and test the best one."""
-    sweep = make_sweep(config, data, directory, console)
+    evaluator = make_evaluator(config, data)
+    sweep = make_sweep(config, evaluator, directory, console)
     if follow:
         until_the_run_ends(directory, sweep.validate_new)
     with leaving_a_report(directory):
-        _judge(config, data, sweep, console, config.validation.average or 0)
+        _judge(config, data, sweep, evaluator, console, config.validation.average or 0)
     wandb_runs.finish_own_run()
     print_results(console, directory, sweep.rows(), config.validation)
 
@@ -81,19 +87,42 @@ def validate(
 def validate_one(
     config: Config, data: Splits, directory: RunDirectory, console: Console, path: Path
 ) -> None:
-    row = make_sweep(config, data, directory, console).validate_one(path)
+    row = make_sweep(config, make_evaluator(config, data), directory, console).validate_one(path)
     wandb_runs.finish_own_run()
     if row is None or "error" in row:
         raise OSError(f"Cannot load {path}: {row['error'] if row else 'it has gone'}")
     print_checkpoint(console, row)
 
 
+@contextlib.contextmanager
+def _recording(config: Config, data: Splits, directory: RunDirectory) -> Iterator[None]:
+    """Open the run, and close it with its status, its report and its W&B run however it ends."""
+    directory.open(config.resolved(), config.callbacks.resume)
+    with leaving_a_report(directory):
+        try:
+            directory.update_summary(data_fingerprint=data.fingerprint)
+            directory.assets.mkdir(exist_ok=True)
+            write_text(directory.class_names, strict_json.dumps(data.class_names))
+            yield
+        except BaseException as error:
+            directory.close(error)
+            wandb_runs.finish_own_run(error)
+            raise
+        directory.close(None)
+    wandb_runs.finish_own_run()
+
+
 def _judge(
-    config: Config, data: Splits, sweep: CheckpointSweep, console: Console, average: int
+    config: Config,
+    data: Splits,
+    sweep: CheckpointSweep,
+    evaluator: SharedEvaluator,
+    console: Console,
+    average: int,
 ) -> None:
     sweep.validate_new(partial(tracked, description="validating", console=console))
     if average > 1:
         sweep.add_average(average, plain_training_batches(config, data))
-    sweep.test_best(test_set(config, data))
+    sweep.test_best(evaluator.test)
     sweep.hooks.conclude()
     publish(sweep.directory, sweep.rows(), config.validation.wandb_artifact)

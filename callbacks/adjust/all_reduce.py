@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from numbers import Real
 from typing import Sequence
 
@@ -13,6 +14,7 @@ from ..runtime.callback import Callback
 from ..runtime.stack import keras
 
 _THE_SAME_ON_ALL = ("step", "epoch", "throughput", "eta_seconds", "flops_per_second", "mfu")
+_MEMORY = re.compile(r"memory(_[kmg]i?b|_bytes)?$")
 _WAITED: Slot = ("", "waited")
 LAG, SLOWEST = "worker_lag_seconds", "slowest_worker"
 
@@ -102,7 +104,7 @@ class AllReduceMetricsCallback(Callback):
         metric = self._metric(key)
         if key in _THE_SAME_ON_ALL or (metric is not None and self.session.cluster.reduces_logs):
             return None
-        if "memory" in key or key == "Compilation Time":
+        if metric is None and (_MEMORY.search(key) or key == "Compilation Time"):
             return "greatest"
         return "total" if isinstance(metric, keras.metrics.Sum) else "mean"
 

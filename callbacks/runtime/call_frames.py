@@ -7,6 +7,9 @@ import threading
 from types import FrameType
 from typing import Any, Iterator
 
+# The Poplar SDK runs loops of its own in their place.
+_NAMES = ("fit", "evaluate", "_fit_delegate", "_evaluate_delegate")
+
 
 class CallFrame:
     """The nearest such call around the code that makes this object, if there is one."""
@@ -14,7 +17,7 @@ class CallFrame:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         callers = stack_of(sys._getframe())
-        self._frame = next((f for f in callers if f.f_code.co_name in ("fit", "evaluate")), None)
+        self._frame = next((f for f in callers if f.f_code.co_name in _NAMES), None)
 
     @property
     def has_returned(self) -> bool:

@@ -11,10 +11,8 @@ from typing import Any
 
 from ..core.cluster import Cluster
 from ..core.errors import BadInputError
-from .call_frames import CallFrame, stack_of
+from .call_frames import CallFrame
 from .stack import keras
-
-_LOOPS = ("_fit_delegate", "_evaluate_delegate")
 
 
 def popdist_cluster() -> Cluster | None:
@@ -48,15 +46,6 @@ def refuse_asynchronous_callbacks(model: Any) -> None:
             "step. Call model.set_asynchronous_callbacks(False). To see every step, enqueue its "
             "values to an IPUOutfeedQueue and give that to OutFeedQueueCallback."
         )
-
-
-class IpuCall(CallFrame):
-    """The SDK's loop, which runs in place of `fit` or `evaluate` under another name."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        loops = (frame for frame in stack_of(sys._getframe()) if frame.f_code.co_name in _LOOPS)
-        self._frame = next(loops, self._frame)
 
 
 def samples_per_step(model: Any, call: CallFrame) -> float | None:

@@ -93,7 +93,7 @@ class Session:
         self._epoch_is_closed = False
         self._resumed: Position | None = None
         self._gap_seconds: float | None = None
-        self.call = ipu.IpuCall() if ipu.runs_on_ipu(model) else CallFrame()
+        self.call = CallFrame()
         meter = self.train_meter if training else self.test_meter
         meter.samples_per_step = ipu.samples_per_step(model, self.call)
         if training:

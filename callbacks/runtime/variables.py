@@ -96,6 +96,8 @@ def _optimizer_variables(model: Any) -> list[Any]:
         hypers = [value for _, value in sorted(getattr(inner, "_hyper", {}).items())]
         scale = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {})
         found += [inner.iterations, *inner.weights, *hypers, *scale.values()]
+        for wrapper in optimizers.wrapped(optimizer)[:-1]:  # Such as the IPU's ALSOptimizer.
+            found += [value for _, value in sorted(vars(wrapper).items())]
     return _unique(filter(is_variable, found))
 
 

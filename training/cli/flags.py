@@ -23,3 +23,12 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str
             text = waiting.pop(0) if waiting and not waiting[0].startswith("--") else "true"
         flags.append((key, text))
     return plain, flags
+
+
+def the_only(plain: Sequence[str], what: str) -> str | None:
+    if len(plain) > 1:
+        raise BadInputError(
+            f"Expected one {what}, and got {', '.join(map(repr, plain))}. "
+            "A setting is written --KEY=VALUE."
+        )
+    return plain[0] if plain else None

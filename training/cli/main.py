@@ -32,6 +32,9 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Carry on from the run's newest checkpoint, if any.")
     ] = False,
+    workers: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Processes to start here, unless in a cluster.")
+    ] = 1,
 ) -> None:
     """Train, validate each checkpoint, and test the best one.
 
@@ -40,10 +43,11 @@ def train(
     fitrig train fashion_mnist --epochs=2 --optimizer.learning_rate=1e-3
     fitrig train mine.yml --run_dir=runs/mine --callbacks.wandb=true
     fitrig train --run_dir=runs/mine --resume
+    fitrig train fashion_mnist --workers 2
     """
-    from . import commands
+    from .train import train
 
-    commands.train(arguments or [], resume)
+    train(arguments or [], resume, workers)
 
 
 @app.command(context_settings=_FREE_FLAGS)
@@ -72,9 +76,9 @@ def validate(
     fitrig validate runs/mine --follow
     fitrig validate runs/mine --average 5
     """
-    from . import commands
+    from .validate import validate
 
-    commands.validate(arguments or [], follow, average, checkpoint)
+    validate(arguments or [], follow, average, checkpoint)
 
 
 @app.command()

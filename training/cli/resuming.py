@@ -20,7 +20,13 @@ from ..data.splits import Splits
 
 # These change what is logged or judged, or how fast, but not the weights. The data is compared by
 # its content, so it may have moved.
-_FREE_TO_CHANGE = ("callbacks.", "validation.", "steps_per_execution", "data.path")
+_FREE_TO_CHANGE = (
+    "callbacks.",
+    "validation.",
+    "steps_per_execution",
+    "worker_timeout_seconds",
+    "data.path",
+)
 
 
 def find_run(

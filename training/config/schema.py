@@ -13,7 +13,7 @@ from ..models.catalog import model_section
 from ..models.config import ModelConfig
 from ..optimizers.config import OptimizerConfig, ScheduleConfig
 from .callbacks import CallbacksConfig
-from .fields import Count, Section, Whole, key_error
+from .fields import Count, Positive, Section, Whole, key_error
 
 MAX_STEPS_PER_EXECUTION = 100_000
 
@@ -33,6 +33,7 @@ class Config(Section):
     batch_size: Count = 32
     steps_per_execution: int | Literal["auto"] = "auto"
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
+    worker_timeout_seconds: Positive = 300
     data: Annotated[SerializeAsAny[DataConfig], BeforeValidator(data_section)] = Field(
         default_factory=lambda: data_section({})
     )

@@ -95,14 +95,31 @@ class TrainingBatches:
 
         return self._order.dataset(fetch, steps_done, shard)
 
+    def for_strategy(self, strategy: tf.distribute.Strategy, steps_done: int) -> Any:
+        """Return `dataset`, of which each replica reads its share and nothing else."""
+        replicas = strategy.num_replicas_in_sync
+        if replicas == 1:
+            return self.dataset(steps_done)
+
+        def of_one_worker(worker: tf.distribute.InputContext) -> tf.data.Dataset:
+            own = replicas // worker.num_input_pipelines
+            shards = [Shard(worker.input_pipeline_id * own + i, replicas) for i in range(own)]
+            # The worker's replicas take their batches in turns.
+            turns = tf.data.Dataset.range(own).repeat()
+            shares = [self.dataset(steps_done, shard) for shard in shards]
+            endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+            return tf.data.Dataset.choose_from_datasets(shares, turns).apply(endless)
+
+        return strategy.distribute_datasets_from_function(of_one_worker)
+
     @property
     def _order(self) -> BatchOrder:
         return BatchOrder(len(self.samples), self.batch_size, self.seed)
 
 
-def evaluation_batches(samples: Samples, batch_size: int) -> tf.data.Dataset:
+def evaluation_batches(samples: Samples, batch_size: int, shard: Shard = WHOLE) -> tf.data.Dataset:
     """Return every sample exactly once. The last batch is short, not padded."""
-    indices = tf.data.Dataset.range(len(samples)).batch(batch_size)
+    indices = tf.data.Dataset.range(shard.number, len(samples), shard.total).batch(batch_size)
     return indices.map(_gatherer(samples)).prefetch(_PREFETCHED_BATCHES)
 
 

@@ -27,11 +27,13 @@ class ValidateAsSavedCallback(Callback):
         checkpoints: RunCheckpointCallback,
         sweep: CheckpointSweep,
         settings: RunSettings,
-        referee: Referee | None = None,
+        led_by_chief: Callable[[Callable[[], bool]], bool],
+        referee: Referee | None,
     ) -> None:
         super().__init__()
         self._checkpoints = checkpoints
         self._sweep = sweep
+        self._led_by_chief = led_by_chief
         self._referee = referee
         self._retention = Retention(settings.keep_last, settings.keep_best)
         self._metric, self._mode = sweep.config.metric, sweep.config.direction
@@ -56,8 +58,11 @@ class ValidateAsSavedCallback(Callback):
             self.session.train_meter.leave_out(time.perf_counter() - started)
 
     def _judge(self) -> None:
-        if not self.session.progress.step:
-            return
+        loop = self.session.own_loop
+        if self.session.progress.step and loop is not None:
+            loop.halted = self._led_by_chief(self._should_halt)
+
+    def _should_halt(self) -> bool:
         self._checkpoints.wait()
         self._sweep.validate_new()
         rows = self._sweep.rows()
@@ -65,9 +70,10 @@ class ValidateAsSavedCallback(Callback):
         verdict = self._referee and self._referee(rows)
         reason = reason_to_stop(rows, self._sweep.config) or verdict
         steps_left = self.params["steps"] * self.params["epochs"] - self.session.progress.step
-        if reason and steps_left > 0 and self.session.own_loop is not None:
-            self.session.own_loop.halted = True
-            self._sweep.directory.update_summary(stopped_early=reason)
+        if not reason or steps_left <= 0:
+            return False
+        self._sweep.directory.update_summary(stopped_early=reason)
+        return True
 
     def _prune(self, rows: Sequence[Row]) -> None:
         directory = self._sweep.directory

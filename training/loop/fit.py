@@ -42,6 +42,7 @@ def fit(
     """
     pacer = Pacer(steps_per_execution)
     own = OwnLoop(pacer.most, lambda: batches(0), dict(identity or {}))
+    own.next_steps = pacer.steps
     params = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch, OWN_LOOP: own}
     hooks = keras.callbacks.CallbackList(
         list(callbacks), add_history=True, add_progbar=verbose != 0, model=model, **params
@@ -61,10 +62,10 @@ def fit(
             while done < steps_per_epoch and not (model.stop_training or own.halted):
                 step = epoch * steps_per_epoch + done
                 ahead = [stop - step for stop in (ask() for ask in stops) if stop and stop > step]
-                steps = min(pacer.steps, steps_per_epoch - done, *ahead)
+                steps = min(own.next_steps, steps_per_epoch - done, *ahead)
                 hooks.on_train_batch_begin(done)
                 logs = _execute(model, iterator, steps, pacer)
-                done += steps
+                done, own.next_steps = done + steps, pacer.steps
                 hooks.on_train_batch_end(done - 1, logs)
             if own.halted:
                 break

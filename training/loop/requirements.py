@@ -8,6 +8,7 @@ import keras
 
 from ...callbacks.core.errors import BadInputError
 
+_IN_KERAS = {"fit": "fit", "validate": "evaluate"}
 _ON_ANY_BACK_END = {
     "fit": "`model.fit` with `resume` works on every back end, from an epoch's end.",
     "validate": "`CallbackFactory.set_validation_only_callbacks` works on every back end.",
@@ -26,7 +27,9 @@ def check_model(model: keras.Model, function: str) -> None:
     if not model.compiled:
         raise BadInputError(f"Compile the model before {name}.")
     if model.distribute_strategy.num_replicas_in_sync > 1:
-        raise BadInputError(f"{name} runs on one device, not under a strategy.")
+        raise BadInputError(
+            f"{name} runs on one device. Under a strategy, use `model.{_IN_KERAS[function]}`."
+        )
 
 
 def check_count(name: str, value: Any) -> None:

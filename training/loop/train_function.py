@@ -9,11 +9,14 @@ import keras
 import tensorflow as tf
 
 from ...callbacks.runtime.input_wait import around_step
+from ..distributed.functions import make_function
 
 Step = Callable[[Any], Any]
 
 
 def make_train_function(model: keras.Model) -> Callable[[Any, int], Any]:
+    if model.distribute_strategy.num_replicas_in_sync > 1:
+        return make_function(model, model.train_step)
     return repeated(model, model.train_step, lambda step: around_step(model, step))
 
 

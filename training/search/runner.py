@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import queue
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from typing import IO, Any
 from ...callbacks.checkpoint.ledger import Ledger
 from ...callbacks.core.cores import available_cores
 from ..cli.exits import DIVERGED
+from ..distributed.placement import without_a_cluster
 from ..evaluation.results import reason_to_stop
 from .folder import SweepFolder
 from .plan import Plan
@@ -80,6 +82,7 @@ class Runner:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
+                env=without_a_cluster(os.environ),
                 bufsize=0,
                 start_new_session=True,
             )

@@ -17,8 +17,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...callbacks.core.run_directory import RunDirectory
-from ..cli import commands
 from ..cli.exits import exiting
+from ..cli.train import train
 from ..config.loading import load_config
 from ..evaluation.results import Row, scored
 from .objective import Objective
@@ -47,7 +47,7 @@ def main() -> None:
         while directory.is_live and time.monotonic() < deadline:
             time.sleep(0.1)
         arguments = [*job["arguments"], f"--run_dir={job['run_dir']}"]
-        commands.train(arguments, resume=True, threads=job["threads"], referee=referee)
+        train(arguments, resume=True, threads=job["threads"], referee=referee)
 
 
 def _listen(answers: queue.Queue[Any]) -> None:

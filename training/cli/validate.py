@@ -1,12 +1,10 @@
-"""What each command does. It checks all that it can before it starts TensorFlow."""
+"""`fitrig validate`. It checks all that it can before it starts TensorFlow."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from ...callbacks.core.cores import available_cores
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.run_directory import RunDirectory
 from ..config.loading import load_config
@@ -14,43 +12,14 @@ from ..evaluation.folders import checkpoint_named
 from ..evaluation.following import following
 from ..reporting.terminal import open_console
 from ..startup import start_tensorflow
-from .flags import split_arguments
-from .resuming import find_run, refuse_changes
-
-if TYPE_CHECKING:
-    from ..evaluation.as_saved import Referee
-
-
-def train(
-    arguments: Sequence[str],
-    resume: bool,
-    threads: int | None = None,
-    referee: Referee | None = None,
-) -> None:
-    plain, flags = split_arguments(arguments)
-    config, directory = find_run(_only(plain, "config"), flags, resume)
-    threads = threads or available_cores()
-    if config.callbacks.resume and directory.holds_run:
-        directory.lock()
-        threads = directory.read_summary().get("hardware", {}).get("threads", threads)
-    else:
-        directory.refuse_if_used()
-    try:
-        data = config.data.load(config.seed)
-        refuse_changes(config, data, directory)
-        start_tensorflow(threads)
-        from .. import run
-
-        run.train(config, data, directory, open_console(), referee)
-    finally:
-        directory.unlock()
+from .flags import split_arguments, the_only
 
 
 def validate(
     arguments: Sequence[str], follow: bool, average: int | None, checkpoint: str | None
 ) -> None:
     plain, flags = split_arguments(arguments)
-    path = _only(plain, "run directory")
+    path = the_only(plain, "run directory")
     if path is None:
         raise BadInputError("Name a run directory, as in `fitrig validate runs/mine`.")
     if checkpoint is not None and (follow or average):
@@ -75,12 +44,3 @@ def validate(
             run.validate_one(config, data, directory, open_console(), only)
         else:
             run.validate(config, data, directory, open_console(), follow)
-
-
-def _only(plain: Sequence[str], what: str) -> str | None:
-    if len(plain) > 1:
-        raise BadInputError(
-            f"Expected one {what}, and got {', '.join(map(repr, plain))}. "
-            "A setting is written --KEY=VALUE."
-        )
-    return plain[0] if plain else None

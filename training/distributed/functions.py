@@ -1,0 +1,89 @@
+"""A model's train and test functions under a strategy, with the whole loop in one graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ...callbacks.core.messages import logger
+from ...callbacks.runtime.clusters import cluster_of
+from ...callbacks.runtime.devices import device
+from ...callbacks.runtime.devices.base import Buffer
+from ...callbacks.runtime.layers import all_layers
+from .updates import Updates
+
+
+def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Return `run(iterator, steps)`, which raises StopIteration once the data has run out.
+
+    Keras's own puts the step in a `tf.function` inside the loop's, where replicas cannot meet.
+    """
+    strategy, cluster = model.distribute_strategy, cluster_of(model)
+    is_training = step == model.train_step
+    updates = Updates(model)
+    # The logs of a step cannot be a variable of the loop before the step has been traced.
+    last_logs: dict[str, Buffer] = {}
+    if is_training:
+        cluster.times_its_steps = cluster.size > 1
+        _warn_of_batch_norm(model)
+
+    def one_step(batch: Any) -> bool:
+        logs = strategy.run(updates.around(step) if is_training else step, args=(batch,))
+        for key, values in logs.items():
+            local = strategy.experimental_local_results(values)
+            if all(map(tf.is_tensor, local)):
+                mean = tf.reduce_mean(tf.cast(tf.stack(local), tf.float32), axis=0)
+                last_logs.setdefault(key, device.buffer(mean.shape, "float32")).set(mean)
+        return True
+
+    def loop(iterator: Any, steps: tf.Tensor) -> tuple[tf.Tensor, dict[str, Any], tf.Tensor]:
+        def body(done: tf.Tensor, _: Any) -> tuple[tf.Tensor, tf.Tensor]:
+            batch = iterator.get_next_as_optional()
+            ran = tf.cond(batch.has_value(), lambda: one_step(batch.get_value()), lambda: False)
+            return done + tf.cast(ran, tf.int32), ran
+
+        with updates.attached() if is_training else contextlib.nullcontext():
+            done, _ = tf.while_loop(
+                lambda done, going: going & (done < steps),
+                body,
+                (0, True),
+                parallel_iterations=1,
+            )
+        with strategy.scope():
+            results = model.get_metrics_result()  # Each sums its variables over all replicas.
+        logs = {
+            key: results[key] if key in results else strategy.reduce("MEAN", everywhere(key), None)
+            for key in last_logs
+        }
+        return done, logs, updates.take_waited_seconds()
+
+    def everywhere(key: str) -> Any:
+        return strategy.experimental_distribute_values_from_function(lambda _: last_logs[key].get())
+
+    traced = tf.function(loop, autograph=False)
+
+    def run(iterator: Any, steps: int | None = None) -> Any:
+        with cluster.guarding():
+            done, logs, waited = traced(iterator, tf.constant(steps or model.steps_per_execution))
+        cluster.waited_seconds += float(waited)
+        if not done:
+            raise StopIteration
+        return logs
+
+    return run
+
+
+def _warn_of_batch_norm(model: keras.Model) -> None:
+    kind = keras.layers.BatchNormalization
+    apart = [e for e in all_layers(model) if isinstance(e, kind) and not e.synchronized]
+    if any(each.trainable for each in apart) and not vars(model).get("_fitrig_has_warned"):
+        vars(model)["_fitrig_has_warned"] = True
+        logger.warning(
+            "fitrig: %s normalizes each replica's samples by themselves, so results depend on the "
+            "number of replicas. Pass synchronized=True.",
+            apart[0].name,
+        )

@@ -1,0 +1,65 @@
+"""A worker's way into the job of `fitrig train`, and out of it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...callbacks.core import strict_json
+from ...callbacks.core.cluster import Cluster
+from ...callbacks.core.differences import differences
+from ...callbacks.core.errors import BadInputError, DivergedError, WorkerLostError
+from ...callbacks.core.run_directory import RunDirectory
+from ..cli.exits import BAD_INPUT, DIVERGED, FAILED
+
+
+@contextlib.contextmanager
+def leaving_together(cluster: Cluster) -> Iterator[None]:
+    """Let no worker exit before the chief has closed the run: mpiexec and srun would kill it."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, WorkerLostError) and error is not cluster.agreed_error:
+            sys.stdout.flush()
+            print(f"fitrig: {error}", file=sys.stderr, flush=True)
+            os._exit(FAILED)  # TensorFlow's own shutdown would wait for the lost worker.
+        if error is cluster.agreed_error:
+            cluster.sum([0])
+            if not cluster.is_chief and isinstance(error, Exception):  # The chief says it once.
+                codes = {BadInputError: BAD_INPUT, DivergedError: DIVERGED}
+                raise SystemExit(codes.get(type(error), FAILED)) from None
+        raise
+    cluster.sum([0])
+
+
+def check_alike(cluster: Cluster, settings: Mapping[str, Any]) -> None:
+    """Refuse a job whose workers were given different configs or data."""
+    own = json.loads(strict_json.dumps(settings))
+    changes = differences(cluster.broadcast(own), own)
+    differing = cluster.sum(cluster.in_own_place(bool(changes)))
+    if differing.any():
+        rank = int(differing.argmax())
+        keys = ", ".join(cluster.broadcast(list(changes), source=rank))
+        cluster.raise_together(BadInputError(f"Worker {rank} differs from the chief in: {keys}."))
+
+
+def check_shared(cluster: Cluster, directory: RunDirectory) -> None:
+    """Refuse a job whose workers could not read the chief's checkpoints."""
+    if cluster.size == 1:
+        return
+    mark = directory.private / cluster.broadcast(f"mark-{os.urandom(8).hex()}")
+    cluster.from_chief(directory.lock)
+    cluster.from_chief(mark.touch)
+    blind = cluster.sum(cluster.in_own_place(not mark.exists()))
+    cluster.from_chief(mark.unlink)
+    if blind.any():
+        cluster.raise_together(
+            BadInputError(
+                f"Worker {blind.argmax()} cannot see {directory.path}. The workers need the run "
+                "directory on a shared file system, under the same path."
+            )
+        )

@@ -1,0 +1,112 @@
+"""tf.distribute strategies under which Keras 3 trains as it does on one device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.eager.context import context
+
+from ...callbacks.core.errors import BadInputError
+from .functions import make_function
+from .placement import Placement, find_placement
+from .roll_call import roll_call
+
+
+class ManyDevices(tf.distribute.MirroredStrategy):  # type: ignore[misc]
+    """Several devices of one process."""
+
+
+class ManyWorkers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[misc]
+    """Several processes."""
+
+
+_joined: list[ManyWorkers] = []
+
+
+def make_strategy(timeout_seconds: float = 300) -> tf.distribute.Strategy:
+    """Return a strategy for the cluster that this process is in, or else for its devices.
+
+        strategy = fitrig.training.make_strategy()
+        with strategy.scope():
+            model = build_and_compile()
+        model.fit(batches, callbacks=CallbackFactory.from_hyperparams({"run_dir": "runs/a"}))
+
+    The cluster is found from TF_CONFIG, Slurm or mpiexec. Call this before anything else uses
+    TensorFlow. With one process and one device, it returns TensorFlow's default strategy.
+
+    Args:
+        timeout_seconds: How long a worker waits for the others, to start and at any later point.
+    """
+    if not timeout_seconds > 0:
+        raise BadInputError(f"timeout_seconds must be above 0, not {timeout_seconds!r}.")
+    return _joined[0] if _joined else strategy_for(find_placement(), timeout_seconds)
+
+
+def strategy_for(placement: Placement, timeout_seconds: float) -> tf.distribute.Strategy:
+    _mend_keras()
+    if placement.size > 1:
+        _joined.append(_join(placement, timeout_seconds))
+        return _joined[0]
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    return ManyDevices([d.name for d in devices]) if devices[1:] else tf.distribute.get_strategy()
+
+
+def is_ours(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, ManyDevices | ManyWorkers)
+
+
+def _join(placement: Placement, timeout_seconds: float) -> ManyWorkers:
+    if context()._initialized:
+        raise BadInputError(
+            "TensorFlow has been used already, and can no longer join a cluster. Call "
+            "make_strategy before you make a model, a tensor or a data set."
+        )
+    gpus, neighbours = tf.config.get_visible_devices("GPU"), placement.neighbours
+    if len(gpus) >= len(neighbours):  # With fewer, each worker has been shown its own.
+        each, place = len(gpus) // len(neighbours), neighbours.index(placement.rank)
+        tf.config.set_visible_devices(gpus[place * each : (place + 1) * each], "GPU")
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": list(placement.addresses)}),
+        task_type="worker",
+        task_id=placement.rank,
+        rpc_layer="grpc",
+    )
+    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout_seconds)
+    roll_call(placement, timeout_seconds)
+    return ManyWorkers(resolver, options)
+
+
+@functools.cache
+def _mend_keras() -> None:
+    """A strategy is never shown the model, so two of Keras's methods must come to it.
+
+    Under any other strategy they do what they did.
+    """
+
+    def under_ours(name: str, mended: Callable[..., Any]) -> None:
+        stock = getattr(keras.Model, name)
+
+        @functools.wraps(stock)
+        def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_ours(model.distribute_strategy):
+                return mended(stock, model, *args, **kwargs)
+            return stock(model, *args, **kwargs)
+
+        setattr(keras.Model, name, method)
+
+    under_ours("_make_function", lambda _, model, step: make_function(model, step))
+    under_ours("_maybe_symbolic_build", _build_on_a_local_batch)
+
+
+def _build_on_a_local_batch(
+    stock: Callable[..., None], model: Any, iterator: Any = None, data_batch: Any = None
+) -> None:
+    """Keras would take the mean of the workers' batches, whose structure it cannot reduce."""
+    for _, _, batches in iterator or ():
+        data_batch = model.distribute_strategy.experimental_local_results(next(batches))[0]
+        break
+    stock(model, data_batch=data_batch)
