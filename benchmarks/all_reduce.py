@@ -14,7 +14,7 @@ from harness import interleaved, print_table, ratio
 
 from fitrig.training.distributed.placement import LOOPBACK, free_ports
 
-ROUNDS = 15
+ROUNDS = 11
 
 
 def measure() -> None:
@@ -59,7 +59,7 @@ def measure() -> None:
         packed = AllReduceMetricsCallback()
         cases = {
             "packed": case(packed, keys, 50),
-            "each": case(OneForEachKey(), keys, 1000 // keys),
+            "each": case(OneForEachKey(), keys, 500 // keys),
         }
         seconds = interleaved(cases, ROUNDS)
         packed.on_train_end()

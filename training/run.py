@@ -18,7 +18,7 @@ from ..callbacks.sinks import wandb_runs
 from .config.schema import Config
 from .data.splits import Splits
 from .distributed.evaluation import SharedEvaluator
-from .distributed.joining import check_shared
+from .distributed.joining import check_shared, giving_up_after
 from .evaluation.as_saved import Referee
 from .evaluation.dashboard import publish
 from .evaluation.following import until_the_run_ends
@@ -44,7 +44,8 @@ def train(
     cluster = cluster_of_strategy(strategy)
     evaluator = make_evaluator(config, data, cluster)
     sweep = make_sweep(config, evaluator, directory, console, is_trainer=True)
-    model, batches = make_trainee(config, data, strategy)
+    with giving_up_after(config.worker_timeout_seconds, cluster):
+        model, batches = make_trainee(config, data, strategy)
     callbacks = make_callbacks(config, console, sweep, evaluator, batches.steps_per_epoch, referee)
 
     check_shared(cluster, directory)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import time
-from typing import Any, Callable, ContextManager, NoReturn, Sequence, TypeVar
+from typing import Any, Callable, NoReturn, Sequence, TypeVar
 
 import numpy as np
 
@@ -42,14 +41,18 @@ class Cluster:
     def sum(self, values: Sequence[float] | np.ndarray[Any, Any]) -> Any:
         """Return the sum of the workers' vectors, which must have the same length."""
         vector, started = np.asarray(values, np.float64), time.perf_counter()
-        with self.guarding():
-            total = vector if self.size == 1 else self._sum(vector)
+        total = vector if self.size == 1 else self._sum(vector)
         self.waited_seconds += time.perf_counter() - started
         return total
 
-    def guarding(self) -> ContextManager[None]:
-        """Return a context that turns the loss of a worker into `WorkerLostError`."""
-        return contextlib.nullcontext()
+    def wait_for(self, call: Callable[[], Result], progress: Callable[[], Any] = int) -> Result:
+        """Make a call in which the workers meet, raising `WorkerLostError` if one does not come.
+
+        Args:
+            call: The call. It may be made on another thread.
+            progress: Gives another value whenever a long call has got further.
+        """
+        return call()
 
     def in_own_place(self, value: float) -> list[float]:
         """Return a vector whose sum over the workers has each one's value."""

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Iterator
+import threading
+import time
+from concurrent import futures
+from typing import Any, Callable
 
 import numpy as np
 import tensorflow as tf
 
-from ..core.cluster import Cluster
+from ..core.cluster import Cluster, Result
 from ..core.errors import WorkerLostError
 
 _SHORTEST_VECTOR = 64
+_SECONDS_BETWEEN_LOOKS = 0.5
 _LOST = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.AbortedError)
 
 
@@ -20,23 +23,44 @@ class StrategyCluster(Cluster):
 
     def __init__(self, strategy: Any) -> None:
         super().__init__(strategy.extended._id_in_cluster, strategy.extended._num_workers)
+        self.timeout_seconds: float | None = getattr(strategy, "timeout_seconds", None)
         self._strategy = strategy
         self._function = tf.function(self._reduce, autograph=False)
         self._by_length: dict[int, Any] = {}
 
-    @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
+    def wait_for(self, call: Callable[[], Result], progress: Callable[[], Any] = int) -> Result:
         try:
-            yield
+            return call() if self.timeout_seconds is None else self._watch(call, progress)
         except tf.errors.OpError as error:
             if not isinstance(error, _LOST) and "Collective ops is aborted" not in error.message:
                 raise
-            seconds = self._strategy.extended._communication_options.timeout_seconds
-            stuck = f"has not answered for {seconds:g} s" if seconds else "does not answer"
-            raise WorkerLostError(
-                f"Worker {self.rank} cannot go on: another worker has died, or {stuck}. "
-                "The run can be resumed from its last checkpoint."
-            ) from error
+            raise self._lost("has died, or cannot be reached") from error
+
+    def _watch(self, call: Callable[[], Result], progress: Callable[[], Any]) -> Result:
+        """A thread that waits inside TensorFlow cannot be woken, so another one makes the call."""
+        outcome: futures.Future[Result] = futures.Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="fitrig-collective", daemon=True).start()
+        seen, seen_at = None, time.monotonic()
+        while not futures.wait([outcome], _SECONDS_BETWEEN_LOOKS).done:
+            present = progress()
+            if present != seen:
+                seen, seen_at = present, time.monotonic()
+            elif time.monotonic() - seen_at > (self.timeout_seconds or 0):
+                raise self._lost(f"has not answered for {self.timeout_seconds:g} s")
+        return outcome.result()
+
+    def _lost(self, fate: str) -> WorkerLostError:
+        return WorkerLostError(
+            f"Worker {self.rank} cannot go on: another worker {fate}. "
+            "The run can be resumed from its last checkpoint."
+        )
 
     def _sum(self, vector: Any) -> Any:
         # A collective has one shape for good, and each new one takes memory that is never freed.
@@ -46,7 +70,8 @@ class StrategyCluster(Cluster):
         if length not in self._by_length:
             spec = tf.TensorSpec([length], tf.float64)
             self._by_length[length] = self._function.get_concrete_function(spec)
-        return self._by_length[length](tf.constant(padded)).numpy()[: len(vector)]
+        function, argument = self._by_length[length], tf.constant(padded)
+        return self.wait_for(lambda: function(argument)).numpy()[: len(vector)]
 
     def _reduce(self, vector: Any) -> Any:
         per_worker = len(self._strategy.extended.worker_devices)

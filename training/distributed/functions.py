@@ -27,6 +27,7 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
     updates = Updates(model)
     # The logs of a step cannot be a variable of the loop before the step has been traced.
     last_logs: dict[str, Buffer] = {}
+    steps_run = device.buffer((), "int64")
     if is_training:
         cluster.times_its_steps = cluster.size > 1
         _warn_of_batch_norm(model)
@@ -38,6 +39,8 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
             if all(map(tf.is_tensor, local)):
                 mean = tf.reduce_mean(tf.cast(tf.stack(local), tf.float32), axis=0)
                 last_logs.setdefault(key, device.buffer(mean.shape, "float32")).set(mean)
+        with tf.control_dependencies([each.get() for each in last_logs.values()]):
+            steps_run.add(1)
         return True
 
     def loop(iterator: Any, steps: tf.Tensor) -> tuple[tf.Tensor, dict[str, Any], tf.Tensor]:
@@ -67,8 +70,11 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
     traced = tf.function(loop, autograph=False)
 
     def run(iterator: Any, steps: int | None = None) -> Any:
-        with cluster.guarding():
-            done, logs, waited = traced(iterator, tf.constant(steps or model.steps_per_execution))
+        arguments = iterator, tf.constant(steps or model.steps_per_execution)
+        function = traced.get_concrete_function(*arguments)  # Keras traces on its own thread only.
+        done, logs, waited = cluster.wait_for(
+            lambda: function(*arguments), lambda: int(steps_run.to_host())
+        )
         cluster.waited_seconds += float(waited)
         if not done:
             raise StopIteration

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,19 +22,33 @@ from ..cli.exits import BAD_INPUT, DIVERGED, FAILED
 def leaving_together(cluster: Cluster) -> Iterator[None]:
     """Let no worker exit before the chief has closed the run: mpiexec and srun would kill it."""
     try:
-        yield
-    except BaseException as error:
-        if isinstance(error, WorkerLostError) and error is not cluster.agreed_error:
-            sys.stdout.flush()
-            print(f"fitrig: {error}", file=sys.stderr, flush=True)
-            os._exit(FAILED)  # TensorFlow's own shutdown would wait for the lost worker.
-        if error is cluster.agreed_error:
-            cluster.sum([0])
-            if not cluster.is_chief and isinstance(error, Exception):  # The chief says it once.
-                codes = {BadInputError: BAD_INPUT, DivergedError: DIVERGED}
-                raise SystemExit(codes.get(type(error), FAILED)) from None
+        try:
+            yield
+        except BaseException as error:
+            if error is cluster.agreed_error:
+                cluster.sum([0])
+            raise
+        cluster.sum([0])
+    except Exception as error:
+        if error is cluster.agreed_error and not cluster.is_chief:  # The chief says it once.
+            codes = {BadInputError: BAD_INPUT, DivergedError: DIVERGED}
+            raise SystemExit(codes.get(type(error), FAILED)) from None
+        if isinstance(error, WorkerLostError):
+            _abandon(str(error))
         raise
-    cluster.sum([0])
+
+
+@contextlib.contextmanager
+def giving_up_after(seconds: float, cluster: Cluster) -> Iterator[None]:
+    """For making variables, in which the workers meet with no timeout. Nothing is open yet."""
+    message = f"The workers have not all made their model within {seconds:g} s."
+    timer = threading.Timer(seconds, _abandon, [message])
+    if cluster.size > 1:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def check_alike(cluster: Cluster, settings: Mapping[str, Any]) -> None:
@@ -63,3 +78,9 @@ def check_shared(cluster: Cluster, directory: RunDirectory) -> None:
                 "directory on a shared file system, under the same path."
             )
         )
+
+
+def _abandon(message: str) -> None:
+    sys.stdout.flush()
+    print(f"fitrig: {message}", file=sys.stderr, flush=True)
+    os._exit(FAILED)  # TensorFlow's own shutdown would wait for the lost worker.

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.eager.context import context
 
 from ...callbacks.core.errors import BadInputError
+from ...callbacks.runtime.clusters import cluster_of_strategy
 from .functions import make_function
 from .placement import Placement, find_placement
 from .roll_call import roll_call
@@ -21,7 +22,14 @@ class ManyDevices(tf.distribute.MirroredStrategy):  # type: ignore[misc]
 
 
 class ManyWorkers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[misc]
-    """Several processes."""
+    """Several processes, each of which waits `timeout_seconds` for the others."""
+
+    timeout_seconds: float
+
+    def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
+        """Keras comes here from Python whenever it reads a metric."""
+        reduce = functools.partial(super().reduce, reduce_op, value, axis)
+        return cluster_of_strategy(self).wait_for(reduce) if tf.executing_eagerly() else reduce()
 
 
 _joined: list[ManyWorkers] = []
@@ -75,9 +83,12 @@ def _join(placement: Placement, timeout_seconds: float) -> ManyWorkers:
         task_id=placement.rank,
         rpc_layer="grpc",
     )
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout_seconds)
     roll_call(placement, timeout_seconds)
-    return ManyWorkers(resolver, options)
+    # Not TensorFlow's own timeout: it keeps a thread asleep for each collective until the time is
+    # up, and so runs out of threads within seconds.
+    strategy = ManyWorkers(resolver)
+    strategy.timeout_seconds = timeout_seconds
+    return strategy
 
 
 @functools.cache

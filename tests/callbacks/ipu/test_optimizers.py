@@ -3,6 +3,7 @@ import tensorflow as tf
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.runtime.variables import state_variables
 from tests.support.ipu_models import ipu_model, poplar_stack_only, whole_batches
 from tests.support.models import Rows
 from tests.support.poplar import AdamIpuOptimizer, ALSOptimizer
@@ -58,3 +59,8 @@ def test_logging_does_not_advance_a_schedule_that_counts_its_own_calls():
 
     model, _ = train(lambda: AdamIpuOptimizer(Outer()))
     assert model.optimizer.learning_rate.inner.calls.numpy() == 8
+
+
+def test_a_checkpoint_holds_the_wrappers_loss_scale():
+    model, _ = train(lambda: ALSOptimizer(AdamIpuOptimizer(halving())))
+    assert any(each is model.optimizer._lsf for each in state_variables(model)["optimizer"])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from fitrig.callbacks import CallbackFactory, DivergedError, OutfeedQueue
@@ -106,7 +107,11 @@ def combining(strategy, rank):
         data, verbose=0, shuffle=False, callbacks=[Own(), *listed, rows, spy]
     ).history
     del cluster.sum
-    return {"rows": rows.rows, "sums": sums, "history": history}
+    threads = psutil.Process().num_threads()
+    for _ in range(300):
+        cluster.sum([1])
+    threads = psutil.Process().num_threads() - threads
+    return {"rows": rows.rows, "sums": sums, "history": history, "new_threads": threads}
 
 
 def stopping(strategy, rank):

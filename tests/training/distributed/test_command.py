@@ -138,9 +138,9 @@ def test_two_workers_train_as_one_and_lose_nothing_to_any_fate():
 
 
 def test_a_stuck_worker_ends_the_job():
-    code, errors = launch("--run_dir=a", "--worker_timeout_seconds=25", fate=0)
+    code, errors = launch("--run_dir=a", "--worker_timeout_seconds=15", fate=0)
     assert code == 1
-    assert "has not answered for 25 s" in errors
+    assert "has not answered for 15 s" in errors
     assert "worker 1 did not stop, and is being killed" in errors
     assert "step_00000009" in find_checkpoint("a", "last").name
 

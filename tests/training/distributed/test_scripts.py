@@ -72,6 +72,7 @@ def test_each_key_is_combined_in_its_own_way(folder, rank):
     )
     assert found["history"]["loss"] == found["history"]["queued"] == pytest.approx([15])
     assert found["sums"][2] == 1  # By then no key is new.
+    assert found["new_threads"] < 100  # With TensorFlow's own timeout, each sum leaves one.
     assert found["rows"][-1]["slowest_worker"] == 1
     assert found["rows"][-1]["worker_lag_seconds"] > 0
 
