@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import abc
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from ..config.fields import Choice
+from pydantic import Field, model_validator
+
+from ..config.fields import Choice, Names, key_error
 
 if TYPE_CHECKING:
     import keras
@@ -14,6 +16,27 @@ if TYPE_CHECKING:
 class ModelConfig(Choice, abc.ABC):
     """A model is a subclass with its own keys and a `build`, listed in `catalog.py`."""
 
+    norm: Literal["batch", "group", "layer", "none"] = "batch"
+    pad_input: bool = False
+    recompute: Names = Field(default_factory=list)
+    pipeline_splits: Names = Field(default_factory=list)
+    pipeline_devices: Names = Field(default_factory=list)
+
     @abc.abstractmethod
     def build(self, input_shape: tuple[int, ...], num_classes: int) -> keras.Model:
         """Return a model that gives logits. Import Keras in here, so that configs load quickly."""
+
+    def for_checkpoints(self) -> ModelConfig:
+        """Return the config of the same model, without first weights that are costly to get."""
+        return self
+
+    @model_validator(mode="after")
+    def _a_device_a_stage(self) -> ModelConfig:
+        devices, stages = len(self.pipeline_devices), len(self.pipeline_splits) + 1
+        if devices and stages == 1:
+            raise key_error("pipeline_devices", "needs model.pipeline_splits")
+        if devices and devices != stages:
+            raise key_error(
+                "pipeline_devices", f"must name a device for each of {stages} stages, not {devices}"
+            )
+        return self

@@ -1,0 +1,82 @@
+"""What the models made of a published backbone and a new head share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BeforeValidator
+
+from ...callbacks.core.errors import BadInputError
+from ..config.fields import Count, Share
+from .config import ModelConfig
+
+if TYPE_CHECKING:
+    import keras
+
+
+def _switch_or_path(value: Any) -> bool | str:
+    if isinstance(value, bool):
+        return value
+    if value is None or isinstance(value, int | float | list | dict) or value == "":
+        raise ValueError(f"must be true, false or the path of a weights file, not {value!r}")
+    return {"true": True, "false": False}.get(str(value).lower(), str(value))
+
+
+Pretrained = Annotated[bool | str, BeforeValidator(_switch_or_path)]
+
+
+class BackboneConfig(ModelConfig):
+    pretrained: Pretrained = False
+    resize: Count | None = None
+    dropout: Share = 0.0
+
+    def for_checkpoints(self) -> ModelConfig:
+        return self.model_copy(update={"pretrained": False})
+
+    def backbone_shape(self, input_shape: tuple[int, ...]) -> tuple[int, int, int]:
+        """Return the shape of the images that the backbone gets."""
+        if len(input_shape) != 3 or input_shape[-1] not in (1, 3):
+            raise BadInputError(
+                f"{self.name} needs images (height, width, 1 or 3 channels), and a sample has the "
+                f"shape {input_shape}."
+            )
+        return self.resize or input_shape[0], self.resize or input_shape[1], 3
+
+    def load_file(self, backbone: keras.Model) -> None:
+        """Load the weights file that `pretrained` names, if it names one."""
+        if not isinstance(self.pretrained, str):
+            return
+        try:
+            backbone.load_weights(self.pretrained)
+        except (OSError, ValueError) as error:
+            problem = " ".join(str(error).split())[:300]
+            raise BadInputError(
+                f"model.pretrained is {self.pretrained!r}, which cannot be read as the weights of "
+                f"{self.name} without its head: {problem}"
+            ) from None
+
+    def with_head(
+        self,
+        preprocess: keras.Layer,
+        backbone: keras.Model,
+        input_shape: tuple[int, ...],
+        num_classes: int,
+    ) -> keras.Model:
+        """Return the whole model, from images in [0, 1] to logits."""
+        import keras
+        from keras import layers
+
+        size = self.backbone_shape(input_shape)[:2]
+        if None not in backbone.input_shape[1:3]:
+            size = backbone.input_shape[1:3]
+        x = images = keras.Input(input_shape, name="images")
+        if size != input_shape[:2]:
+            x = layers.Resizing(*size, name="resize")(x)
+        x = backbone(preprocess(x))
+        if len(x.shape) > 2:
+            pool = layers.GlobalAveragePooling2D if x.ndim == 4 else layers.GlobalAveragePooling1D
+            x = pool(name="head_pool")(x)
+        if self.dropout:
+            x = layers.Dropout(self.dropout, name="head_dropout")(x)
+        logits = layers.Dense(num_classes, name="logits")(x)
+        return keras.Model(images, logits, name=f"{backbone.name}_classifier")
