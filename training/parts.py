@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import keras
@@ -20,13 +21,16 @@ from ..callbacks.sinks.tensorboard_sink import TensorBoardCallback
 from ..callbacks.sinks.wandb_sink import CustomWandbCallback
 from .config.schema import Config
 from .data.batches import TrainingBatches
+from .data.feed import Augment
 from .data.splits import Splits
 from .distributed.evaluation import SharedEvaluator
 from .evaluation.as_saved import Referee, ValidateAsSavedCallback
 from .evaluation.averaging import learning_batch_norms
 from .evaluation.sweep import CheckpointSweep
+from .loop.classifier_step import use_own_step
 from .models.classifier import build_classifier
 from .optimizers.building import build_optimizer
+from .optimizers.precision import scales_automatically
 from .optimizers.schedules import build_schedule
 from .reporting.progress_bar import ProgressBarCallback
 from .reporting.terminal import is_live
@@ -38,7 +42,7 @@ def make_evaluator(config: Config, data: Splits, cluster: Cluster = ALONE) -> Sh
     model = build_classifier(config.model, data, None, config.seed, config.precision)
     # With no gradients to keep, a batch of twice the size fits where a training batch does.
     batch_size = -(-2 * config.batch_size // cluster.size)
-    evaluator = SharedEvaluator(model, cluster, (data.validation, data.test), batch_size)
+    evaluator = SharedEvaluator(model, cluster, data, batch_size)
     config.validation.check(evaluator.metrics, prefix="validation.")
     monitors = [f"val_{name}" for name in evaluator.metrics]
     if config.callbacks.monitor not in (None, *monitors):
@@ -60,7 +64,7 @@ def make_sweep(
     if not is_trainer and directory.is_live:
         # The trainer passes on what is evaluated here: a W&B run takes one writer at a time.
         callbacks = [each for each in callbacks if not isinstance(each, _DASHBOARDS)]
-    identity = f"{config.model.model_dump()} {config.precision}"
+    identity = f"{config.model.model_dump()} {config.precision} {config.data.normalize}"
     return CheckpointSweep(
         directory,
         evaluator,
@@ -74,7 +78,8 @@ def make_sweep(
 
 def plain_training_batches(config: Config, data: Splits) -> tf.data.Dataset:
     """Return one epoch, not augmented, since the model will not be used on such images."""
-    batches = TrainingBatches(data.train, config.batch_size, config.seed)
+    feed = data.feed.model_copy(update={"augment": Augment(), "last_batch": "partial"})
+    batches = TrainingBatches(data.train, config.batch_size, config.seed, feed)
     return batches.dataset().take(batches.steps_per_epoch)
 
 
@@ -86,18 +91,28 @@ def make_trainee(
         raise BadInputError(
             f"batch_size, which counts all {replicas} replicas, is only {config.batch_size}."
         )
-    batches = TrainingBatches(data.train, config.batch_size, config.seed, config.data.augment)
+    feed = data.feed
+    own_step = bool(feed.augment.mixes or feed.last_batch == "fill" or config.label_smoothing)
+    batches = TrainingBatches(data.train, config.batch_size, config.seed, feed, own_step)
     rate = build_schedule(
         config.schedule, config.optimizer.learning_rate, batches.steps_per_epoch, config.epochs
     )
+    optimizer = partial(
+        build_optimizer,
+        config.optimizer,
+        rate,
+        precision=config.precision,
+        loss_scale=config.loss_scale,
+    )
     with strategy.scope():
-        optimizer = build_optimizer(config.optimizer, rate)
         model = build_classifier(config.model, data, optimizer, config.seed, config.precision)
+        if own_step:
+            use_own_step(model, config.label_smoothing)
         if replicas > 1:
             for layer in learning_batch_norms(model):
                 layer.synchronized = True
             # Variables that are mirrored must be made before the step is traced.
-            model._symbolic_build(data_batch=next(iter(batches.dataset())))
+            model._symbolic_build(data_batch=next(iter(batches.dataset()))[:2])
     return model, batches
 
 
@@ -133,7 +148,7 @@ def _run_callbacks(
 ) -> list[Any]:
     section = config.callbacks.model_dump()
     switches = Switches.read(section)
-    if config.precision == "mixed_float16":
+    if scales_automatically(config.precision, config.loss_scale):
         switches = dataclasses.replace(switches, auto_loss_scaling=True)
     return run_callbacks(
         _settings(config, directory),

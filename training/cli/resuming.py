@@ -26,6 +26,9 @@ _FREE_TO_CHANGE = (
     "steps_per_execution",
     "worker_timeout_seconds",
     "data.path",
+    "data.validation_path",
+    "data.test_path",
+    "data.threads",
 )
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ...callbacks.core.cores import available_cores
 from ...callbacks.core.run_directory import RunDirectory
 from ..config.schema import Config
+from ..data.stores import naming_bad_samples
 from ..distributed.joining import check_alike, leaving_together
 from ..distributed.launcher import launch, stop_with_the_launcher
 from ..distributed.placement import Placement, find_placement, is_in_a_cluster
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ..evaluation.as_saved import Referee
 
 
+@naming_bad_samples()
 def train(
     arguments: Sequence[str],
     resume: bool,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.run_directory import RunDirectory
 from ..config.loading import load_config
+from ..data.stores import naming_bad_samples
 from ..evaluation.folders import checkpoint_named
 from ..evaluation.following import following
 from ..reporting.terminal import open_console
@@ -15,6 +16,7 @@ from ..startup import start_tensorflow
 from .flags import split_arguments, the_only
 
 
+@naming_bad_samples()
 def validate(
     arguments: Sequence[str], follow: bool, average: int | None, checkpoint: str | None
 ) -> None:

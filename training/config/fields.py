@@ -34,7 +34,7 @@ def _typed(value: Any) -> Any:
     return parse_value(value) if isinstance(value, FlagText) else value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return [value] if isinstance(value, int | float) else value
@@ -45,8 +45,8 @@ Count = Annotated[Whole, Field(gt=0)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
-Counts = Annotated[list[Count], BeforeValidator(_listed)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
+Counts = Annotated[list[Count], BeforeValidator(listed)]
+Names = Annotated[list[str], BeforeValidator(listed)]
 PeriodText = Annotated[int | str, BeforeValidator(_period)]
 Params = Annotated[dict[str, Any], BeforeValidator(_typed)]
 

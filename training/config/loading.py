@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -71,10 +72,11 @@ def _read(path: Path, chain: tuple[Path, ...]) -> Layer:
 def _anchor_data_path(layer: Layer, folder: Path) -> None:
     """Look for relative data beside the file that names it, before the working directory."""
     data = layer.values.get("data")
-    if isinstance(data, dict) and isinstance(data.get("path"), str):
-        beside = folder / Path(data["path"]).expanduser()
-        if beside.exists():
-            data["path"] = str(beside)
+    for key, path in data.items() if isinstance(data, dict) else ():
+        if key.endswith("path") and isinstance(path, str):
+            beside = folder / Path(path).expanduser()
+            if beside.exists() or glob.glob(str(beside)):
+                layer.values["data"][key] = str(beside)
 
 
 def explain(failure: ValidationError, layer: Layer) -> str:

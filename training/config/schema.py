@@ -12,8 +12,9 @@ from ..evaluation.config import ValidationConfig
 from ..models.catalog import model_section
 from ..models.config import ModelConfig
 from ..optimizers.config import OptimizerConfig, ScheduleConfig
+from ..optimizers.precision import LossScale, Precision
 from .callbacks import CallbacksConfig
-from .fields import Count, Positive, Section, Whole, key_error
+from .fields import Count, Positive, Section, Share, Whole, key_error
 
 MAX_STEPS_PER_EXECUTION = 100_000
 
@@ -32,7 +33,9 @@ class Config(Section):
     epochs: Count = 10
     batch_size: Count = 32
     steps_per_execution: int | Literal["auto"] = "auto"
-    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
+    precision: Precision = "float32"
+    loss_scale: LossScale = "auto"
+    label_smoothing: Share = 0
     worker_timeout_seconds: Positive = 300
     data: Annotated[SerializeAsAny[DataConfig], BeforeValidator(data_section)] = Field(
         default_factory=lambda: data_section({})

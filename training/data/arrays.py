@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ _MOST_CLASSES = 1_000_000
 
 def source_from(arrays: Mapping[str, NDArray[Any]], where: str) -> Source:
     """Return the four arrays in `KEYS` as a source. `where` names them in errors."""
-    x_train, x_test = (_inputs(arrays[key], f"{where}: {key}") for key in ("x_train", "x_test"))
-    y_train, y_test = (_labels(arrays[key], f"{where}: {key}") for key in ("y_train", "y_test"))
+    x_train, x_test = (as_inputs(arrays[key], f"{where}: {key}") for key in ("x_train", "x_test"))
+    y_train, y_test = (as_labels(arrays[key], f"{where}: {key}") for key in ("y_train", "y_test"))
     for part, x, y in (("train", x_train, y_train), ("test", x_test, y_test)):
         if len(x) != len(y):
             raise BadInputError(f"{where}: x_{part} has {len(x)} samples and y_{part} {len(y)}.")
@@ -29,24 +29,26 @@ def source_from(arrays: Mapping[str, NDArray[Any]], where: str) -> Source:
             f"{where}: a sample of x_train is {train.dtype} {train.shape[1:]}, and one of x_test "
             f"{test.dtype} {test.shape[1:]}. They must be alike."
         )
-    if (y_train.dtype.kind == "U") != (y_test.dtype.kind == "U"):
-        raise BadInputError(f"{where}: y_train and y_test must both be names or both be numbers.")
-    labels = np.concatenate([y_train, y_test])
+    (y_train, y_test), class_names = numbered([y_train, y_test], where)
+    return Source(Samples(x_train, y_train), Samples(x_test, y_test), class_names)
+
+
+def numbered(parts: Sequence[NDArray[Any]], where: str) -> tuple[list[NDArray[Any]], list[str]]:
+    """Return each set's labels as numbers from 0, and the classes' names."""
+    if len({part.dtype.kind == "U" for part in parts}) > 1:
+        raise BadInputError(f"{where}: the labels must all be names or all be numbers.")
+    labels = np.concatenate(parts)
     if labels.dtype.kind == "U" or labels.min() < 0 or labels.max() >= _MOST_CLASSES:
         classes, labels = np.unique(labels, return_inverse=True)
     else:
         classes = np.arange(labels.max() + 1)
     if len(classes) < 2:
         raise BadInputError(f"{where}: every sample has the same label.")
-    labels = labels.astype(np.int32)
-    return Source(
-        Samples(x_train, labels[: len(y_train)]),
-        Samples(x_test, labels[len(y_train) :]),
-        [str(name) for name in classes],
-    )
+    ends = np.cumsum([len(part) for part in parts])[:-1]
+    return np.split(labels.astype(np.int32), ends), [str(name) for name in classes]
 
 
-def _inputs(x: NDArray[Any], where: str) -> NDArray[Any]:
+def as_inputs(x: NDArray[Any], where: str) -> NDArray[Any]:
     if x.dtype.kind not in "buif" or not x.ndim or not x.size:
         raise BadInputError(f"{where} must hold numbers, and is {x.dtype} of shape {x.shape}.")
     if x.ndim in (1, 3):  # One feature, or grey images with no axis for the channel.
@@ -60,7 +62,7 @@ def _inputs(x: NDArray[Any], where: str) -> NDArray[Any]:
     return x
 
 
-def _labels(y: NDArray[Any], where: str) -> NDArray[Any]:
+def as_labels(y: NDArray[Any], where: str) -> NDArray[Any]:
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
     if y.ndim == 1 and y.dtype.kind in "US":

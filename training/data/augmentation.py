@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from .config import Augment
+from .feed import Augment
 
 
 def augmented(images: tf.Tensor, draws: tf.Tensor, config: Augment) -> tf.Tensor:

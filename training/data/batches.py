@@ -14,9 +14,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from ...callbacks.core.errors import BadInputError
 from .augmentation import augmented
-from .config import Augment
-from .splits import Samples, shuffled
+from .feed import Feed
+from .mixing import draw_mix
+from .normalization import normalized
+from .readers import Reader
+from .splits import SampleSet, shuffled
 
 _PREFETCHED_BATCHES = 8
 
@@ -33,19 +37,34 @@ WHOLE = Shard()
 
 @dataclass(frozen=True)
 class BatchOrder:
-    """Each epoch is every sample once, in an order of its own. Its last batch may be short."""
+    """Each epoch is every sample once, in an order of its own.
+
+    What is left for its last batch is trained on as it is (`partial`), is left out (`drop`), or is
+    filled up from the epoch's start (`fill`).
+    """
 
     count: int
     batch_size: int
     seed: int
     shuffle: bool = True
+    last_batch: str = "partial"
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.count // self.batch_size)
+        whole, rest = divmod(self.count, self.batch_size)
+        return whole + bool(rest and self.last_batch != "drop")
+
+    def real_samples(self, steps_done: tf.Tensor) -> tf.Tensor:
+        """Return how many of a batch's samples, from its first on, are not filling."""
+        before = steps_done % self.steps_per_epoch * self.batch_size
+        return tf.minimum(self.count - before, self.batch_size)
 
     def dataset(
-        self, fetch: Callable[[tf.Tensor, tf.Tensor], Any], steps_done: int, shard: Shard = WHOLE
+        self,
+        fetch: Callable[[tf.Tensor, tf.Tensor], Any],
+        steps_done: int,
+        shard: Shard = WHOLE,
+        parallel_calls: int | None = None,
     ) -> tf.data.Dataset:
         """Return the endless batches after `steps_done`, each as `fetch(steps before, indices)`."""
         first_epoch, first_batch = divmod(steps_done, self.steps_per_epoch)
@@ -55,26 +74,41 @@ class BatchOrder:
             order = tf.numpy_function(self._order, [epoch], tf.int64, stateful=False)
             order.set_shape([None])
             start = tf.where(epoch == first_epoch, np.int64(first_batch * size), 0)
-            starts = tf.data.Dataset.range(start, self.count, size)
+            starts = tf.data.Dataset.range(start, self.steps_per_epoch * size, size)
             return starts.map(lambda at: order[at + shard.number : at + size : shard.total])
 
         epochs = tf.data.Dataset.range(first_epoch, np.iinfo(np.int64).max)
         numbered = epochs.flat_map(epoch_batches).enumerate(steps_done)
-        return numbered.map(fetch).prefetch(_PREFETCHED_BATCHES)
+        return numbered.map(fetch, parallel_calls).prefetch(_PREFETCHED_BATCHES)
 
     def _order(self, epoch: int) -> NDArray[Any]:
         order = shuffled(self.count, self.seed, int(epoch)) if self.shuffle else range(self.count)
-        return np.asarray(order, np.int64)
+        filled = self.last_batch == "fill"
+        length = self.steps_per_epoch * self.batch_size if filled else self.count
+        return np.resize(np.asarray(order, np.int64), length)
 
 
 @dataclass(frozen=True)
 class TrainingBatches:
-    """The harness's training samples, shuffled and augmented."""
+    """The harness's training samples, shuffled and augmented.
 
-    samples: Samples
+    Attributes:
+        with_extras: Whether a batch has a third part for fitrig's own step: `real`, which is 0 for
+            a sample that is filling, and the draws for any mixing.
+    """
+
+    samples: SampleSet
     batch_size: int
     seed: int
-    augment: Augment = field(default_factory=Augment)
+    feed: Feed = field(default_factory=Feed)
+    with_extras: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.steps_per_epoch:
+            raise BadInputError(
+                f"With data.last_batch drop, {len(self.samples)} samples make no batch of "
+                f"{self.batch_size}."
+            )
 
     @property
     def steps_per_epoch(self) -> int:
@@ -82,24 +116,38 @@ class TrainingBatches:
 
     def dataset(self, steps_done: int = 0, shard: Shard = WHOLE) -> tf.data.Dataset:
         """Return the endless batches that follow the first `steps_done`."""
-        gather = _gatherer(self.samples)
+        read, augment = Reader(self.samples, self.feed, self.batch_size), self.feed.augment
 
-        def fetch(step: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            x, y = gather(indices)
-            if self.augment != Augment():
+        def fetch(step: tf.Tensor, indices: tf.Tensor) -> tuple[Any, ...]:
+            x, y = read(indices)
+            seed = tf.stack([np.int64(self.seed), step])
+            places = tf.range(shard.number, self.batch_size, shard.total, tf.int64)[: tf.size(y)]
+            if augment.flip or augment.crop:
                 # Drawn for the whole batch, so that a sample is changed alike on any shard.
-                seed = tf.stack([np.int64(self.seed), step])
                 draws = tf.random.stateless_uniform((self.batch_size, 3), seed)
-                x = augmented(x, draws[shard.number :: shard.total][: tf.size(y)], self.augment)
-            return x, y
+                x = augmented(x, tf.gather(draws, places), augment)
+            x = _as_it_travels(x, self.feed)
+            if not self.with_extras:
+                return x, y
+            extras = {"real": tf.cast(places < self._order.real_samples(step), tf.float32)}
+            return x, y, {**extras, **({"mix": draw_mix(seed, augment)} if augment.mixes else {})}
 
-        return self._order.dataset(fetch, steps_done, shard)
+        batches = self._order.dataset(fetch, steps_done, shard, read.parallel_calls)
+        if self.feed.last_batch == "partial":
+            return batches
+        size = len(range(shard.number, self.batch_size, shard.total))
+        return batches.map(lambda x, *rest: (tf.ensure_shape(x, [size, *x.shape[1:]]), *rest))
 
     def for_strategy(self, strategy: tf.distribute.Strategy, steps_done: int) -> Any:
-        """Return `dataset`, of which each replica reads its share and nothing else."""
+        """Return `dataset`, of which each replica reads its share and nothing else.
+
+        The next batch is copied to the device while this one trains. A strategy sees to that.
+        """
         replicas = strategy.num_replicas_in_sync
         if replicas == 1:
-            return self.dataset(steps_done)
+            gpus = tf.config.list_logical_devices("GPU")
+            batches = self.dataset(steps_done)
+            return on_device(batches, gpus[0].name) if gpus else batches
 
         def of_one_worker(worker: tf.distribute.InputContext) -> tf.data.Dataset:
             own = replicas // worker.num_input_pipelines
@@ -114,23 +162,24 @@ class TrainingBatches:
 
     @property
     def _order(self) -> BatchOrder:
-        return BatchOrder(len(self.samples), self.batch_size, self.seed)
+        return BatchOrder(len(self.samples), self.batch_size, self.seed, True, self.feed.last_batch)
 
 
-def evaluation_batches(samples: Samples, batch_size: int, shard: Shard = WHOLE) -> tf.data.Dataset:
-    """Return every sample exactly once. The last batch is short, not padded."""
+def evaluation_batches(
+    samples: SampleSet, batch_size: int, shard: Shard = WHOLE, feed: Feed | None = None
+) -> tf.data.Dataset:
+    """Return every sample exactly once. The last batch is short, never filled or dropped."""
+    feed = feed or Feed()
+    read = Reader(samples, feed, batch_size)
     indices = tf.data.Dataset.range(shard.number, len(samples), shard.total).batch(batch_size)
-    return indices.map(_gatherer(samples)).prefetch(_PREFETCHED_BATCHES)
+    batches = indices.map(read.__call__, read.parallel_calls)
+    return batches.map(lambda x, y: (_as_it_travels(x, feed), y)).prefetch(_PREFETCHED_BATCHES)
 
 
-def _gatherer(samples: Samples) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
-    with tf.device("CPU"):
-        x, y = tf.constant(samples.x), tf.constant(samples.y)
+def on_device(batches: tf.data.Dataset, device: str) -> tf.data.Dataset:
+    return batches.apply(tf.data.experimental.prefetch_to_device(device, buffer_size=2))
 
-    def gather(indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        inputs = tf.gather(x, indices)
-        if inputs.dtype == tf.uint8:
-            inputs = tf.cast(inputs, tf.float32) / 255
-        return inputs, tf.gather(y, indices)
 
-    return gather
+def _as_it_travels(x: tf.Tensor, feed: Feed) -> tf.Tensor:
+    is_done_here = feed.normalize.place == "host"
+    return normalized(x, feed.normalize, x.dtype == tf.uint8) if is_done_here else x

@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from ...callbacks.core.errors import BadInputError
-from ..config.fields import Choice, Number, Section, Whole
+from ..config.fields import Choice, Counts, Number
+from .feed import Feed
+from .images import ImageFormat
 from .splits import Source, Splits, split
+from .stores import streamed
 
 # Absolute, so that `fitrig validate` finds the data from any folder.
 DataPath = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
+_Share = Annotated[Number, Field(gt=0, lt=1)]
 
 
-class Augment(Section):
-    """Random changes to training images. Each depends on the seed and the step alone."""
-
-    flip: bool = False
-    crop: Annotated[Whole, Field(ge=0)] = 0
-
-
-class DataConfig(Choice, abc.ABC):
+class DataConfig(Choice, Feed, abc.ABC):
     """A source is a subclass with its own keys and a `read`, listed in `catalog.py`."""
 
-    validation_split: Annotated[Number, Field(gt=0, lt=1)] = 0.1
-    augment: Augment = Field(default_factory=Augment)
+    validation_split: _Share = 0.1
+    test_split: _Share = 0.1
+    image_size: Annotated[Counts, Field(min_length=1, max_length=2)] | None = None
+    resize: Literal["crop", "stretch"] = "crop"
 
     @abc.abstractmethod
     def read(self) -> Source: ...
 
     def load(self, seed: int) -> Splits:
-        splits = split(self.read(), self.validation_split, seed)
-        if self.augment != Augment() and len(splits.input_shape) != 3:
+        source = self.read()
+        if self.image_size is not None or self.engine == "dali":
+            source = source.changed(lambda samples: streamed(samples, self.image_format()))
+        splits = split(source, self.validation_split, self.test_split, seed)
+        self.check(splits.input_shape)
+        if self.image_size is not None and len(splits.input_shape) != 3:
             raise BadInputError(
-                f"data.augment needs images, and a sample has the shape {splits.input_shape}."
+                f"data.image_size needs images, not the shape {splits.input_shape}."
             )
-        return splits
+        return dataclasses.replace(splits, feed=self)
+
+    def image_format(self, channels: int | None = None) -> ImageFormat:
+        size = None if self.image_size is None else (self.image_size[0], self.image_size[-1])
+        return ImageFormat(size, channels, crops=self.resize == "crop")

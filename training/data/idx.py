@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import math
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -13,24 +14,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...callbacks.core.errors import BadInputError
+from .arrays import source_from
+from .config import DataConfig, DataPath
+from .splits import Source
 
-_STEMS = {
-    "x_train": "train-images-idx3-ubyte",
-    "y_train": "train-labels-idx1-ubyte",
-    "x_test": "t10k-images-idx3-ubyte",
-    "y_test": "t10k-labels-idx1-ubyte",
+# What each file's name holds, as in `t10k-images-idx3-ubyte.gz` or `emnist-digits-test-images...`.
+_NAMES = {
+    "x_train": "train.images.idx",
+    "y_train": "train.labels.idx",
+    "x_test": "(t10k|test).images.idx",
+    "y_test": "(t10k|test).labels.idx",
 }
+
+
+class Idx(DataConfig):
+    path: DataPath
+
+    def read(self) -> Source:
+        return source_from(read_idx_folder(Path(self.path)), self.path)
 
 
 def read_idx_folder(folder: Path) -> dict[str, NDArray[Any]]:
     """Return the arrays of the four usual files, which may be gzipped."""
+    files = sorted(p for p in folder.glob("[!.]*") if p.is_file())
     arrays = {}
-    for key, stem in _STEMS.items():
-        names = (stem + ".gz", stem, stem.replace("-idx", ".idx"))
-        path = next((folder / name for name in names if (folder / name).is_file()), None)
-        if path is None:
-            raise BadInputError(f"data.path {folder} has no {stem} or {stem}.gz.")
-        arrays[key] = _read_idx(path)
+    for key, pattern in _NAMES.items():
+        found = [path for path in files if re.search(pattern, path.name.lower())]
+        if len({path.name.removesuffix(".gz").replace(".", "-") for path in found}) != 1:
+            example = pattern.replace("(t10k|test)", "t10k").replace(".", "-")
+            raise BadInputError(
+                f"data.path {folder} needs one file named like {example}..., and has {len(found)}."
+            )
+        arrays[key] = _read_idx(found[0])
     return arrays
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from ...callbacks.core.errors import BadInputError
-from ..startup import start_tensorflow
-from .arrays import KEYS, source_from
+from .arrays import source_from
 from .config import DataConfig, DataPath
+from .downloads import from_keras
 from .idx import read_idx_folder
 from .npz import read_npz
 from .splits import Source
@@ -29,20 +28,8 @@ class Mnist(DataConfig):
         folder = self.installed_at if self.path is None else Path(self.path)
         if folder is not None and folder.is_dir():
             return source_from(read_idx_folder(folder), str(folder))
-        return source_from(self._download(), self.name)
-
-    def _download(self) -> dict[str, Any]:
-        start_tensorflow()
-        import keras
-
-        try:
-            train, test = getattr(keras.datasets, self.name).load_data()
-        except Exception as error:  # Keras raises a bare Exception when a download fails.
-            raise BadInputError(
-                f"Cannot download {self.name} ({error}). Set data.path to a folder with its four "
-                f"idx files{self.other_way}."
-            ) from None
-        return dict(zip(KEYS, (*train, *test), strict=True))
+        arrays = from_keras(self.name, f"a folder with its four idx files{self.other_way}")
+        return source_from(arrays, self.name)
 
 
 class FashionMnist(Mnist):

@@ -1,9 +1,10 @@
-"""Labelled samples in memory, and their division into training, validation and test."""
+"""Labelled samples, and their division into training, validation and test."""
 
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...callbacks.core.errors import BadInputError
+from .feed import Feed
+from .stores import StreamedSamples
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Inputs, as uint8 images or float32, and the number of each one's class."""
+    """Inputs in memory, as uint8 images or float32, and the number of each one's class."""
 
     x: NDArray[Any]
     y: NDArray[Any]
@@ -26,6 +29,10 @@ class Samples:
     def take(self, indices: NDArray[Any]) -> Samples:
         return Samples(self.x[indices], self.y[indices])
 
+    @property
+    def first(self) -> NDArray[Any]:
+        return np.asarray(self.x[0])
+
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(f"{self.x.shape}{self.x.dtype}".encode())
@@ -34,21 +41,30 @@ class Samples:
         return digest.hexdigest()
 
 
+SampleSet = Samples | StreamedSamples
+
+
 @dataclass(frozen=True)
 class Source:
-    """What a data source holds. Validation is yet to be taken out of `train`."""
+    """What a data source holds. A set that it lacks is yet to be taken out of `train`."""
 
-    train: Samples
-    test: Samples
+    train: SampleSet
+    test: SampleSet | None
     class_names: list[str]
+    validation: SampleSet | None = None
+
+    def changed(self, change: Callable[[SampleSet], SampleSet]) -> Source:
+        test, validation = (each and change(each) for each in (self.test, self.validation))
+        return Source(change(self.train), test, self.class_names, validation)
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: Samples
-    validation: Samples
-    test: Samples
+    train: SampleSet
+    validation: SampleSet
+    test: SampleSet
     class_names: list[str]
+    feed: Feed = field(default_factory=Feed)
 
     @property
     def fingerprint(self) -> str:
@@ -57,7 +73,7 @@ class Splits:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return tuple(self.train.x.shape[1:])
+        return tuple(self.train.first.shape)
 
 
 def shuffled(count: int, *seed: int) -> NDArray[Any]:
@@ -66,19 +82,29 @@ def shuffled(count: int, *seed: int) -> NDArray[Any]:
     return np.random.RandomState(list(seed)).permutation(count)
 
 
-def hold_out(samples: Samples, count: int, seed: int) -> tuple[Samples, Samples]:
+def hold_out(samples: SampleSet, count: int, seed: int) -> tuple[SampleSet, SampleSet]:
     """Return the samples that are left, and `count` that were drawn out."""
     order = shuffled(len(samples), seed)
     return samples.take(np.sort(order[count:])), samples.take(np.sort(order[:count]))
 
 
-def split(source: Source, validation_share: float, seed: int) -> Splits:
-    """Take the validation set out of the training samples. The test set is left alone."""
-    total = len(source.train)
-    count = round(total * validation_share)
+def split(source: Source, validation_share: float, test_share: float, seed: int) -> Splits:
+    """Take the sets that the source lacks out of its training samples."""
+    train, test, validation = source.train, source.test, source.validation
+    if test is None:  # Not by the run's seed: every run is tested on the same samples.
+        train, test = hold_out(train, _count(len(train), test_share, "test"), 0)
+    if validation is None:
+        train, validation = hold_out(
+            train, _count(len(train), validation_share, "validation"), seed
+        )
+    return Splits(train, validation, test, source.class_names)
+
+
+def _count(total: int, share: float, name: str) -> int:
+    count = round(total * share)
     if not 0 < count < total:
         raise BadInputError(
-            f"data.validation_split of {validation_share} gives {count} of {total} samples to "
-            "validation. Training and validation each need at least one."
+            f"data.{name}_split of {share} gives {count} of {total} samples to {name}. "
+            f"Training and {name} each need at least one."
         )
-    return Splits(*hold_out(source.train, count, seed), source.test, source.class_names)
+    return count

@@ -17,7 +17,7 @@ from ...callbacks.core.errors import WorkerLostError
 from ...callbacks.core.stop_signals import STOP_SIGNALS, error_for
 from ...callbacks.runtime.metrics import all_metrics
 from ..data.batches import Shard, evaluation_batches
-from ..data.splits import Samples
+from ..data.splits import SampleSet, Splits
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.held_out import HeldOut
 from ..evaluation.weights import Weights
@@ -36,16 +36,14 @@ class SharedEvaluator(Evaluator):
         validation: This worker's share, with the fingerprint and the sample count of the whole.
     """
 
-    def __init__(
-        self, model: keras.Model, cluster: Cluster, sets: tuple[Samples, Samples], batch_size: int
-    ) -> None:
+    def __init__(self, model: keras.Model, cluster: Cluster, data: Splits, batch_size: int) -> None:
         self._cluster = cluster
         self._batch_size = batch_size
-        self._test_samples = sets[1]
+        self._data = data
         self._test: HeldOut | None = None
         self._path: Path | None = None
         self._signal = 0
-        self.validation = self._share_of(sets[0])
+        self.validation = self._share_of(data.validation)
         own = int(self.validation.fingerprint, 16).to_bytes(8, "little")
         total = sum(int(byte) << 8 * place for place, byte in enumerate(cluster.sum(list(own))))
         self.validation.fingerprint = f"{total % 2**64:016x}"
@@ -53,7 +51,7 @@ class SharedEvaluator(Evaluator):
 
     @property
     def test(self) -> HeldOut:
-        self._test = self._test or self._share_of(self._test_samples)
+        self._test = self._test or self._share_of(self._data.test)
         return self._test
 
     def led_by_chief(self, work: Callable[[], Result]) -> Result:
@@ -116,12 +114,12 @@ class SharedEvaluator(Evaluator):
             time.sleep(0.1)
         self.load(self.loader.read(path))
 
-    def _share_of(self, samples: Samples) -> HeldOut:
+    def _share_of(self, samples: SampleSet) -> HeldOut:
         shard = Shard(self._cluster.rank, self._cluster.size)
         if shard.number < len(samples):
-            share = HeldOut(evaluation_batches(samples, self._batch_size, shard))
+            share = HeldOut(evaluation_batches(samples, self._batch_size, shard, self._data.feed))
         else:  # It has none, and needs one only to trace its step.
-            share = HeldOut(evaluation_batches(samples.take(np.arange(1)), 1))
+            share = HeldOut(evaluation_batches(samples.take(np.arange(1)), 1, feed=self._data.feed))
             share.steps, share.fingerprint = 0, "0"
         share.samples = len(samples)
         return share

@@ -51,7 +51,8 @@ class Updates:
     def around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def weighted_step(batch: Any) -> Any:
             first = next(leaf for leaf in tf.nest.flatten(batch) if leaf is not None)
-            own = tf.cast(device.length(first), tf.float32)
+            count = vars(self._model).get("samples_in")  # A step whose batches may have filling.
+            own = tf.cast(device.length(first) if count is None else count(batch), tf.float32)
             (total,) = self._sum([own])
             replicas = tf.distribute.get_strategy().num_replicas_in_sync
             self._weights[device.replica()] = own * replicas / total

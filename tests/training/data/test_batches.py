@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 
 from fitrig.training.data.batches import Shard, TrainingBatches, evaluation_batches
-from fitrig.training.data.config import Augment
+from fitrig.training.data.feed import Feed
 from fitrig.training.data.splits import Samples
+from tests.support.processes import run_python
 
 SAMPLES = Samples(np.arange(10, dtype="float32")[:, None], np.arange(10, dtype="int32"))
 
 
 def labels(dataset, count=-1):
-    return [y.tolist() for _, y in dataset.take(count).as_numpy_iterator()]
+    return [batch[1].tolist() for batch in dataset.take(count).as_numpy_iterator()]
 
 
 def test_each_epoch_is_every_sample_once_in_a_new_order():
@@ -39,6 +40,40 @@ def test_shards_divide_each_batch():
         assert sorted(label for part in parts for label in part) == sorted(whole)
 
 
+@pytest.mark.parametrize(
+    ("policy", "sizes", "real"),
+    [("partial", [4, 4, 2], 10), ("drop", [4, 4], 8), ("fill", [4, 4, 4], 10)],
+)
+def test_the_last_batch(policy, sizes, real):
+    batches = TrainingBatches(SAMPLES, 4, 0, Feed(last_batch=policy), with_extras=True)
+    assert batches.steps_per_epoch == len(sizes)
+    assert [len(each) for each in labels(batches.dataset(), 2 * len(sizes))] == 2 * sizes
+    assert batches.dataset().element_spec[0].shape[0] == (None if policy == "partial" else 4)
+    counted = [
+        label
+        for number in range(3)
+        for _, y, extras in batches.dataset(len(sizes), Shard(number, 3)).take(len(sizes))
+        for label in y[extras["real"] > 0].numpy().tolist()
+    ]
+    assert len(counted) == len(set(counted)) == real
+
+
+def test_dropping_everything_is_refused():
+    with pytest.raises(ValueError, match="10 samples make no batch of 11"):
+        TrainingBatches(SAMPLES, 11, 0, Feed(last_batch="drop"))
+
+
+def test_the_next_batch_is_copied_to_the_device():
+    result = run_python("""
+import tensorflow as tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from fitrig.training.data.batches import on_device
+print(*((int(x), x.device[-5:]) for x in on_device(tf.data.Dataset.range(2), "/device:CPU:1")))
+""")
+    assert result.stdout == "(0, 'CPU:1') (1, 'CPU:1')\n", result.stderr
+
+
 def test_evaluation_is_every_sample_once():
     assert labels(evaluation_batches(SAMPLES, 4)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
 
@@ -52,7 +87,7 @@ def test_bytes_become_fractions():
 def test_augmentation_flips_and_shifts_each_sample_alike_on_any_shard():
     image = np.arange(1, 10, dtype="float32").reshape(3, 3)
     samples = Samples(np.tile(image[None, :, :, None], (8, 1, 1, 1)), np.zeros(8, "int32"))
-    batches = TrainingBatches(samples, 8, seed=0, augment=Augment(flip=True, crop=1))
+    batches = TrainingBatches(samples, 8, seed=0, feed=Feed(augment={"flip": True, "crop": 1}))
 
     def images(*arguments):
         taken = batches.dataset(*arguments).take(40).as_numpy_iterator()

@@ -50,7 +50,7 @@ def write_idx(folder, pack):
     return images
 
 
-@pytest.mark.parametrize("name", ["mnist", "fashion_mnist"])
+@pytest.mark.parametrize("name", ["mnist", "fashion_mnist", "idx"])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_idx_files_at_a_path(name, pack):
     images = write_idx(".", pack)
@@ -101,3 +101,16 @@ def test_a_file_that_is_not_an_npz():
     Path("d.npz").write_text("a,b")
     with pytest.raises(BadInputError, match=r"is not an \.npz file"):
         load(name="npz", path="d.npz")
+
+
+def test_cifar_10_in_its_binary_version():
+    planes = np.arange(3).repeat(1024)
+    records = np.array([[label, *(planes + label)] for label in range(10)], np.uint8)
+    for name in ("data_batch_1", "data_batch_2", "test_batch"):
+        records.tofile(f"{name}.bin")
+    data = load(name="cifar10", path=".")
+    assert (len(data.train) + len(data.validation), data.class_names[8]) == (20, "ship")
+    assert (data.test.y[4], data.test.x[4, 31, 0].tolist()) == (4, [4, 5, 6])
+    Path("test_batch.bin").write_bytes(b"cut")
+    with pytest.raises(BadInputError, match=r"test_batch\.bin is cut short"):
+        load(name="cifar10", path=".")

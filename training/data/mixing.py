@@ -1,0 +1,48 @@
+"""Mixup (Zhang et al., 2018) and CutMix (Yun et al., 2019). The host draws, the device mixes."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from .feed import Augment
+
+
+def draw_mix(seed: tf.Tensor, config: Augment) -> tf.Tensor:
+    """Return whether to cut, the share that a sample keeps, and where the patch is to lie."""
+    for_choices, for_share = tf.unstack(tf.random.experimental.stateless_split(seed))
+    coin, down, across = tf.unstack(tf.random.stateless_uniform([3], for_choices))
+    cuts = coin < (0.5 if config.mixup and config.cutmix else float(not config.mixup))
+    alpha = tf.where(cuts, float(config.cutmix), float(config.mixup))
+    own, other = tf.unstack(
+        tf.random.stateless_gamma([2], for_share, alpha)
+    )  # Their ratio is Beta.
+    return tf.stack([tf.cast(cuts, tf.float32), own / (own + other), down, across])
+
+
+def mixed(
+    x: tf.Tensor, y: tf.Tensor, count: tf.Tensor, draws: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Mix each sample with the next of the first `count`, which come in a random order already.
+
+    Returns:
+        The inputs, each one's partner's label, and the share that counts for its own label.
+    """
+    cuts, share, down, across = tf.unstack(draws)
+    partners = (tf.range(tf.shape(y)[0]) + 1) % tf.maximum(tf.cast(count, tf.int32), 1)
+    x = tf.cast(x, tf.float32)
+    kept = share
+    if x.shape.rank == 4:
+        side = tf.sqrt(1 - share)
+        rows, columns = _stretch(x.shape[1], down, side), _stretch(x.shape[2], across, side)
+        kept = tf.where(cuts > 0, 1 - rows[:, None, None] * columns[:, None], share)
+    # An edge may have cut the patch short, so the share is that of the pixels.
+    return (
+        kept * x + (1 - kept) * tf.gather(x, partners),
+        tf.gather(y, partners),
+        tf.reduce_mean(kept),
+    )
+
+
+def _stretch(length: int, middle: tf.Tensor, side: tf.Tensor) -> tf.Tensor:
+    places = (tf.range(length, dtype=tf.float32) + 0.5) / length
+    return tf.cast(tf.abs(places - middle) < side / 2, tf.float32)
