@@ -63,10 +63,8 @@ def train(
             callbacks=callbacks,
             steps_per_execution=config.steps_per_execution,
         )
-        # A run that stops early may have fewer checkpoints than it was to average.
-        average = min(config.validation.average or 0, len(sweep.checkpoints()))
         with evaluator.agreeing_on_signals():
-            evaluator.led_by_chief(lambda: _judge(config, data, sweep, evaluator, console, average))
+            evaluator.led_by_chief(lambda: _judge(config, data, sweep, evaluator, console))
     if cluster.is_chief:
         print_results(console, directory, sweep.rows(), config.validation)
 
@@ -80,7 +78,7 @@ def validate(
     if follow:
         until_the_run_ends(directory, sweep.validate_new)
     with leaving_a_report(directory):
-        _judge(config, data, sweep, evaluator, console, config.validation.average or 0)
+        _judge(config, data, sweep, evaluator, console)
     wandb_runs.finish_own_run()
     print_results(console, directory, sweep.rows(), config.validation)
 
@@ -119,9 +117,10 @@ def _judge(
     sweep: CheckpointSweep,
     evaluator: SharedEvaluator,
     console: Console,
-    average: int,
 ) -> None:
     sweep.validate_new(partial(tracked, description="validating", console=console))
+    # A run that has stopped early may have fewer checkpoints than it was to average.
+    average = min(config.validation.average or 0, len(sweep.usable()))
     if average > 1:
         sweep.add_average(average, plain_training_batches(config, data))
     sweep.test_best(evaluator.test)

@@ -24,7 +24,6 @@ from .evaluation.evaluator import Evaluator
 from .evaluation.folders import CheckpointFiles, PlainFolder, checkpoint_named, open_folder
 from .evaluation.following import following, until_the_run_ends
 from .evaluation.held_out import HeldOut, as_dataset
-from .evaluation.results import summarize
 from .evaluation.sweep import CheckpointSweep
 from .loop.requirements import check_count, check_model
 
@@ -164,14 +163,15 @@ def _loss_of(model: keras.Model) -> str:
         except (AttributeError, NotImplementedError, TypeError, ValueError):
             return str(getattr(loss, "__name__", loss if isinstance(loss, str) else type(loss)))
 
-    return " ".join(map(describe, keras.tree.flatten(model.loss)))
+    weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+    return " ".join([*map(describe, keras.tree.flatten(model.loss)), repr(weights)])
 
 
 def _results(sweep: CheckpointSweep, rows: list[dict[str, Any]]) -> ValidationResults:
     for row in rows:
         if "error" in row:
             logger.warning("fitrig: could not load %s: %s", row["checkpoint"], row["error"])
-    results = summarize(rows, sweep.config)
+    results = sweep.results(rows)
     del results["judged_by"]
     path = results["best"] and Path(os.path.normpath(sweep.path_of(results["best"])))
     return ValidationResults(rows, best_path=path, **results)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-_EPOCH = re.compile(r"epoch_(\d+(?:\.\d+)?(?:e-?\d+)?)(?:(?:\.weights)?\.h5|\.keras)$")
+_EPOCH = re.compile(r"epoch_(\d+(?:\.\d+)?(?:e-?\d+)?)(?:(?:\.weights)?\.h5|\.hdf5|\.keras)$")
 _OWN = re.compile(r"step_(\d{8,})(?:_epoch_[\d.]+)?(?:\.weights)?\.h5")
 
 

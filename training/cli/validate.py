@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from ...callbacks.checkpoint.names import list_checkpoints
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.run_directory import RunDirectory
 from ..config.loading import load_config
@@ -36,6 +37,12 @@ def validate(
             )
         config = load_config(directory.config, flags)
         only = None if follow else checkpoint_named(directory, checkpoint or "last")
+        if (
+            average
+            and not follow
+            and average > (count := len(list_checkpoints(directory.checkpoints)))
+        ):
+            raise BadInputError(f"Cannot average {average} checkpoints: {path} has {count}.")
         data = config.data.load(config.seed)
         start_tensorflow(summary.get("hardware", {}).get("threads"))
         from .. import run

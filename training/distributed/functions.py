@@ -9,11 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
 from ...callbacks.runtime.clusters import cluster_of
 from ...callbacks.runtime.devices import device
 from ...callbacks.runtime.devices.base import Buffer
 from ...callbacks.runtime.layers import all_layers
+from .losses import Losses
 from .updates import Updates
 
 
@@ -24,7 +26,8 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
     """
     strategy, cluster = model.distribute_strategy, cluster_of(model)
     is_training = step == model.train_step
-    updates = Updates(model)
+    losses = Losses(model)
+    updates = Updates(model, losses)
     # The logs of a step cannot be a variable of the loop before the step has been traced.
     last_logs: dict[str, Buffer] = {}
     steps_run = device.buffer((), "int64")
@@ -32,8 +35,14 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
         cluster.times_its_steps = cluster.size > 1
         _warn_of_batch_norm(model)
 
+    def test_step(batch: Any) -> Any:
+        losses.note(batch)
+        return step(batch)
+
+    replica_step = updates.around(step) if is_training else device.plain_python(test_step)
+
     def one_step(batch: Any) -> bool:
-        logs = strategy.run(updates.around(step) if is_training else step, args=(batch,))
+        logs = strategy.run(replica_step, args=(batch,))
         for key, values in logs.items():
             local = strategy.experimental_local_results(values)
             if all(map(tf.is_tensor, local)):
@@ -49,7 +58,7 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
             ran = tf.cond(batch.has_value(), lambda: one_step(batch.get_value()), lambda: False)
             return done + tf.cast(ran, tf.int32), ran
 
-        with updates.attached() if is_training else contextlib.nullcontext():
+        with losses.attached(), updates.attached() if is_training else contextlib.nullcontext():
             done, _ = tf.while_loop(
                 lambda done, going: going & (done < steps),
                 body,
@@ -70,6 +79,10 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
     traced = tf.function(loop, autograph=False)
 
     def run(iterator: Any, steps: int | None = None) -> Any:
+        if not isinstance(iterator, tf.distribute.DistributedIterator):
+            raise BadInputError(
+                "Under a strategy, use fit and evaluate, not train_on_batch or test_on_batch."
+            )
         arguments = iterator, tf.constant(steps or model.steps_per_execution)
         function = traced.get_concrete_function(*arguments)  # Keras traces on its own thread only.
         done, logs, waited = cluster.wait_for(

@@ -117,6 +117,13 @@ def _build_on_a_local_batch(
     stock: Callable[..., None], model: Any, iterator: Any = None, data_batch: Any = None
 ) -> None:
     """Keras would take the mean of the workers' batches, whose structure it cannot reduce."""
+    if iterator is not None:
+        cluster = cluster_of_strategy(model.distribute_strategy)
+        lengths = cluster.sum(cluster.in_own_place(iterator.num_batches or 0)).astype(int).tolist()
+        if len(set(lengths)) > 1:  # Keras would end the epoch on each at its own length.
+            raise BadInputError(
+                f"The workers' data sets have {lengths} batches, and must have the same number."
+            )
     for _, _, batches in iterator or ():
         data_batch = model.distribute_strategy.experimental_local_results(next(batches))[0]
         break

@@ -15,10 +15,12 @@ import keras
 import tensorflow as tf
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
+from ...callbacks.core.messages import Notices
 from ...callbacks.runtime import optimizers
 from ...callbacks.runtime.devices import device
 from ...callbacks.runtime.patches import Patches
 from ...callbacks.runtime.variables import optimizers_of
+from .losses import Losses
 
 # Keras's versions for TensorFlow would have the replicas meet, which they cannot inside a `cond`.
 _PLAIN_METHODS = (
@@ -31,8 +33,10 @@ _PLAIN_METHODS = (
 
 
 class Updates:
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, losses: Losses) -> None:
         self._model = model
+        self._losses = losses
+        self._notices = Notices()
         self._weights: dict[int, tf.Tensor] = {}
         self._weighted: set[tuple[int, int]] = set()
         self._waited = device.buffer((), "float64")
@@ -50,8 +54,7 @@ class Updates:
 
     def around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def weighted_step(batch: Any) -> Any:
-            first = next(leaf for leaf in tf.nest.flatten(batch) if leaf is not None)
-            own = tf.cast(device.length(first), tf.float32)
+            own = self._losses.note(batch)
             (total,) = self._sum([own])
             replicas = tf.distribute.get_strategy().num_replicas_in_sync
             self._weights[device.replica()] = own * replicas / total
@@ -84,6 +87,7 @@ class Updates:
                 (id(optimizer), device.replica()),
             )
             if key not in self._weighted:  # A step of the user's that does not scale its loss.
+                self._warn_of_own_loss()
                 own = [g * tf.cast(self._weights[device.replica()], g.dtype) for g in own]
             self._weighted.discard(key)
 
@@ -96,6 +100,14 @@ class Updates:
             tf.distribute.get_replica_context().merge_call(on_each_device, (self._sum(own),))
 
         return device.plain_python(summed_apply)
+
+    def _warn_of_own_loss(self) -> None:
+        if not self._losses.is_by_keras:
+            self._notices.warn(
+                "loss",
+                "this train_step does not call compute_loss. Gradients are summed over replicas, "
+                "so it must divide its loss by their number, as tf.nn.compute_average_loss does.",
+            )
 
     def _sum(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         with tf.control_dependencies(tensors):

@@ -7,6 +7,8 @@ from typing import Any
 
 from ...callbacks.core.messages import logger
 from ...callbacks.core.run_directory import RunDirectory
+from ...callbacks.core.run_settings import is_wandb_trial
+from ...callbacks.core.targets import best_first, infer_mode
 from ...callbacks.sinks import wandb_runs
 from .results import Row
 
@@ -20,6 +22,8 @@ def publish(directory: RunDirectory, rows: Sequence[Row], with_artifact: bool) -
         return
     summary = directory.read_summary()
     wandb_runs.set_summary(_summary_values(summary))
+    if is_wandb_trial():  # W&B ranks trials by the summary, which would hold the last value.
+        wandb_runs.set_summary(_best_values(rows))
     try:
         import wandb
 
@@ -43,6 +47,15 @@ def _summary_values(summary: Mapping[str, Any]) -> dict[str, Any]:
         **{key: summary.get(key) for key in (*_RESULTS, "stopped_early")},
     }
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _best_values(rows: Sequence[Row]) -> dict[str, float]:
+    best, measured = {}, [row["metrics"] for row in rows if "metrics" in row]
+    for name in measured[0] if measured else ():
+        if (mode := infer_mode(name)) and not isinstance(measured[0][name], list):
+            values = [float(metrics[name]) for metrics in measured]
+            best.update({f"val_{name}": values[place] for place in best_first(values, mode)[:1]})
+    return best
 
 
 def _table(rows: Sequence[Row], best: Row | None) -> dict[str, Any]:

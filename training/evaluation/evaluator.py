@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -12,6 +12,7 @@ import tensorflow as tf
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.runtime.metrics import output_losses
 from ...callbacks.runtime.patches import Patches
+from ..loop.output_losses import rows_in, weight_by_samples
 from ..loop.train_function import repeated
 from .held_out import HeldOut
 from .weights import Weights, WeightsLoader
@@ -72,16 +73,8 @@ class Evaluator:
 
         batch = keras.tree.map_structure(without_optionals, batch)
         with Patches() as patches:
-            # Keras weights each output's loss by the static batch size, which is mostly unknown.
-            # A short last batch would then count as much as a whole one.
-            for mean in output_losses(self.model):
-                patches.set(mean, "update_state", _weighted(mean.update_state, batch))
+            weight_by_samples(self.model, patches, lambda: rows_in(batch))
             return self.model.test_step(batch)
-
-
-def _weighted(update: Callable[..., Any], batch: Any) -> Callable[..., Any]:
-    size = tf.shape(next(leaf for leaf in keras.tree.flatten(batch) if leaf is not None))[0]
-    return lambda value, sample_weight=None: update(value, sample_weight=size)
 
 
 def _flattened(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

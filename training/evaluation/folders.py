@@ -65,7 +65,7 @@ class CheckpointFiles:
         """Return each checkpoint with its place in training, in that order."""
         found = {}
         for path in self._folder.iterdir() if self._folder.is_dir() else ():
-            if path.suffix in (".h5", ".keras") and not path.name.startswith("."):
+            if path.suffix in (".h5", ".hdf5", ".keras") and not path.name.startswith("."):
                 found[path] = _place(path)
         for path in [path for path, place in found.items() if place == (None, None)]:
             del found[path]

@@ -15,6 +15,7 @@ from ...callbacks.checkpoint.ledger import Ledger, Row
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.files import replacing
 from ...callbacks.core.locks import taking_turns
+from ...callbacks.core.messages import Notices
 from ...callbacks.core.run_directory import RunDirectory
 from .averaging import average_weights, recompute_statistics
 from .config import ValidationConfig
@@ -60,6 +61,7 @@ class CheckpointSweep:
         self._before = {_key(row) for row in self._ledger.rows()}
         self._heard: set[tuple[str, str]] = set()
         self._failed: set[tuple[str, str]] = set()
+        self._notices = Notices()
         self._ledger_size = -1
         self._done: set[tuple[str, str]] = set()
 
@@ -67,14 +69,27 @@ class CheckpointSweep:
         """Return the rows for this data. A run's rows outlive the checkpoints that it deletes."""
         rows = [row for row in self._ledger.rows() if str(row["fingerprint"]).endswith(self._task)]
         if isinstance(self.directory, PlainFolder):
-            return [row for row in rows if self.path_of(row).exists()]
-        return rows
+            rows = [row for row in rows if self.path_of(row).exists()]
+        present = {row["checkpoint"]: row["fingerprint"] for row in rows}
+        # An average is of the weights that its members had then.
+        return [
+            row
+            for row in rows
+            if "averaged" not in row
+            or row["fingerprint"].startswith(
+                _digest(*(present.get(n, "") for n in row["averaged"]))
+            )
+        ]
 
     def path_of(self, row: Mapping[str, Any]) -> Path:
         return self.directory.path / str(row["checkpoint"])
 
     def checkpoints(self) -> list[Path]:
         return list(self._files.places())
+
+    def usable(self) -> list[Mapping[str, Any]]:
+        """Return the rows of the checkpoints that are whole, and still there."""
+        return [row for row in scored(self.rows()) if self.path_of(row).exists()]
 
     def validate_new(self, track: Track = iter) -> None:
         """Write a row for each checkpoint that lacks one, and the results to the summary."""
@@ -99,7 +114,7 @@ class CheckpointSweep:
 
     def add_average(self, count: int, training_batches: tf.data.Dataset | None) -> None:
         """Write the mean of the last checkpoints, and give it a row."""
-        members = [row for row in scored(self.rows()) if self.path_of(row).exists()][-count:]
+        members = self.usable()[-count:]
         if len(members) < count:
             raise BadInputError(
                 f"Cannot average {count} checkpoints: {self.directory.name} has {len(members)}."
@@ -128,6 +143,19 @@ class CheckpointSweep:
                 evaluation_seconds=time.perf_counter() - started,
             )
         self._summarize()
+
+    def results(self, rows: Sequence[Row]) -> dict[str, Any]:
+        results = summarize(rows, self.config)
+        if self.directory.read_summary().get("status") == "diverged":
+            results["optimization_metric"] = 0.0
+        reached, unseen = results["epoch_to_target"], self._first_unseen_epoch()
+        if reached is not None and unseen is not None and unseen < reached:
+            self._notices.warn(
+                "unseen",
+                f"the target may have been reached before epoch {reached:g}: checkpoints from "
+                f"epoch {unseen:g} on were deleted before they were validated on this data.",
+            )
+        return results
 
     def load(self, path: Path) -> None:
         """Put a checkpoint's weights in the model, or raise OSError."""
@@ -174,9 +202,15 @@ class CheckpointSweep:
             return read.problem
         try:
             self._evaluator.load(read.weights)
-        except (OSError, KeyError, RuntimeError, ValueError) as error:
+        except Exception as error:  # What a damaged archive or HDF5 file raises is anything.
             return " ".join(str(error).split())[:300]
         return None
+
+    def _first_unseen_epoch(self) -> float | None:
+        """Return the epoch of the first checkpoint that was deleted before this data saw it."""
+        seen = {row["checkpoint"] for row in self.rows()}
+        unseen = (row for row in scored(self._ledger.rows()) if row["checkpoint"] not in seen)
+        return next((row["epoch"] for row in unseen if not self.path_of(row).exists()), None)
 
     def _needs_row(self, path: Path) -> bool:
         """One that could not be loaded is tried again by each new sweep: the cause may be gone."""
@@ -204,9 +238,7 @@ class CheckpointSweep:
                 self.hooks.remember([row])
 
     def _summarize(self) -> dict[str, Any]:
-        results, recorded = summarize(self.rows(), self.config), self.directory.read_summary()
-        if recorded.get("status") == "diverged":
-            results["optimization_metric"] = 0.0
+        results, recorded = self.results(self.rows()), self.directory.read_summary()
         if any(recorded.get(key) != value for key, value in results.items()):
             stale = {} if recorded.get("best") == results["best"] else {"test": None}
             self.directory.update_summary(**results, **stale)

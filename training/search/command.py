@@ -33,10 +33,12 @@ def run_sweep(source: str, count: int | None, jobs: int, storage: str | None) ->
     from .runner import Runner
     from .study import Study
 
-    folder, console, count = SweepFolder(plan), open_console(), plan.trial_count(count)
+    folder, console, count = SweepFolder(plan, storage), open_console(), plan.trial_count(count)
     study = None if storage is None else Study(plan, storage)  # A wrong URL leaves nothing behind.
     folder.create()
     study = study or Study(plan, folder.database_url)
+    if not study.trials():
+        folder.refuse_leftovers()
     console.print(
         f"Sweeping {count} trials ({plan.file.method}) to {plan.objective.goal} "
         f"{plan.objective.name}, in {folder.path}"

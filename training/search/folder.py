@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from ...callbacks.core import strict_json
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.files import write_text
+from ...callbacks.core.hyperparams import without_secrets
 from ...callbacks.core.run_directory import RunDirectory
 from ...callbacks.core.yaml_text import to_yaml
 from .plan import Plan
@@ -23,9 +25,15 @@ FORMAT_VERSION = 1
 class SweepFolder:
     """Its trials lie beside it, as ordinary runs."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, storage: str | None) -> None:
         self._plan = plan
-        self.path = Path("runs") / plan.name
+        # Each database numbers its own trials.
+        mark = (
+            ""
+            if storage is None
+            else f"-{zlib.crc32(without_secrets(storage).encode()) % 16**4:04x}"
+        )
+        self.path = Path("runs") / f"{plan.name}{mark}"
         self.best_config = self.path / "best.yml"
         self.database_url = f"sqlite:///{self.path.as_posix()}/study.db"
 
@@ -34,6 +42,14 @@ class SweepFolder:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BadInputError(f"Cannot write to {self.path}: {error.strerror}.") from None
+
+    def refuse_leftovers(self) -> None:
+        """For a new study, whose trials would otherwise resume those of an earlier one."""
+        for trial in sorted(self.path.parent.glob(f"{self.path.name}_trial_*")):
+            raise BadInputError(
+                f"{trial} is from a sweep whose database has gone. Move its trials away, or give "
+                "this sweep another name."
+            )
 
     def run_of(self, number: int) -> RunDirectory:
         return RunDirectory(f"{self.path}_trial_{number:03d}")

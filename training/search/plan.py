@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import math
+import os
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from .sweep_file import SweepFile, find_sweep_file, read_sweep_file
 
 _DEFAULT_TRIALS = 20
 _SAMPLED_CONFIGS = 30
+_THE_AGENTS = re.compile(r"\$\{(env|interpreter|args\w*)\}")
 _SET_BY_THE_SWEEP = ("run_dir", "run-dir", "resume", "callbacks.resume")
 
 
@@ -100,7 +102,7 @@ def _samples(file: SweepFile) -> Iterator[dict[str, Any]]:
 
 def _base(file: SweepFile, path: Path) -> tuple[str, ...]:
     """Return what follows `train` in the command. The command itself is never run."""
-    words = [word for word in file.command if not word.startswith("${")]
+    words = [_expanded(w, file, path) for w in file.command if not _THE_AGENTS.fullmatch(w)]
     if "train" in words:
         words = [word for word in words[words.index("train") + 1 :] if word != "--resume"]
     else:
@@ -108,6 +110,10 @@ def _base(file: SweepFile, path: Path) -> tuple[str, ...]:
             logger.warning("fitrig: each trial runs `fitrig train`, not the sweep's own program.")
         words = [w for w in words if w in recipes() or w.endswith((".yml", ".yaml", ".json"))]
     plain, flags = split_arguments([w for w in words if w != "--"])
+    if any(key == "workers" for key, _ in flags):
+        raise BadInputError(
+            f"{path}: a trial of fitrig sweep is one process. Use --jobs, not --workers."
+        )
     if len(plain) > 1:
         raise BadInputError(f"{path}: its command names several configs: {', '.join(plain)}.")
     config = plain[0] if plain else DEFAULT_RECIPE
@@ -115,6 +121,16 @@ def _base(file: SweepFile, path: Path) -> tuple[str, ...]:
         if not Path(config).is_file() and (path.parent / config).is_file():
             config = str(path.parent / config)
     return (config, *(f"--{key}={text}" for key, text in flags if key not in _SET_BY_THE_SWEEP))
+
+
+def _expanded(word: str, file: SweepFile, path: Path) -> str:
+    def value(macro: re.Match[str]) -> str:
+        found = file.program if macro[1] is None else os.environ.get(macro[1])
+        if found is None:
+            raise BadInputError(f"{path}: its command has {macro[0]}, which is not set.")
+        return found
+
+    return re.sub(r"\$\{(?:program|envvar:(\w+))\}", value, word)
 
 
 def _arguments(base: Sequence[str], parameters: Mapping[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import psutil
+import pytest
 import tensorflow as tf
 
 from fitrig.callbacks import CallbackFactory, DivergedError, OutfeedQueue
@@ -71,7 +72,41 @@ def training(strategy, name):
             "weights": np.concatenate([w.ravel() for w in model.get_weights()]).tolist(),
             "history": {k: v for k, v in history.items() if k != "throughput"},
         }
+    results.update(unusual_losses(strategy))
     results["predictions"] = model.predict(X[:10], batch_size=4, verbose=0).tolist()
+    return results
+
+
+class Penalty(keras.layers.Layer):
+    def call(self, values):
+        self.add_loss(keras.ops.mean(values**2))
+        return values
+
+
+def unusual_losses(strategy):
+    """A mask that leaves the replicas unequal parts; two outputs and a mean of no samples."""
+    keras.utils.set_random_seed(0)
+    tokens = np.array([[1, 2, 3], [2, 1, 1], [3, 0, 0], [1, 0, 0], [2, 2, 0]])
+    with strategy.scope():
+        embedding = keras.layers.Embedding(4, 2, mask_zero=True)
+        masked = keras.Sequential([keras.Input((3,)), embedding, keras.layers.Dense(1)])
+        x = keras.Input((4,))
+        forked = keras.Model(x, [keras.layers.Dense(1, name=n)(Penalty()(x)) for n in "ab"])
+        masked.compile("sgd", "mse")
+        forked.compile("sgd", ["mse", "mae"])
+    results = {}
+    for name, model, data in (
+        ("masked", masked, (tokens, tokens[..., None] * 1.0)),
+        ("forked", forked, (X[:5], (X[:5, :1], X[:5, 1:2]))),
+    ):
+        batches = tf.data.Dataset.from_tensor_slices(data).batch(4)
+        history = model.fit(batches, verbose=0, shuffle=False).history
+        # Alone, Keras counts a short batch as a whole one in each output's loss.
+        last = model.evaluate(batches.unbatch().batch(4 if name == "masked" else 5), verbose=0)
+        results[name] = {
+            "weights": np.concatenate([w.ravel() for w in model.get_weights()]).tolist(),
+            "history": {"loss": history["loss"], "evaluated": last},
+        }
     return results
 
 
@@ -133,6 +168,16 @@ def stopping(strategy, rank):
         return [len(spy.batches), ending]
 
     signaller = Signaller("on_train_batch_end", *[signal.SIGTERM] * rank, at_call=3)
+
+    def shard(worker):
+        samples = tf.data.Dataset.from_tensor_slices(losses([1] * 5))
+        return samples.shard(2, worker.input_pipeline_id).batch(1)
+
+    with strategy.scope():
+        model = constant_model()
+    with pytest.raises(ValueError, match=r"have \[3, 2\] batches"):
+        model.fit(strategy.distribute_datasets_from_function(shard), verbose=0, shuffle=False)
+
     return {
         "early": fit("early", [1] * 20, [Stop()]),
         "signal": fit("signal", [1] * 8, [signaller], epochs=3),

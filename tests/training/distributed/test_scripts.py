@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("kind", ["stock", "scaled", "manual"])
+@pytest.mark.parametrize("kind", ["stock", "scaled", "manual", "masked", "forked"])
 @pytest.mark.parametrize("name", ["workers_0", "workers_1", "devices_0"])
 def test_replicas_train_as_one_process_does(folder, name, kind):
     alone, many = (read_json(folder / f"{each}.json") for each in ("alone_0", name))

@@ -87,6 +87,8 @@ def test_only_what_is_left_or_changed_is_evaluated():
     other_loss = line()
     other_loss.compile("sgd", "mse")
     assert losses(validate(other_loss, "saved", np.full((5, 1), 2.0), np.zeros((5, 1))))[0] == 4
+    other_loss.compile("sgd", "mse", loss_weights=10.0)
+    assert losses(validate(other_loss, "saved", np.full((5, 1), 2.0), np.zeros((5, 1))))[0] == 40
 
 
 def test_bad_files_get_error_rows_and_are_tried_again():
@@ -216,6 +218,21 @@ def test_an_average_is_a_candidate_but_reaches_no_target():
     assert sweep_lines(average=3).rows == results.rows
     with pytest.raises(ValueError, match="Cannot average 5 checkpoints: saved has 4"):
         sweep_lines(average=5)
+    write_lines({3: 9})
+    assert losses(sweep_lines()) == [50, 4, 9, 2]
+
+
+def test_a_cut_archive_gets_an_error_row():
+    write_lines({1: 1, 2: 2}, ".keras")
+    cut = Path("saved/epoch_1.keras")
+    cut.write_bytes(cut.read_bytes()[:500])
+    assert losses(sweep_lines()) == [None, 2]
+
+
+def test_deleted_checkpoints_that_may_have_reached_the_target_are_owned_up_to(warnings_logged):
+    train(keep_last=1)
+    assert validate(learning_model(), "run", X, Y, target=9).epoch_to_target == 3
+    assert "may have been reached before epoch 3" in warnings_logged()[-1]
 
 
 def test_an_average_has_the_statistics_of_its_own_activations():

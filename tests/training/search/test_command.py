@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from fitrig.training.config.loading import load_config
+from fitrig.training.search.plan import load_plan
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows
 from tests.support.processes import FITRIG, environment
@@ -78,3 +79,9 @@ def test_a_storage_that_cannot_be_used_is_named_without_its_password(capsys):
     assert "Cannot use the storage nosuch://me:" in said
     assert "hunter2" not in said
     assert not Path("runs").exists()
+
+
+def test_a_new_study_does_not_take_over_an_earlier_ones_trials(capsys):
+    Path(f"runs/{load_plan('digits').name}_trial_000").mkdir(parents=True)
+    assert run_here("sweep", "digits") == 2
+    assert "whose database has gone" in capsys.readouterr().err

@@ -83,6 +83,17 @@ def test_the_name_changes_with_the_search_and_not_with_its_length():
     assert plan_of(text + "command: [fitrig, train, --epochs=2]").name != name
 
 
+def test_the_commands_macros_are_filled_in(tiny_config, monkeypatch):
+    monkeypatch.setenv("LENGTH", "7")
+    config = plan_of("""
+        method: grid
+        program: tiny.yml
+        command: [fitrig, train, "${program}", --epochs, "${envvar:LENGTH}", "${args_no_equals}"]
+        parameters: {seed: {value: 1}}
+    """).config({})
+    assert (config.data.name, config.epochs) == ("npz", 7)
+
+
 def test_the_packaged_sweep_gives_usable_configs():
     plan = load_plan("digits")
     for quantile in (0, 0.5, 1):

@@ -50,6 +50,7 @@ def test_the_command_as_a_trial(tiny_config, begin_trial):
     order = ["loss" in row for row in one.history if row.keys() & {"loss", "val_loss"}]
     assert order == [True, False] * 3  # Early termination sees each value as training goes.
     assert one.summary["optimization_metric"] == summary["optimization_metric"]
+    assert one.summary["val_loss"] == min(one.column("val_loss"))
     assert two.summary["optimization_metric"] == 0
     diverged = read_json("runs/abc_two/summary.json")
     assert (diverged["optimization_metric"], diverged["diverged_at"]) == (0, 2)
