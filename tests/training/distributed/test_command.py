@@ -21,9 +21,9 @@ from tests.support.processes import FITRIG, environment
 from tests.support.wandb_files import offline_runs
 from tests.training.distributed.jobs import by_tf_config, run_job
 
-# Worker 1 sends itself the signal in the file `fate`, before the 10th step. With 0 it hangs.
+# Worker 1 sends itself the signal in the file `fate`, before the 10th step. With 0, Python hangs.
 MODEL = """
-import json, os, pathlib, time
+import ctypes, json, os, pathlib
 import keras, tensorflow as tf
 
 def meet_fate(step):
@@ -31,7 +31,7 @@ def meet_fate(step):
     if step == 9 and fate.exists() and json.loads(os.environ["TF_CONFIG"])["task"]["index"]:
         number = int(fate.read_text())
         fate.unlink()
-        os.kill(os.getpid(), number) if number else time.sleep(999)
+        os.kill(os.getpid(), number) if number else ctypes.PyDLL(None).sleep(999)
 
 class Mortal(keras.Sequential):
     def train_step(self, data):
