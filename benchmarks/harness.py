@@ -29,10 +29,12 @@ def scratch_folder() -> Iterator[None]:
             os.chdir(before)
 
 
-def interleaved(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Run each case once a round, after one round of warm-up, in an order that alternates."""
+def interleaved(
+    cases: Mapping[str, Callable[[], float]], rounds: int, warm_up: bool = True
+) -> dict[str, list[float]]:
+    """Run each case once a round, after any round of warm-up, in an order that alternates."""
     results: dict[str, list[float]] = {name: [] for name in cases}
-    for number in range(rounds + 1):
+    for number in range(not warm_up, rounds + 1):
         for name in list(cases)[:: -1 if number % 2 else 1]:
             result = cases[name]()
             if number:

@@ -26,7 +26,7 @@ def train(
         list[str] | None,
         typer.Argument(
             metavar="[CONFIG] [--KEY=VALUE ...]",
-            help="A YAML file or a recipe (digits, fashion_mnist, mnist), and keys to override.",
+            help="A YAML file or a recipe (digits, fashion_mnist, ...), and keys to override.",
         ),
     ] = None,
     resume: Annotated[
