@@ -3,7 +3,7 @@ PYTHON38 ?= python3.8
 BIN := .venv/bin
 PYTEST_ARGS ?= -q -n 2 --dist loadgroup
 
-.PHONY: demo test test-backends test-poplar test-install lint format clean
+.PHONY: demo test test-backends test-poplar test-transfer test-install lint format clean
 
 demo: .venv/.installed ## Train the digits recipe.
 	$(BIN)/fitrig train digits
@@ -17,6 +17,9 @@ test-backends: .venv/.backends ## The library's tests on JAX and on PyTorch.
 
 test-poplar: .venv-poplar/.installed ## The library's tests on Python 3.8 with TensorFlow 2.6.
 	.venv-poplar/bin/pytest $(PYTEST_ARGS) tests/callbacks
+
+test-transfer: .venv-transfer/.installed ## The hf:// presets, on the Keras that keras-hub works with.
+	HF_HUB_DISABLE_TELEMETRY=1 .venv-transfer/bin/pytest -q tests/transfer
 
 test-install: .venv/.installed ## Install from a wheel and from a git URL elsewhere, and run the demo.
 	PYTHON=$(PYTHON) bash .ci/check-install
@@ -34,7 +37,7 @@ format: .venv/.installed
 	$(BIN)/ruff check --fix .
 
 clean:
-	rm -rf .venv .venv-poplar build dist *.egg-info
+	rm -rf .venv .venv-poplar .venv-transfer build dist *.egg-info
 
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
@@ -43,6 +46,11 @@ clean:
 
 .venv/.backends: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt jax torch
+	touch $@
+
+.venv-transfer/.installed: setup.cfg constraints-transfer.txt
+	$(PYTHON) -m venv .venv-transfer
+	.venv-transfer/bin/pip install --quiet -c constraints-transfer.txt pytest pytest-xdist -e '.[transfer]'
 	touch $@
 
 # The stock TensorFlow 2.6 stands in for the Poplar SDK's, which is built on it.

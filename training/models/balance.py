@@ -19,11 +19,16 @@ def suggest_splits(model: keras.Model, stages: int) -> list[str]:
     inside a residual block, unless the model has too few such places.
     """
     require_graph(model, "suggest_splits")
-    graph = Graph(model)
+    return balanced_splits(Graph(model), stages, ())
+
+
+def balanced_splits(graph: Graph, stages: int, whole: Sequence[range]) -> list[str]:
+    """As `suggest_splits`, with no cut inside the spans that are to stay whole."""
     names = [call.name for call in graph.calls]
     cuts = [i for i, name in enumerate(names) if i and names.index(name) == i]
+    cuts = [i for i in cuts if not any(span.start < i < span.stop for span in whole)]
     if not 0 < stages <= len(cuts) + 1:
-        raise BadInputError(f"{model.name} can have 1 to {len(cuts) + 1} stages, not {stages}.")
+        raise BadInputError(f"The model can have 1 to {len(cuts) + 1} stages, not {stages}.")
     narrow = [i for i in cuts if len(graph.crossing(i)) == 1]
     allowed = narrow if len(narrow) >= stages - 1 else cuts
     return [names[i] for i in balanced_cuts(call_costs(graph), allowed, stages)]

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
 from ...callbacks.core.stages import stages_of
-from .balance import call_costs, suggest_splits
+from .balance import balanced_splits, call_costs
 from .graph import Graph
 from .segments import Segment, Stage, grouped
 
@@ -30,12 +30,14 @@ def place_stages(
             f"model.pipeline_splits spreads one replica over devices, and cannot be used with "
             f"{replicas} replicas. Use one worker and no distribution strategy."
         )
-    spans = _spans(model, graph, splits)
+    advice = _advice(graph, len(splits) + 1, recomputed)
+    spans = _spans(graph, splits, advice)
     for span, segment in itertools.product(spans, recomputed):
         if segment.span.start < span.start < segment.span.stop:
             raise BadInputError(
                 f"model.pipeline_splits cuts at {graph.calls[span.start].name!r}, inside the "
                 f"stretch of model.recompute from {graph.calls[segment.span.start].name!r}."
+                + advice
             )
     placed = list(zip(spans, _devices(devices, len(spans)), strict=True))
     costs, moved = call_costs(graph), set()
@@ -51,25 +53,24 @@ def place_stages(
             f"Stage {number} on {device}, from {graph.calls[span.start].name}: "
             f"{share:.0%} of the work"
         )
-    if advice := _advice(model, len(spans)):
+    if advice:
         logger.info(advice.strip())
     model.supports_jit = False  # XLA compiles for one device.
     return [Stage(graph, span, grouped(graph, span, recomputed), device) for span, device in placed]
 
 
-def _spans(model: keras.Model, graph: Graph, splits: Sequence[str]) -> list[range]:
+def _spans(graph: Graph, splits: Sequence[str], advice: str) -> list[range]:
     try:
         stages = stages_of([call.name for call in graph.calls], splits)
     except BadInputError as error:
-        advice = _advice(model, len(splits) + 1)
         raise BadInputError(f"model.pipeline_splits: {error}{advice}") from None
     starts = [stages.index(stage) for stage in range(len(splits) + 1)]
     return [range(*ends) for ends in itertools.pairwise([*starts, len(stages)])]
 
 
-def _advice(model: keras.Model, stages: int) -> str:
+def _advice(graph: Graph, stages: int, recomputed: Sequence[Segment]) -> str:
     try:
-        splits = ",".join(suggest_splits(model, stages))
+        splits = ",".join(balanced_splits(graph, stages, [each.span for each in recomputed]))
     except BadInputError:
         return ""
     return f" For {stages} balanced stages: --model.pipeline_splits={splits}"
