@@ -71,7 +71,8 @@ class BackboneConfig(ModelConfig):
             size = backbone.input_shape[1:3]
         x = images = keras.Input(input_shape, name="images")
         if size != input_shape[:2]:
-            x = layers.Resizing(*size, name="resize")(x)
+            # Not `Resizing`: on Keras 3.15 its default, training=True, reaches later layers.
+            x = keras.ops.image.resize(x, size)
         x = backbone(preprocess(x))
         if len(x.shape) > 2:
             pool = layers.GlobalAveragePooling2D if x.ndim == 4 else layers.GlobalAveragePooling1D

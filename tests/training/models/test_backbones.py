@@ -22,6 +22,7 @@ def test_every_application_is_listed_with_its_own_preprocessing():
 
 
 def test_a_weights_file_gives_the_features_of_the_stock_model():
+    keras.utils.set_random_seed(1)
     stock = keras.applications.MobileNet((32, 32, 3), include_top=False, weights=None)
     # With its first weights, the signal would fade to nothing.
     for weight in stock.weights:
@@ -96,3 +97,11 @@ def test_a_missing_keras_hub_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "keras_hub", None)
     with pytest.raises(BadInputError, match=r"pip install 'fitrig\[transfer\]'"):
         made("hf://timm/resnet18.a1_in1k")
+
+
+@pytest.mark.usefixtures("downloads")
+def test_a_backbone_with_its_head_survives_a_keras_file():
+    model = made("EfficientNetB0", (8, 8, 1), resize=12, dropout=0.5, pad_input=True)
+    model.save("a.keras")
+    gray = IMAGES[..., :1]
+    assert_all_close([keras.saving.load_model("a.keras")(gray)], [model(gray)])
