@@ -29,6 +29,7 @@ from .evaluation.averaging import learning_batch_norms
 from .evaluation.sweep import CheckpointSweep
 from .loop.classifier_step import use_own_step
 from .models.classifier import build_classifier
+from .models.config import HOW_IT_RUNS
 from .optimizers.building import build_optimizer
 from .optimizers.precision import scales_automatically
 from .optimizers.schedules import build_schedule
@@ -64,7 +65,8 @@ def make_sweep(
     if not is_trainer and directory.is_live:
         # The trainer passes on what is evaluated here: a W&B run takes one writer at a time.
         callbacks = [each for each in callbacks if not isinstance(each, _DASHBOARDS)]
-    identity = f"{config.model.model_dump()} {config.precision} {config.data.normalize}"
+    model = config.model.model_dump(exclude=set(HOW_IT_RUNS))
+    identity = f"{model} {config.precision} {config.data.normalize}"
     return CheckpointSweep(
         directory,
         evaluator,
@@ -108,6 +110,8 @@ def make_trainee(
         model = build_classifier(config.model, data, optimizer, config.seed, config.precision)
         if own_step:
             use_own_step(model, config.label_smoothing)
+        if config.model.pipeline_splits:  # Inside the step, its state would land on one device.
+            model.optimizer.build(model.trainable_weights)
         if replicas > 1:
             for layer in learning_batch_norms(model):
                 layer.synchronized = True

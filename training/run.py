@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import keras
 import tensorflow as tf
 from rich.console import Console
 
@@ -24,6 +25,7 @@ from .evaluation.dashboard import publish
 from .evaluation.following import until_the_run_ends
 from .evaluation.sweep import CheckpointSweep
 from .loop.fit import fit
+from .models.factory import summary_of
 from .parts import make_callbacks, make_evaluator, make_sweep, make_trainee, plain_training_batches
 from .reporting.closing import leaving_a_report, print_checkpoint, print_results
 from .reporting.terminal import tracked
@@ -49,7 +51,9 @@ def train(
     callbacks = make_callbacks(config, console, sweep, evaluator, batches.steps_per_epoch, referee)
 
     check_shared(cluster, directory)
-    with _recording(config, data, directory) if cluster.is_chief else contextlib.nullcontext():
+    with (
+        _recording(config, data, model, directory) if cluster.is_chief else contextlib.nullcontext()
+    ):
         console.print(
             f"Training {config.model.name} ({model.count_params():,} parameters) on "
             f"{config.data.name} ({len(data.train):,} samples) in {directory.name}"
@@ -94,7 +98,9 @@ def validate_one(
 
 
 @contextlib.contextmanager
-def _recording(config: Config, data: Splits, directory: RunDirectory) -> Iterator[None]:
+def _recording(
+    config: Config, data: Splits, model: keras.Model, directory: RunDirectory
+) -> Iterator[None]:
     """Open the run, and close it with its status, its report and its W&B run however it ends."""
     directory.open(config.resolved(), config.callbacks.resume)
     with leaving_a_report(directory):
@@ -102,6 +108,7 @@ def _recording(config: Config, data: Splits, directory: RunDirectory) -> Iterato
             directory.update_summary(data_fingerprint=data.fingerprint)
             directory.assets.mkdir(exist_ok=True)
             write_text(directory.class_names, strict_json.dumps(data.class_names))
+            write_text(directory.assets / "model.txt", summary_of(model))
             yield
         except BaseException as error:
             directory.close(error)

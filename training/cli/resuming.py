@@ -17,6 +17,7 @@ from ...callbacks.core.run_settings import is_wandb_trial
 from ..config.loading import DEFAULT_RECIPE, load_config
 from ..config.schema import Config
 from ..data.splits import Splits
+from ..models.config import HOW_IT_RUNS
 
 # These change what is logged or judged, or how fast, but not the weights. The data is compared by
 # its content, so it may have moved.
@@ -29,6 +30,7 @@ _FREE_TO_CHANGE = (
     "data.validation_path",
     "data.test_path",
     "data.threads",
+    *(f"model.{key}" for key in HOW_IT_RUNS),
 )
 
 

@@ -46,7 +46,9 @@ def train(
         from .. import run
         from ..distributed.strategies import strategy_for
 
-        strategy = strategy_for(Placement(), config.worker_timeout_seconds)
+        strategy = strategy_for(
+            Placement(), config.worker_timeout_seconds, mirrors=not config.model.pipeline_splits
+        )
         run.train(config, data, directory, open_console(), strategy, referee)
     finally:
         directory.unlock()

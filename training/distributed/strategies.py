@@ -54,13 +54,18 @@ def make_strategy(timeout_seconds: float = 300) -> tf.distribute.Strategy:
     return _joined[0] if _joined else strategy_for(find_placement(), timeout_seconds)
 
 
-def strategy_for(placement: Placement, timeout_seconds: float) -> tf.distribute.Strategy:
+def strategy_for(
+    placement: Placement, timeout_seconds: float, mirrors: bool = True
+) -> tf.distribute.Strategy:
+    """Without `mirrors`, a lone process leaves its devices to the stages of one model."""
     _mend_keras()
     if placement.size > 1:
         _joined.append(_join(placement, timeout_seconds))
         return _joined[0]
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-    return ManyDevices([d.name for d in devices]) if devices[1:] else tf.distribute.get_strategy()
+    if mirrors and len(devices) > 1:
+        return ManyDevices([device.name for device in devices])
+    return tf.distribute.get_strategy()
 
 
 def is_ours(strategy: tf.distribute.Strategy) -> bool:

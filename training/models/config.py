@@ -12,6 +12,9 @@ from ..config.fields import Choice, Names, key_error
 if TYPE_CHECKING:
     import keras
 
+# These keys change neither the saved weights nor what the model computes.
+HOW_IT_RUNS = ("recompute", "pipeline_splits", "pipeline_devices")
+
 
 class ModelConfig(Choice, abc.ABC):
     """A model is a subclass with its own keys and a `build`, listed in `catalog.py`."""

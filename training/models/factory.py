@@ -70,6 +70,12 @@ def build_model(
     return model
 
 
+def summary_of(model: keras.Model) -> str:
+    lines: list[str] = []
+    model.summary(print_fn=lambda text, **_: lines.append(text), expand_nested=True)
+    return "\n".join(lines)
+
+
 def _make_weights(model: keras.Model, name: str, input_shape: tuple[int, ...]) -> None:
     try:
         if not model.built and type(model) is keras.Sequential:
@@ -98,7 +104,5 @@ def _arrange(model: keras.Model, config: ModelConfig) -> None:
 def _log_summary(model: keras.Model, name: str) -> None:
     if not logger.isEnabledFor(logging.INFO):  # The table of a large model takes seconds.
         return
-    lines: list[str] = []
-    model.summary(print_fn=lambda text, **_: lines.append(text), expand_nested=True)
-    logger.info("\n".join(lines))
+    logger.info(summary_of(model))
     logger.info(f"{name} has {model.count_params():,} parameters")

@@ -70,6 +70,6 @@ def _import_keras_hub(name: str) -> Any:
     except (ImportError, AttributeError) as error:  # With another Keras, it fails either way.
         raise BadInputError(
             f"{name} needs keras-hub, which cannot be imported: {error}. Install it, and the "
-            "Keras that it works with: pip install 'fitrig[transfer]'"
+            "Keras that it works with: pip install '.[transfer]'"
         ) from None
     return keras_hub

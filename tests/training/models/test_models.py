@@ -30,6 +30,9 @@ def _users_module(monkeypatch):
 def test_sizes_come_from_the_config():
     assert build(name="mlp", hidden=[5, 2]).count_params() == 17 * 5 + 6 * 2 + 3 * 3
     assert build(name="small_cnn", filters=[2], hidden=[]).count_params() == 9 * 2 + 4 * 2 + 9 * 3
+    assert (
+        build(name="small_cnn", filters=[2], repeats=[2], hidden=[]).count_params() == 53 + 36 + 8
+    )
 
 
 def test_a_function_in_the_working_directory():
