@@ -39,11 +39,8 @@ def validate(
             )
         config = load_config(directory.config, flags)
         only = None if follow else checkpoint_named(directory, checkpoint or "last")
-        if (
-            average
-            and not follow
-            and average > (count := len(list_checkpoints(directory.checkpoints)))
-        ):
+        count = len(list_checkpoints(directory.checkpoints))
+        if average and not follow and average > count:
             raise BadInputError(f"Cannot average {average} checkpoints: {path} has {count}.")
         data = config.data.load(config.seed)
         start_tensorflow(summary.get("hardware", {}).get("threads"))

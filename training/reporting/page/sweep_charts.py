@@ -64,6 +64,8 @@ def _number_axis(values: Sequence[float]) -> dict[str, Any]:
         middle, low, high = statistics.median(values), values[0], values[-1]
         if len(values) == 2 or abs(middle - (low * high) ** 0.5) < abs(middle - (low + high) / 2):
             axis["type"] = "log"
+            if 4 < max(values) / min(values) < 100:  # There Plotly's own labels would overlap.
+                axis["dtick"] = "D2"
     if len(values) <= _MOST_TICKS and all(float(f"{value:.4g}") == value for value in values):
         axis |= {"tickvals": values, "ticktext": [f"{value:g}" for value in values]}
     return axis
