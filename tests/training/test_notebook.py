@@ -49,14 +49,17 @@ def test_interrupt_a_cell_and_run_it_again(kernel):
     manager, client = kernel
 
     def error_of(code, interrupt_when=None):
-        client.execute(code, stop_on_error=False)
+        asked = client.execute(code, stop_on_error=False)
         if interrupt_when is not None:
             deadline = time.monotonic() + 120
             while not interrupt_when():
                 assert time.monotonic() < deadline
                 time.sleep(0.05)
             manager.interrupt_kernel()
-        return client.get_shell_msg(timeout=300)["content"].get("ename")
+        # A kernel that was slow to start also answers each time that it was asked if it is ready.
+        while (reply := client.get_shell_msg(timeout=300))["parent_header"]["msg_id"] != asked:
+            pass
+        return reply["content"].get("ename")
 
     assert error_of(SET_UP) is None
     endless = TRAIN.format(run_dir="a", epochs=10**6)
