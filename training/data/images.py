@@ -42,12 +42,14 @@ class ImageFormat:
         try:
             with Image.open(io.BytesIO(content)) as file:
                 if self.size is not None:  # A JPEG decodes much faster at a fraction of its size.
-                    file.draft(mode, (2 * max(self.size),) * 2)
-                image = ImageOps.exif_transpose(file)
+                    file.draft(mode, (max(self.size),) * 2)
+                ImageOps.exif_transpose(file, in_place=True)
+                image: Image.Image = file
                 if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
                 image = image.convert("RGBA") if "transparency" in image.info else image
-                pixels = np.asarray(self._resized(image.convert(mode)))
+                image = image if image.mode == mode else image.convert(mode)
+                pixels = np.asarray(self._resized(image))
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             is_unknown = isinstance(error, UnidentifiedImageError)
             problem = "it is empty, or not an image" if is_unknown else error
