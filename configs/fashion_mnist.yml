@@ -1,4 +1,4 @@
-# 70,000 photographs of clothes, 28 by 28 pixels. About a minute on two cores.
+# 70,000 photographs of clothes, 28 by 28 pixels. A minute or so on two cores.
 epochs: 3
 batch_size: 64
 data: {name: fashion_mnist, validation_split: 0.05}
