@@ -58,8 +58,10 @@ class StopSignalsCallback(Callback):
 
     def _epoch_end_is_next(self) -> bool:
         """Keras's `fit` can resume only from there, so it is worth the moment that it takes."""
-        no_validation = self.session.call.variables.get("validation_data", False) is None
-        return no_validation and self.session.epoch_is_trained
+        call = self.session.call
+        return (
+            self.session.epoch_is_trained and call.variables.get("validation_data", False) is None
+        )
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self.session.is_open or self.session.call.has_returned:
