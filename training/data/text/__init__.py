@@ -1,0 +1,1 @@
+"""Labelled texts: the files that they come in, and their tokens."""

@@ -1,0 +1,94 @@
+"""What counts as a text and as a label, wherever they come from."""
+
+from __future__ import annotations
+
+import re
+import reprlib
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....callbacks.core.errors import BadInputError
+from ...config.encodings import decode_text
+
+# Where a sample is, as a message names it, and then its text and perhaps its label.
+Row = tuple[str, Sequence[Any]]
+
+_WHOLE = re.compile(r"-?[0-9]{1,100}")
+# As spreadsheets and numpy.savetxt write 1: 1.0, 1,00 or 1.0e+00. But 1,000 may be a thousand.
+_DECIMAL = re.compile(r"-?[0-9]{1,15}(\.0+|,00?|(\.[0-9]+)?[eE][+-][0-9]{2})")
+
+
+class Labelled(NamedTuple):
+    """Texts with each one's class name. `class_names` is set only if the source declares them."""
+
+    texts: list[str]
+    labels: list[str]
+    class_names: list[str] | None = None
+
+
+def class_order(labels: Iterable[str]) -> list[str]:
+    """Return the distinct names, sorted: by value if all are whole numbers, so "2" before "10"."""
+    names = sorted(set(labels))
+    return sorted(names, key=int) if all(map(_WHOLE.fullmatch, names)) else names
+
+
+def collect(rows: Iterable[Row], source: object) -> Labelled:
+    texts, labels = [], []
+    first_seen: dict[str, tuple[str, str]] = {}
+    for where, (text, value) in rows:
+        texts.append(as_text(text, where))
+        label = as_label(value, where)
+        spelling, there = first_seen.setdefault(label.casefold(), (label, where))
+        if label != spelling:
+            raise BadInputError(
+                f"{where}: the label {label!r} differs only in letter case from {spelling!r} "
+                f"({there}). Spell them alike, or give the classes different names."
+            )
+        labels.append(label)
+    if not texts:
+        raise BadInputError(f"{source} holds no texts.")
+    return Labelled(texts, labels)
+
+
+def as_text(value: Any, where: str) -> str:
+    text = unicodedata.normalize("NFC", _written(value, where, "text"))
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def as_label(value: Any, where: str) -> str:
+    value = int(value) if isinstance(value, bool | np.bool_) else value
+    label = unicodedata.normalize("NFKC", _written(value, where, "label"))
+    if _DECIMAL.fullmatch(label) and (number := float(label.replace(",", "."))).is_integer():
+        return str(int(number))
+    return label
+
+
+def _written(value: Any, where: str, what: str) -> str:
+    if isinstance(value, bytes):
+        value = decode_text(value, where)
+    elif _is_missing(value):
+        value = ""
+    elif not isinstance(value, str | int | float | np.number):
+        raise BadInputError(
+            f"{where}: the {what} must be one string or number, not {reprlib.repr(value)}."
+        )
+    text = str(value).strip()
+    if not text:
+        raise BadInputError(f"{where}: there is no {what}. Fill it in, or remove the sample.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadInputError(
+            f"{where}: the {what} holds {text[error.start]!a}, a lone surrogate, as is left when "
+            "an emoji is cut in half. Remove it."
+        ) from None
+    return text
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return not np.isfinite(value)
+    return value is None or type(value).__name__ == "NAType"  # pandas.NA, without importing pandas.
