@@ -9,6 +9,10 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     WANDB_SILENT="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    NNCF_CI="1",
+    OPENVINO_TELEMETRY_OPTOUT="1",
+    ORT_DISABLE_TELEMETRY="1",
     # Should anything go online by mistake, it gets no further than this machine.
     WANDB_BASE_URL="http://127.0.0.1:9",
 )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,37 +13,48 @@ from rich.console import Console
 from ..callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
 from ..callbacks.core.cluster import ALONE, Cluster
 from ..callbacks.core.errors import BadInputError
+from ..callbacks.core.messages import logger
 from ..callbacks.core.run_directory import RunDirectory
 from ..callbacks.core.run_settings import RunSettings, Switches, is_wandb_trial
 from ..callbacks.factory import run_callbacks
 from ..callbacks.sinks.run_summary import RunSummaryCallback
 from ..callbacks.sinks.tensorboard_sink import TensorBoardCallback
 from ..callbacks.sinks.wandb_sink import CustomWandbCallback
+from .compression.callback import CompressionCallback
 from .config.schema import Config
 from .data.batches import TrainingBatches
 from .data.feed import Augment
+from .data.normalization import normalize_inside
 from .data.splits import Splits
 from .distributed.evaluation import SharedEvaluator
 from .evaluation.as_saved import Referee, ValidateAsSavedCallback
 from .evaluation.averaging import learning_batch_norms
 from .evaluation.sweep import CheckpointSweep
+from .feature_cache import FeatureCache
 from .loop.classifier_step import use_own_step
-from .models.classifier import build_classifier
+from .models.classifier import compile_classifier
 from .models.config import HOW_IT_RUNS
+from .models.factory import arrange
+from .models.features import FrozenBackbone
+from .networks import blank_network, first_network
 from .optimizers.building import build_optimizer
 from .optimizers.precision import scales_automatically
 from .optimizers.schedules import build_schedule
 from .reporting.progress_bar import ProgressBarCallback
 from .reporting.terminal import is_live
 
+_FASTEST_FINE_TUNING = 5e-4
 _DASHBOARDS = (CustomWandbCallback, TensorBoardCallback)
 
 
 def make_evaluator(config: Config, data: Splits, cluster: Cluster = ALONE) -> SharedEvaluator:
-    model = build_classifier(config.model, data, None, config.seed, config.precision)
+    model = blank_network(config, data.signature)
+    features = _ready(model, config, data, None)
     # With no gradients to keep, a batch of twice the size fits where a training batch does.
     batch_size = -(-2 * config.batch_size // cluster.size)
     evaluator = SharedEvaluator(model, cluster, data, batch_size)
+    if features is not None:
+        evaluator.shortcut = features.held_out
     config.validation.check(evaluator.metrics, prefix="validation.")
     monitors = [f"val_{name}" for name in evaluator.metrics]
     if config.callbacks.monitor not in (None, *monitors):
@@ -75,6 +86,7 @@ def make_sweep(
         callbacks,
         identity,
         is_trainer,
+        _steps_to_full_sparsity(config, evaluator.data),
     )
 
 
@@ -85,9 +97,15 @@ def plain_training_batches(config: Config, data: Splits) -> tf.data.Dataset:
     return batches.dataset().take(batches.steps_per_epoch)
 
 
+class Trainee(NamedTuple):
+    model: keras.Model
+    batches: TrainingBatches
+    features: FeatureCache | None
+
+
 def make_trainee(
-    config: Config, data: Splits, strategy: tf.distribute.Strategy
-) -> tuple[keras.Model, TrainingBatches]:
+    config: Config, data: Splits, strategy: tf.distribute.Strategy, resumed_from: Path | None
+) -> Trainee:
     replicas = strategy.num_replicas_in_sync
     if config.batch_size < replicas:
         raise BadInputError(
@@ -96,18 +114,26 @@ def make_trainee(
     feed = data.feed
     own_step = bool(feed.augment.mixes or feed.last_batch == "fill" or config.label_smoothing)
     batches = TrainingBatches(data.train, config.batch_size, config.seed, feed, own_step)
+    pruned_after, steps = (
+        _steps_to_full_sparsity(config, data),
+        batches.steps_per_epoch * config.epochs,
+    )
+    if pruned_after >= steps:
+        raise BadInputError(
+            f"compression reaches its sparsity after {pruned_after:,} steps, and the run has "
+            f"{steps:,}. Lower sparsity_target_epoch, or train for more epochs."
+        )
     rate = build_schedule(
         config.schedule, config.optimizer.learning_rate, batches.steps_per_epoch, config.epochs
     )
-    optimizer = partial(
-        build_optimizer,
-        config.optimizer,
-        rate,
-        precision=config.precision,
-        loss_scale=config.loss_scale,
-    )
     with strategy.scope():
-        model = build_classifier(config.model, data, optimizer, config.seed, config.precision)
+        model = first_network(config, data, resumed_from)
+        _check_what_learns(model, config, data)
+        arrange(model, config.model)
+        optimizer = build_optimizer(
+            config.optimizer, rate, model.trainable_weights, config.precision, config.loss_scale
+        )
+        features = _ready(model, config, data, optimizer)
         if own_step:
             use_own_step(model, config.label_smoothing)
         if config.model.pipeline_splits:  # Inside the step, its state would land on one device.
@@ -117,7 +143,7 @@ def make_trainee(
                 layer.synchronized = True
             # Variables that are mirrored must be made before the step is traced.
             model._symbolic_build(data_batch=next(iter(batches.dataset()))[:2])
-    return model, batches
+    return Trainee(model, batches, features)
 
 
 def make_callbacks(
@@ -140,7 +166,39 @@ def make_callbacks(
         )
     if is_live(console):
         callbacks.append(ProgressBarCallback(console))
-    return [RunSummaryCallback(directory, None), *callbacks]
+    compressing = [CompressionCallback()] if config.compression else []
+    return [RunSummaryCallback(directory, None), *compressing, *callbacks]
+
+
+def _ready(
+    model: keras.Model, config: Config, data: Splits, optimizer: keras.Optimizer | None
+) -> FeatureCache | None:
+    """Compile a model for this data's batches. Return the cache, if it can do with features."""
+    if data.feed.normalize.place == "model":
+        normalize_inside(model, data.feed.normalize, data.signature.dtype == "uint8")
+    compile_classifier(model, optimizer)
+    return FeatureCache.of(model, config, data)
+
+
+def _steps_to_full_sparsity(config: Config, data: Splits) -> int:
+    sparsity = config.compression.magnitude_sparsity
+    if sparsity is None:
+        return 0
+    batches = TrainingBatches(data.train, config.batch_size, config.seed, data.feed)
+    return sparsity.params.last_update(batches.steps_per_epoch)
+
+
+def _check_what_learns(model: keras.Model, config: Config, data: Splits) -> None:
+    if not model.trainable_weights:
+        raise BadInputError("model.freeze leaves nothing to train.")
+    is_fine_tuned = data.tokenizer and getattr(config.model, "pretrained", False)
+    rate = config.optimizer.learning_rate
+    if is_fine_tuned and rate > _FASTEST_FINE_TUNING and FrozenBackbone.of(model) is None:
+        logger.warning(
+            "fitrig: a learning rate of %g tends to wipe out what a text model has learned. "
+            "Try --optimizer.learning_rate=5e-5.",
+            rate,
+        )
 
 
 def _settings(config: Config, directory: RunDirectory) -> RunSettings:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,14 @@ import keras
 import tensorflow as tf
 from rich.console import Console
 
-from ..callbacks.core import strict_json
+from ..callbacks.checkpoint.format import read_metadata, verify
+from ..callbacks.checkpoint.names import list_checkpoints
 from ..callbacks.core.files import write_text
 from ..callbacks.core.run_directory import RunDirectory
 from ..callbacks.runtime.clusters import cluster_of_strategy
 from ..callbacks.sinks import wandb_runs
 from .config.schema import Config
+from .data.feed import Feed
 from .data.splits import Splits
 from .distributed.evaluation import SharedEvaluator
 from .distributed.joining import check_shared, giving_up_after
@@ -24,6 +27,7 @@ from .evaluation.as_saved import Referee
 from .evaluation.dashboard import publish
 from .evaluation.following import until_the_run_ends
 from .evaluation.sweep import CheckpointSweep
+from .feature_cache import HeadStartCallback
 from .loop.fit import fit
 from .models.factory import summary_of
 from .parts import make_callbacks, make_evaluator, make_sweep, make_trainee, plain_training_batches
@@ -38,7 +42,7 @@ def train(
     console: Console,
     strategy: tf.distribute.Strategy,
     referee: Referee | None = None,
-) -> None:
+) -> keras.callbacks.History:
     """Train, or carry on training; validate every checkpoint; and test the best one.
 
     Every worker runs this. The chief alone writes.
@@ -46,8 +50,9 @@ def train(
     cluster = cluster_of_strategy(strategy)
     evaluator = make_evaluator(config, data, cluster)
     sweep = make_sweep(config, evaluator, directory, console, is_trainer=True)
+    resumed_from = _instead_of_first_weights(config, directory)
     with giving_up_after(config.worker_timeout_seconds, cluster):
-        model, batches = make_trainee(config, data, strategy)
+        model, batches, features = make_trainee(config, data, strategy, resumed_from)
     callbacks = make_callbacks(config, console, sweep, evaluator, batches.steps_per_epoch, referee)
 
     check_shared(cluster, directory)
@@ -59,7 +64,13 @@ def train(
             f"{config.data.name} ({len(data.train):,} samples) in {directory.name}"
             + (f", with {cluster.size} workers" if cluster.size > 1 else "")
         )
-        fit(
+        if features is not None:
+            callbacks.append(HeadStartCallback())
+            track = partial(tracked, description="computing features", console=console)
+            samples = features.training_samples(directory.private, cluster.is_chief, track)
+            feed = Feed(last_batch=data.feed.last_batch)
+            batches = dataclasses.replace(batches, samples=samples, feed=feed)
+        history = fit(
             model,
             partial(batches.for_strategy, strategy),
             steps_per_epoch=batches.steps_per_epoch,
@@ -67,10 +78,13 @@ def train(
             callbacks=callbacks,
             steps_per_execution=config.steps_per_execution,
         )
+        if cluster.is_chief:
+            directory.update_summary(samples=batches.samples_in(directory.read_summary()["steps"]))
         with evaluator.agreeing_on_signals():
             evaluator.led_by_chief(lambda: _judge(config, data, sweep, evaluator, console))
     if cluster.is_chief:
         print_results(console, directory, sweep.rows(), config.validation)
+    return history
 
 
 def validate(
@@ -97,6 +111,17 @@ def validate_one(
     print_checkpoint(console, row)
 
 
+def _instead_of_first_weights(config: Config, directory: RunDirectory) -> Path | None:
+    """Return a checkpoint to resume from, since what the run began with may be gone by now."""
+    if not config.initial_checkpoint and not getattr(config.model, "pretrained", False):
+        return None
+    for path in reversed(list_checkpoints(directory.checkpoints)):
+        with contextlib.suppress(OSError):
+            if verify(path) and (read_metadata(path) or {})["resumable"]:
+                return path
+    return None
+
+
 @contextlib.contextmanager
 def _recording(
     config: Config, data: Splits, model: keras.Model, directory: RunDirectory
@@ -107,7 +132,9 @@ def _recording(
         try:
             directory.update_summary(data_fingerprint=data.fingerprint)
             directory.assets.mkdir(exist_ok=True)
-            write_text(directory.class_names, strict_json.dumps(data.class_names))
+            config.data.save_assets(directory.assets)
+            data.signature.save(directory.assets)
+            config.model.save_assets(directory.assets)
             write_text(directory.assets / "model.txt", summary_of(model))
             yield
         except BaseException as error:
@@ -130,6 +157,7 @@ def _judge(
     average = min(config.validation.average or 0, len(sweep.usable()))
     if average > 1:
         sweep.add_average(average, plain_training_batches(config, data))
-    sweep.test_best(evaluator.test)
+    if data.test is not None:
+        sweep.test_best(evaluator.test)
     sweep.hooks.conclude()
     publish(sweep.directory, sweep.rows(), config.validation.wandb_artifact)

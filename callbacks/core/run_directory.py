@@ -53,6 +53,7 @@ class RunDirectory:
         self.checkpoints = self.path / "checkpoints"
         self.assets = self.path / "assets"
         self.class_names = self.assets / "class_names.json"
+        self.export = self.path / "export"
         self.tensorboard = self.path / "tensorboard"
         self.private = self.path / ".fitrig"
         self.wandb_id = self.private / "wandb_id"

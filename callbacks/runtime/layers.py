@@ -12,6 +12,11 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def children_of(layer: Any) -> list[Any]:
+    """Return the layers that a layer holds itself."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
 def find_layer(model: Any, name: str) -> Any:
     """Return the one layer of this name, at any depth."""
     layers = list(model._flatten_layers(include_self=False))

@@ -68,7 +68,7 @@ def saved_layers(model: Any) -> dict[str, Any]:
 
 def _stock_optimizers(model: Any) -> list[Any]:
     base = keras.optimizers.Optimizer
-    found = [value for value in (model.optimizer, *vars(model).values()) if isinstance(value, base)]
+    found = [value for value in vars(model).values() if isinstance(value, base)]
     found += [each.inner_optimizer for each in found if hasattr(each, "inner_optimizer")]
     return [each for each in found if type(each).save_own_variables is base.save_own_variables]
 

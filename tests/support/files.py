@@ -19,3 +19,15 @@ def read_rows(path):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def saved_weights(path):
+    """Returns what a checkpoint holds for the layers, by its place in the file."""
+    import h5py
+
+    found = {}
+    with h5py.File(path) as file:
+        file["layers"].visititems(
+            lambda name, item: found.update({name: item[()]} if hasattr(item, "shape") else {})
+        )
+    return found

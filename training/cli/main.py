@@ -9,6 +9,9 @@ import typer
 from .exits import exiting
 
 _FREE_FLAGS = {"ignore_unknown_options": True}
+_Checkpoint = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of a run: best (the default), last or a file.")
+]
 
 app = typer.Typer(
     help="Train Keras models, validate their checkpoints and keep every number right.",
@@ -26,7 +29,7 @@ def train(
         list[str] | None,
         typer.Argument(
             metavar="[CONFIG] [--KEY=VALUE ...]",
-            help="A YAML file or a recipe (digits, fashion_mnist, ...), and keys to override.",
+            help="A YAML file or a recipe (digits, text, ...), and keys to override.",
         ),
     ] = None,
     resume: Annotated[
@@ -41,6 +44,7 @@ def train(
     \b
     fitrig train
     fitrig train fashion_mnist --epochs=2 --optimizer.learning_rate=1e-3
+    fitrig train text --data.path=reviews.csv
     fitrig train mine.yml --run_dir=runs/mine --callbacks.wandb=true
     fitrig train --run_dir=runs/mine --resume
     fitrig train fashion_mnist --workers 2
@@ -118,6 +122,117 @@ def report(
     from ..reporting.page.report import write_report
 
     print(write_report(runs, output))
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def evaluate(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="MODEL [DATA] [--KEY=VALUE ...]",
+            help="A run, an export or an untrained config; and labelled data, if not its own.",
+        ),
+    ] = None,
+    split: Annotated[
+        str, typer.Option(help="Of its own data: train, validation or test.")
+    ] = "validation",
+    checkpoint: _Checkpoint = None,
+) -> None:
+    """Print one model's accuracy and loss, as JSON.
+
+    \b
+    fitrig evaluate text --data.path=reviews.csv
+    fitrig evaluate runs/mine --split test
+    fitrig evaluate runs/mine/export/onnx more_reviews.csv
+    """
+    from .evaluate import evaluate
+
+    evaluate(arguments or [], split, checkpoint)
+
+
+@app.command()
+def predict(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or an export.")],
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT ...",
+            help="Images, folders or .npy files; or texts, their files, or - for standard input.",
+        ),
+    ],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write here, not to the screen."),
+    ] = None,
+    checkpoint: _Checkpoint = None,
+    column: Annotated[str, typer.Option(help="The column or key that holds the texts.")] = "text",
+) -> None:
+    """Write each input's label and probabilities, as JSON Lines.
+
+    \b
+    fitrig predict runs/pets photos/
+    fitrig predict runs/reviews "A fine film." new_reviews.csv
+    """
+    from .predict import predict
+
+    predict(run, inputs, output, checkpoint, column)
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def export(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="RUN [--KEY=VALUE ...]",
+            help="A run directory, and keys of its config to override.",
+        ),
+    ] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="F", help="keras (the default), saved_model, onnx or openvino."),
+    ] = None,
+    checkpoint: _Checkpoint = None,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantize with NNCF, to openvino (the default) or onnx.")
+    ] = False,
+    max_drop: Annotated[
+        float | None, typer.Option(help="The accuracy that int8 may cost: 0.01 is one point.")
+    ] = None,
+) -> None:
+    """Write a run's model for serving, load it back and compare it with the original.
+
+    \b
+    fitrig export runs/mine --format onnx
+    fitrig export runs/mine --int8 --max-drop 0.005
+    """
+    from .export import export
+
+    export(arguments or [], format, checkpoint=checkpoint or "best", int8=int8, max_drop=max_drop)
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def layers(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG] [--KEY=VALUE ...]",
+            help="A YAML file, a recipe or a run, and keys to override.",
+        ),
+    ] = None,
+    each_layer: Annotated[bool, typer.Option("--each-layer", help="Not only the groups.")] = False,
+) -> None:
+    """Print the trainable and the total parameters of each group of layers.
+
+    \b
+    fitrig layers text --data.path=reviews.csv --model.freeze=embeddings
+    """
+    from ..config.loading import DEFAULT_RECIPE
+    from ..experiment import Experiment
+    from .flags import split_arguments, the_only
+
+    plain, flags = split_arguments(arguments or [])
+    experiment = Experiment(the_only(plain, "config") or DEFAULT_RECIPE, **dict(flags))
+    experiment.list_layers(each_layer=each_layer)
 
 
 def main() -> None:

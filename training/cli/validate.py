@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from ...callbacks.checkpoint.names import list_checkpoints
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.run_directory import RunDirectory
-from ..config.loading import load_config
 from ..data.stores import naming_bad_samples
 from ..evaluation.folders import checkpoint_named
 from ..evaluation.following import following
 from ..reporting.terminal import open_console
 from ..startup import start_tensorflow
+from ..stored_runs import config_of_run, data_of_run
 from .flags import split_arguments, the_only
 
 
@@ -31,18 +31,12 @@ def validate(
     directory = RunDirectory(path)
     with following(directory) if follow else contextlib.nullcontext():
         summary = directory.read_summary()
-        # A run of the harness has its class names by the time that it knows its hardware.
-        if "hardware" in summary and not directory.class_names.exists():
-            raise BadInputError(
-                f"{path} was not made by `fitrig train`, so its model is unknown. "
-                "Give the model to fitrig.training.validate."
-            )
-        config = load_config(directory.config, flags)
+        config = config_of_run(directory, flags)
         only = None if follow else checkpoint_named(directory, checkpoint or "last")
         count = len(list_checkpoints(directory.checkpoints))
         if average and not follow and average > count:
             raise BadInputError(f"Cannot average {average} checkpoints: {path} has {count}.")
-        data = config.data.load(config.seed)
+        data = data_of_run(config, directory)
         start_tensorflow(summary.get("hardware", {}).get("threads"))
         from .. import run
 

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from ...callbacks.core.errors import did_you_mean
@@ -46,6 +55,9 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_swi
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 Counts = Annotated[list[Count], BeforeValidator(listed)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
+# Absolute, so that a run's config means the same in any working directory.
+FullPath = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
 Names = Annotated[list[str], BeforeValidator(listed)]
 PeriodText = Annotated[int | str, BeforeValidator(_period)]
 Params = Annotated[dict[str, Any], BeforeValidator(_typed)]

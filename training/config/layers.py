@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,13 +77,25 @@ def file_layer(values: Mapping[str, Any], lines: Mapping[KeyPath, int], name: st
     return layer
 
 
-def flag_layer(flags: Iterable[tuple[str, str]]) -> Layer:
-    """Return the layer of (key, text) pairs such as `("optimizer.learning_rate", "1e-3")`."""
+def flag_layer(flags: Iterable[tuple[str, Any]]) -> Layer:
+    """Return the layer of pairs such as `("optimizer.learning_rate", "1e-3")`.
+
+    A value that is not text, such as a section from Python, is taken as it is.
+    """
     layer = Layer()
-    for key, text in flags:
-        structured = text in ("null", "None") or text.lstrip().startswith(("{", "["))
-        layer.set((key,), parse_value(text) if structured else FlagText(text), COMMAND_LINE)
+    for key, value in flags:
+        if not isinstance(value, str):
+            layer.set((key,), _without_path_objects(value), "argument")
+            continue
+        structured = value in ("null", "None") or value.lstrip().startswith(("{", "["))
+        layer.set((key,), parse_value(value) if structured else FlagText(value), COMMAND_LINE)
     return layer
+
+
+def _without_path_objects(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_path_objects(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _spelled_out(key: KeyPath) -> KeyPath:

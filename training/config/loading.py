@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(configs.__file__).parent.glob("*.yml"))}
 
 
-def load_config(source: str | Path, flags: Iterable[tuple[str, str]] = ()) -> Config:
+def load_config(source: str | Path, flags: Iterable[tuple[str, Any]] = ()) -> Config:
     """Return the config in a file or a recipe, with (key, text) flags laid over it.
 
     Raises:
@@ -51,7 +51,7 @@ def _find(source: str, folder: Path, where: str = "") -> Path:
 
 def _read(path: Path, chain: tuple[Path, ...]) -> Layer:
     layer = file_layer(*read_yaml(path), name=str(path))
-    _anchor_data_path(layer, path.parent)
+    _anchor_paths(layer.values, path.parent)
     for key in [key for key in layer.values if key.startswith("x_")]:
         del layer.values[key]  # A place for anchors, as in Docker Compose's files.
     parent = layer.values.pop("extends", None)
@@ -69,14 +69,19 @@ def _read(path: Path, chain: tuple[Path, ...]) -> Layer:
     return lower
 
 
-def _anchor_data_path(layer: Layer, folder: Path) -> None:
-    """Look for relative data beside the file that names it, before the working directory."""
-    data = layer.values.get("data")
-    for key, path in data.items() if isinstance(data, dict) else ():
-        if key.endswith("path") and isinstance(path, str):
-            beside = folder / Path(path).expanduser()
-            if beside.exists() or glob.glob(str(beside)):
-                layer.values["data"][key] = str(beside)
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Look for a relative path beside the file that names it, before the working directory."""
+
+    def anchor(section: Any, is_a_path: Callable[[str], bool], inside: str = "") -> None:
+        for key, path in section.items() if isinstance(section, dict) else ():
+            if is_a_path(key) and isinstance(path, str):
+                beside = folder / Path(path).expanduser()
+                if (beside / inside).exists() or (not inside and glob.glob(str(beside))):
+                    section[key] = str(beside.absolute())
+
+    anchor(values, lambda key: key == "initial_checkpoint")
+    anchor(values.get("data"), lambda key: key.endswith(("path", "dataset")))
+    anchor(values.get("model"), lambda key: key == "name", inside="config.json")
 
 
 def explain(failure: ValidationError, layer: Layer) -> str:

@@ -6,15 +6,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from ...callbacks.checkpoint.names import list_checkpoints
+from ...callbacks.core.run_directory import RunDirectory
+from ..compression.config import CompressionConfig, compression_section
 from ..data.catalog import data_section
 from ..data.config import DataConfig
+from ..data.splits import Splits
+from ..data.text.source import Text
 from ..evaluation.config import ValidationConfig
 from ..models.catalog import model_section
 from ..models.config import ModelConfig
 from ..optimizers.config import OptimizerConfig, ScheduleConfig
 from ..optimizers.precision import LossScale, Precision
 from .callbacks import CallbacksConfig
-from .fields import Count, Positive, Section, Share, Whole, key_error
+from .fields import Count, FullPath, Positive, Section, Seed, Share, key_error
 
 MAX_STEPS_PER_EXECUTION = 100_000
 
@@ -29,7 +34,8 @@ class Config(Section):
     """Everything that decides a run. docs/command-line.md describes each key."""
 
     run_dir: Annotated[str, Field(min_length=1)] | None = None
-    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    initial_checkpoint: FullPath | None = None
+    seed: Seed = 0
     epochs: Count = 10
     batch_size: Count = 32
     steps_per_execution: int | Literal["auto"] = "auto"
@@ -45,6 +51,9 @@ class Config(Section):
     )
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
+    compression: Annotated[CompressionConfig, BeforeValidator(compression_section)] = Field(
+        default_factory=CompressionConfig
+    )
     callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
 
@@ -68,6 +77,19 @@ class Config(Section):
                 "validation", "can stop early only if callbacks.checkpoint_every is set"
             )
         return self
+
+    def load_data(self) -> Splits:
+        """Return the samples as the model takes them: texts are tokenized."""
+        if not isinstance(self.data, Text):
+            return self.data.load(self.seed)
+        tokenizer = self.model.tokenizer(self.data.max_length)
+        return self.data.tokenized(self.data.load(self.seed), tokenizer)
+
+    def in_run(self, directory: RunDirectory) -> Config:
+        """Return this config for a run that may have begun, and so has its own assets."""
+        if not list_checkpoints(directory.checkpoints):
+            return self
+        return self.model_copy(update={"model": self.model.with_assets(directory.assets)})
 
     def resolved(self) -> dict[str, Any]:
         """Return every key with its value, but not where and how this run was started."""

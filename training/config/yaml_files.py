@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import codecs
 import contextlib
 import warnings
 from pathlib import Path
@@ -15,6 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
 from ...callbacks.core.errors import BadInputError
+from .encodings import decode_text
 
 KeyPath = tuple[str, ...]
 
@@ -85,13 +85,7 @@ def _read_text(path: Path) -> str:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise BadInputError(f"{path} is larger than a config may be ({MAX_BYTES // 1024} KiB).")
-    utf_16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if utf_16 else ("utf-8-sig", "cp1252"):
-        try:
-            return raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise BadInputError(f"{path} is not text. Save it as UTF-8.")
+    return decode_text(raw, path)
 
 
 def _walk(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,19 @@ def numbered(parts: Sequence[NDArray[Any]], where: str) -> tuple[list[NDArray[An
         raise BadInputError(f"{where}: every sample has the same label.")
     ends = np.cumsum([len(part) for part in parts])[:-1]
     return np.split(labels.astype(np.int32), ends), [str(name) for name in classes]
+
+
+def class_numbers(labels: Iterable[str], class_names: Sequence[str], where: str) -> NDArray[Any]:
+    """Return each label's place among a model's classes. `where` names the set in errors."""
+    numbers = {name: number for number, name in enumerate(class_names)}
+    try:
+        return np.array([numbers[label] for label in labels], np.int32)
+    except KeyError as error:
+        known = ", ".join(class_names[:20]) + ", ..." * (len(class_names) > 20)
+        raise BadInputError(
+            f"The {where} data has the label {error.args[0]!r}, which is none of the classes: "
+            f"{known}."
+        ) from None
 
 
 def as_inputs(x: NDArray[Any], where: str) -> NDArray[Any]:

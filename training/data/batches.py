@@ -20,9 +20,12 @@ from .feed import Feed
 from .mixing import draw_mix
 from .normalization import normalized
 from .readers import Reader
-from .splits import SampleSet, shuffled
+from .splits import SampleSet, in_batches, shuffled
+from .text.tokens import Tokens
 
 _PREFETCHED_BATCHES = 8
+# Texts are sorted by length within this many batches: little padding, and still a random order.
+_BATCHES_SORTED_TOGETHER = 50
 
 
 class Shard(NamedTuple):
@@ -40,7 +43,7 @@ class BatchOrder:
     """Each epoch is every sample once, in an order of its own.
 
     What is left for its last batch is trained on as it is (`partial`), is left out (`drop`), or is
-    filled up from the epoch's start (`fill`).
+    filled up from the epoch's start (`fill`). With `lengths`, a batch has samples of like length.
     """
 
     count: int
@@ -48,6 +51,7 @@ class BatchOrder:
     seed: int
     shuffle: bool = True
     last_batch: str = "partial"
+    lengths: NDArray[Any] | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -83,9 +87,17 @@ class BatchOrder:
 
     def _order(self, epoch: int) -> NDArray[Any]:
         order = shuffled(self.count, self.seed, int(epoch)) if self.shuffle else range(self.count)
+        if self.lengths is not None:
+            order = self._grouped(np.asarray(order), self.lengths, int(epoch))
         filled = self.last_batch == "fill"
         length = self.steps_per_epoch * self.batch_size if filled else self.count
         return np.resize(np.asarray(order, np.int64), length)
+
+    def _grouped(self, order: NDArray[Any], lengths: NDArray[Any], epoch: int) -> NDArray[Any]:
+        whole, rest = np.split(order, [self.count - self.count % self.batch_size])
+        pools = np.arange(len(whole)) // (_BATCHES_SORTED_TOGETHER * self.batch_size)
+        batches = whole[np.lexsort((lengths[whole], pools))].reshape(-1, self.batch_size)
+        return np.concatenate([batches[shuffled(len(batches), self.seed, epoch, 1)].ravel(), rest])
 
 
 @dataclass(frozen=True)
@@ -113,6 +125,12 @@ class TrainingBatches:
     @property
     def steps_per_epoch(self) -> int:
         return self._order.steps_per_epoch
+
+    def samples_in(self, steps: int) -> int:
+        """Return how many samples the first steps train on. Filling does not count."""
+        epochs, rest = divmod(steps, self.steps_per_epoch)
+        each = min(len(self.samples), self.steps_per_epoch * self.batch_size)
+        return epochs * each + rest * self.batch_size
 
     def dataset(self, steps_done: int = 0, shard: Shard = WHOLE) -> tf.data.Dataset:
         """Return the endless batches that follow the first `steps_done`."""
@@ -162,7 +180,10 @@ class TrainingBatches:
 
     @property
     def _order(self) -> BatchOrder:
-        return BatchOrder(len(self.samples), self.batch_size, self.seed, True, self.feed.last_batch)
+        lengths = self.samples.buckets if isinstance(self.samples, Tokens) else None
+        return BatchOrder(
+            len(self.samples), self.batch_size, self.seed, True, self.feed.last_batch, lengths
+        )
 
 
 def evaluation_batches(
@@ -171,8 +192,10 @@ def evaluation_batches(
     """Return every sample exactly once. The last batch is short, never filled or dropped."""
     feed = feed or Feed()
     read = Reader(samples, feed, batch_size)
-    indices = tf.data.Dataset.range(shard.number, len(samples), shard.total).batch(batch_size)
-    batches = indices.map(read.__call__, read.parallel_calls)
+    groups = in_batches(samples, np.arange(shard.number, len(samples), shard.total), batch_size)
+    indices, ends = tf.constant(np.concatenate(groups)), np.cumsum([0, *map(len, groups)])
+    spans = tf.data.Dataset.from_tensor_slices((ends[:-1], ends[1:]))
+    batches = spans.map(lambda start, end: read(indices[start:end]), read.parallel_calls)
     return batches.map(lambda x, y: (_as_it_travels(x, feed), y)).prefetch(_PREFETCHED_BATCHES)
 
 
@@ -181,5 +204,5 @@ def on_device(batches: tf.data.Dataset, device: str) -> tf.data.Dataset:
 
 
 def _as_it_travels(x: tf.Tensor, feed: Feed) -> tf.Tensor:
-    is_done_here = feed.normalize.place == "host"
+    is_done_here = feed.normalize.place == "host" and x.dtype != tf.int32  # Not token ids.
     return normalized(x, feed.normalize, x.dtype == tf.uint8) if is_done_here else x

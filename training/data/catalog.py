@@ -14,6 +14,7 @@ from .idx import Idx
 from .mnist import FashionMnist, Mnist
 from .npz import Npz
 from .synthetic import Synthetic
+from .text.source import Text
 from .tfrecords import TfRecords
 
 SOURCES: dict[str, type[DataConfig]] = {
@@ -25,6 +26,7 @@ SOURCES: dict[str, type[DataConfig]] = {
     "mnist": Mnist,
     "npz": Npz,
     "synthetic": Synthetic,
+    "text": Text,
     "tfrecords": TfRecords,
     "module:function": FromFunction,
 }

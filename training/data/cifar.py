@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...callbacks.core.errors import BadInputError
+from ..config.fields import FullPath
 from .arrays import KEYS, source_from
-from .config import DataConfig, DataPath
+from .config import DataConfig
 from .downloads import from_keras
 from .splits import Source
 
@@ -21,7 +22,7 @@ _RECORD_BYTES = 1 + 3 * 32 * 32  # A label, then the red, the green and the blue
 class Cifar10(DataConfig):
     """Read from a folder with the binary version if `path` is given, else as Keras downloads it."""
 
-    path: DataPath | None = None
+    path: FullPath | None = None
 
     def read(self) -> Source:
         if self.path is None:

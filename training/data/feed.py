@@ -42,7 +42,7 @@ class Feed(Section):
     threads: Count | None = None
     device: Literal["cpu", "gpu"] = "cpu"
 
-    def check(self, shape: tuple[int, ...]) -> None:
+    def check(self, shape: tuple[int | None, ...]) -> None:
         """Refuse what does not suit samples of this shape."""
         for key in ("flip", "crop", "cutmix"):
             if getattr(self.augment, key) and len(shape) != 3:
@@ -50,7 +50,7 @@ class Feed(Section):
                     f"data.augment.{key} needs images, and a sample has the shape {shape}."
                 )
         for key in ("mean", "std"):
-            if len(getattr(self.normalize, key)) not in (1, shape[-1]):
+            if len(getattr(self.normalize, key)) not in (1, *shape[-1:]):
                 raise BadInputError(
                     f"data.normalize.{key} needs 1 number, or {shape[-1]} for the channels."
                 )

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...callbacks.core.errors import BadInputError
+from ..config.fields import FullPath
 from .arrays import source_from
-from .config import DataConfig, DataPath
+from .config import DataConfig
 from .splits import Source
 
 # What each file's name holds, as in `t10k-images-idx3-ubyte.gz` or `emnist-digits-test-images...`.
@@ -28,7 +29,7 @@ _NAMES = {
 
 
 class Idx(DataConfig):
-    path: DataPath
+    path: FullPath
 
     def read(self) -> Source:
         return source_from(read_idx_folder(Path(self.path)), self.path)

@@ -12,6 +12,20 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ...callbacks.core.errors import BadInputError
 
+ENDINGS = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
+
 _LARGEST_DEFAULT_SIDE = 224
 
 

@@ -6,8 +6,9 @@ import dataclasses
 from pathlib import Path
 from typing import ClassVar
 
+from ..config.fields import FullPath
 from .arrays import source_from
-from .config import DataConfig, DataPath
+from .config import DataConfig
 from .downloads import from_keras
 from .idx import read_idx_folder
 from .npz import read_npz
@@ -20,7 +21,7 @@ class Mnist(DataConfig):
     installed_at: ClassVar[Path | None] = None
     other_way: ClassVar[str] = ""
 
-    path: DataPath | None = None
+    path: FullPath | None = None
 
     def read(self) -> Source:
         if self.path is not None and not Path(self.path).is_dir():

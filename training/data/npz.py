@@ -8,13 +8,14 @@ import zlib
 import numpy as np
 
 from ...callbacks.core.errors import BadInputError
+from ..config.fields import FullPath
 from .arrays import KEYS, source_from
-from .config import DataConfig, DataPath
+from .config import DataConfig
 from .splits import Source
 
 
 class Npz(DataConfig):
-    path: DataPath
+    path: FullPath
 
     def read(self) -> Source:
         return read_npz(self.path)

@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from ...callbacks.core.cores import available_cores
 from ...callbacks.core.errors import BadInputError
 from .feed import Feed
+from .signature import TOKEN_IDS
 from .splits import Samples, SampleSet
 from .stores import bad_samples
+from .text.tokens import Tokens
 
 
 class Reader:
@@ -26,12 +28,18 @@ class Reader:
     def __init__(self, samples: SampleSet, feed: Feed, batch_size: int) -> None:
         self.parallel_calls: int | None = None
         self._first = samples.first
+        self._shape: tuple[int | None, ...] = self._first.shape
         self._read: Callable[[NDArray[Any]], NDArray[Any]] | None = None
         with tf.device("CPU"):
             self._y = tf.constant(samples.y)
-            self._x = tf.constant(samples.x if isinstance(samples, Samples) else samples.positions)
-        if isinstance(samples, Samples):
-            return
+            if isinstance(samples, Samples):
+                self._x = tf.constant(samples.x)
+                return
+            if isinstance(samples, Tokens):
+                self._x = tf.range(len(samples))
+                self._read, self._shape = samples.inputs, TOKEN_IDS
+                return
+            self._x = tf.constant(samples.positions)
         threads = feed.threads or available_cores()
         if feed.engine == "dali":
             from .dali import DaliReader
@@ -44,7 +52,7 @@ class Reader:
         x = tf.gather(self._x, indices)
         if self._read is not None:
             x = tf.numpy_function(self._read_or_note, [x], tf.as_dtype(self._first.dtype))
-            x.set_shape([None, *self._first.shape])
+            x.set_shape([None, *self._shape])
         return x, tf.gather(self._y, indices)
 
     def _read_or_note(self, positions: NDArray[Any]) -> NDArray[Any]:

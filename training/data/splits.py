@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 
 from ...callbacks.core.errors import BadInputError
 from .feed import Feed
+from .signature import TOKEN_IDS, Shape, Signature
 from .stores import StreamedSamples
+from .text.tokenizer import Tokenizer
+from .text.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Samples:
     def take(self, indices: NDArray[Any]) -> Samples:
         return Samples(self.x[indices], self.y[indices])
 
+    def inputs(self, indices: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(self.x[indices])
+
     @property
     def first(self) -> NDArray[Any]:
         return np.asarray(self.x[0])
@@ -41,7 +47,7 @@ class Samples:
         return digest.hexdigest()
 
 
-SampleSet = Samples | StreamedSamples
+SampleSet = Samples | StreamedSamples | Tokens
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,11 @@ class Source:
 class Splits:
     train: SampleSet
     validation: SampleSet
-    test: SampleSet
+    test: SampleSet | None
     class_names: list[str]
     feed: Feed = field(default_factory=Feed)
+    crops: bool = True
+    tokenizer: Tokenizer | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -72,8 +80,25 @@ class Splits:
         return self.train.fingerprint[:8] + self.validation.fingerprint[:8]
 
     @property
-    def input_shape(self) -> tuple[int, ...]:
-        return tuple(self.train.first.shape)
+    def input_shape(self) -> Shape:
+        return TOKEN_IDS if self.tokenizer else tuple(self.train.first.shape)
+
+    @property
+    def signature(self) -> Signature:
+        dtype = self.train.first.dtype.name
+        return Signature(self.input_shape, dtype, self.class_names, self.crops, self.tokenizer)
+
+
+def in_batches(samples: SampleSet, indices: NDArray[Any], size: int) -> list[NDArray[Any]]:
+    """Return the indices in batches to evaluate. Texts go with those of their own bucket.
+
+    So a text is padded alike for any batch size and any number of workers.
+    """
+    groups = [indices]
+    if isinstance(samples, Tokens):
+        buckets = samples.buckets[indices]
+        groups = [indices[buckets == bucket] for bucket in np.unique(buckets)]
+    return [group[at : at + size] for group in groups for at in range(0, len(group), size)]
 
 
 def shuffled(count: int, *seed: int) -> NDArray[Any]:
@@ -98,6 +123,19 @@ def split(source: Source, validation_share: float, test_share: float, seed: int)
             train, _count(len(train), validation_share, "validation"), seed
         )
     return Splits(train, validation, test, source.class_names)
+
+
+def split_by_shares(source: Source, train: float, validation: float, seed: int) -> Splits:
+    """Shuffle the training samples and deal them out. The rest are the test set, if it has none."""
+    total = len(source.train)
+    ends = [round(total * share) for share in (train, train + validation)]
+    if not 0 < ends[0] < ends[1]:
+        raise BadInputError(
+            f"data.shuffle_split gives {ends[0]} of {total} samples to training and "
+            f"{ends[1] - ends[0]} to validation. Each needs at least one."
+        )
+    parts = [source.train.take(np.sort(part)) for part in np.split(shuffled(total, seed), ends)]
+    return Splits(parts[0], parts[1], source.test or parts[2] or None, source.class_names)
 
 
 def _count(total: int, share: float, name: str) -> int:

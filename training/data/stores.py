@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ...callbacks.core.errors import BadInputError
 from .images import ImageFormat
+from .text.tokens import Tokens
 
 if TYPE_CHECKING:
     from .splits import SampleSet
@@ -81,6 +82,9 @@ class StreamedSamples:
     def take(self, indices: NDArray[Any]) -> StreamedSamples:
         return StreamedSamples(self.store, self.positions[indices], self.y[indices])
 
+    def inputs(self, indices: NDArray[Any]) -> NDArray[Any]:
+        return self.store.read_batch(self.positions[indices])
+
     @property
     def first(self) -> NDArray[Any]:
         return self.store.first
@@ -105,6 +109,7 @@ def streamed(samples: SampleSet, image_format: ImageFormat) -> StreamedSamples:
     """Return samples in memory as a store, which resizes each as it is read."""
     if isinstance(samples, StreamedSamples):
         return samples
+    assert not isinstance(samples, Tokens)
     return StreamedSamples.all_of(_Arrays(samples.x, samples.fingerprint, image_format), samples.y)
 
 

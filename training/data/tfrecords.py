@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from ...callbacks.core.errors import BadInputError
+from ..config.fields import FullPath
 from ..startup import start_tensorflow
 from .arrays import numbered
-from .config import DataConfig, DataPath
+from .config import DataConfig
 from .folders import Channels
 from .images import ImageFormat
 from .splits import Source
@@ -31,9 +32,9 @@ _HEAD, _TAIL_BYTES = struct.Struct("<QI"), 4
 class TfRecords(DataConfig):
     """Each path is a file, a folder of them, or a pattern such as `train-*.tfrecord`."""
 
-    path: DataPath
-    validation_path: DataPath | None = None
-    test_path: DataPath | None = None
+    path: FullPath
+    validation_path: FullPath | None = None
+    test_path: FullPath | None = None
     image_key: str | None = None
     label_key: str | None = None
     channels: Channels = 3

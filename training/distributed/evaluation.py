@@ -39,7 +39,7 @@ class SharedEvaluator(Evaluator):
     def __init__(self, model: keras.Model, cluster: Cluster, data: Splits, batch_size: int) -> None:
         self._cluster = cluster
         self._batch_size = batch_size
-        self._data = data
+        self.data = data
         self._test: HeldOut | None = None
         self._path: Path | None = None
         self._signal = 0
@@ -51,7 +51,8 @@ class SharedEvaluator(Evaluator):
 
     @property
     def test(self) -> HeldOut:
-        self._test = self._test or self._share_of(self._data.test)
+        assert self.data.test is not None
+        self._test = self._test or self._share_of(self.data.test)
         return self._test
 
     def led_by_chief(self, work: Callable[[], Result]) -> Result:
@@ -117,9 +118,9 @@ class SharedEvaluator(Evaluator):
     def _share_of(self, samples: SampleSet) -> HeldOut:
         shard = Shard(self._cluster.rank, self._cluster.size)
         if shard.number < len(samples):
-            share = HeldOut(evaluation_batches(samples, self._batch_size, shard, self._data.feed))
+            share = HeldOut(evaluation_batches(samples, self._batch_size, shard, self.data.feed))
         else:  # It has none, and needs one only to trace its step.
-            share = HeldOut(evaluation_batches(samples.take(np.arange(1)), 1, feed=self._data.feed))
+            share = HeldOut(evaluation_batches(samples.take(np.arange(1)), 1, feed=self.data.feed))
             share.steps, share.fingerprint = 0, "0"
         share.samples = len(samples)
         return share

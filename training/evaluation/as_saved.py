@@ -68,7 +68,7 @@ class ValidateAsSavedCallback(Callback):
         rows = self._sweep.rows()
         self._prune(rows)
         verdict = self._referee and self._referee(rows)
-        reason = reason_to_stop(rows, self._sweep.config) or verdict
+        reason = reason_to_stop(self._sweep.competing(rows), self._sweep.config) or verdict
         steps_left = self.params["steps"] * self.params["epochs"] - self.session.progress.step
         if not reason or steps_left <= 0:
             return False

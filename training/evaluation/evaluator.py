@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -26,10 +26,12 @@ class Evaluator:
 
     Attributes:
         metrics: Those of the first batch, which show what there is to judge by.
+        shortcut: Gives, for a set, one that leads to the same metrics at less cost.
     """
 
     def __init__(self, model: keras.Model, data: HeldOut) -> None:
         self.model = model
+        self.shortcut: Callable[[HeldOut], HeldOut] = lambda data: data
         self._run = repeated(model, self._test_step)
         self.metrics = self._evaluate(data.open(), 1)  # It also builds a model that is not built.
         if output_losses(model):  # They may have been made only now.
@@ -46,6 +48,7 @@ class Evaluator:
             self._run = repeated(self.model, self._test_step)
 
     def evaluate(self, data: HeldOut) -> dict[str, Any]:
+        data = self.shortcut(data)
         iterator = data.open()
         metrics = self._evaluate(iterator, data.steps)
         data.give_back(iterator)

@@ -37,6 +37,7 @@ class CheckpointSweep:
     Args:
         identity: What else the results depend on.
         repeats_others: Whether callbacks also hear of what other processes evaluate.
+        warm_up_steps: Checkpoints up to this step, such as half-pruned ones, do not compete.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class CheckpointSweep:
         callbacks: Iterable[Any] = (),
         identity: str = "",
         repeats_others: bool = False,
+        warm_up_steps: int = 0,
     ) -> None:
         self.directory = directory
         self.config = config
@@ -58,6 +60,7 @@ class CheckpointSweep:
         self._data = data
         self._task = _digest(data.fingerprint, identity, *evaluator.metrics)
         self._repeats_others = repeats_others
+        self._warm_up_steps = warm_up_steps
         self._before = {_key(row) for row in self._ledger.rows()}
         self._heard: set[tuple[str, str]] = set()
         self._failed: set[tuple[str, str]] = set()
@@ -81,6 +84,10 @@ class CheckpointSweep:
             )
         ]
 
+    def competing(self, rows: Sequence[Row]) -> list[Row]:
+        after = self._warm_up_steps
+        return [row for row in rows if not after or (row["step"] or 0) > after]
+
     def path_of(self, row: Mapping[str, Any]) -> Path:
         return self.directory.path / str(row["checkpoint"])
 
@@ -89,7 +96,7 @@ class CheckpointSweep:
 
     def usable(self) -> list[Mapping[str, Any]]:
         """Return the rows of the checkpoints that are whole, and still there."""
-        return [row for row in scored(self.rows()) if self.path_of(row).exists()]
+        return [row for row in scored(self.competing(self.rows())) if self.path_of(row).exists()]
 
     def validate_new(self, track: Track = iter) -> None:
         """Write a row for each checkpoint that lacks one, and the results to the summary."""
@@ -145,7 +152,7 @@ class CheckpointSweep:
         self._summarize()
 
     def results(self, rows: Sequence[Row]) -> dict[str, Any]:
-        results = summarize(rows, self.config)
+        results = summarize(self.competing(rows) or rows, self.config)
         if self.directory.read_summary().get("status") == "diverged":
             results["optimization_metric"] = 0.0
         reached, unseen = results["epoch_to_target"], self._first_unseen_epoch()

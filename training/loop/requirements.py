@@ -15,13 +15,17 @@ _ON_ANY_BACK_END = {
 }
 
 
+def require_tensorflow(name: str, other_way: str = "") -> None:
+    backend = keras.backend.backend()
+    if backend != "tensorflow":
+        raise BadInputError(
+            f"{name} needs the TensorFlow back end, not {backend}. {other_way}".strip()
+        )
+
+
 def check_model(model: keras.Model, function: str) -> None:
     name = f"fitrig.training.{function}"
-    if keras.backend.backend() != "tensorflow":
-        raise BadInputError(
-            f"{name} needs the TensorFlow back end, not {keras.backend.backend()}. "
-            + _ON_ANY_BACK_END[function]
-        )
+    require_tensorflow(name, _ON_ANY_BACK_END[function])
     if not isinstance(model, keras.Model):
         raise BadInputError(f"{name} takes a Keras model first, not {type(model).__name__}.")
     if not model.compiled:

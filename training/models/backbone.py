@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
 from ...callbacks.core.errors import BadInputError
-from ..config.fields import Count, Share
+from ..config.fields import Count, Counts, Share
 from .config import ModelConfig
 
 if TYPE_CHECKING:
     import keras
+
+# The layer whose output is all that the head sees.
+FEATURES = "head_pool"
 
 
 def _switch_or_path(value: Any) -> bool | str:
@@ -29,6 +33,8 @@ class BackboneConfig(ModelConfig):
     pretrained: Pretrained = False
     resize: Count | None = None
     dropout: Share = 0.0
+    extra_layers: Counts | None = None
+    cache_features: bool = True
 
     def for_checkpoints(self) -> ModelConfig:
         return self.model_copy(update={"pretrained": False})
@@ -74,10 +80,18 @@ class BackboneConfig(ModelConfig):
             # Not `Resizing`: on Keras 3.15 its default, training=True, reaches later layers.
             x = keras.ops.image.resize(x, size)
         x = backbone(preprocess(x))
-        if len(x.shape) > 2:
-            pool = layers.GlobalAveragePooling2D if x.ndim == 4 else layers.GlobalAveragePooling1D
-            x = pool(name="head_pool")(x)
+        pools = {4: layers.GlobalAveragePooling2D, 3: layers.GlobalAveragePooling1D}
+        features = pools.get(x.ndim, layers.Identity)(name=FEATURES)(x)
+        logits = self.head(features, num_classes)
+        return keras.Model(images, logits, name=f"{backbone.name}_classifier")
+
+    def head(self, x: Any, num_classes: int, usual_layers: Sequence[int] = ()) -> Any:
+        """Return the logits for features. `usual_layers` stand in for absent `extra_layers`."""
+        from keras import layers
+
+        sizes = usual_layers if self.extra_layers is None else self.extra_layers
+        for number, units in enumerate(sizes, start=1):
+            x = layers.Dense(units, activation="relu", name=f"head_dense_{number}")(x)
         if self.dropout:
             x = layers.Dropout(self.dropout, name="head_dropout")(x)
-        logits = layers.Dense(num_classes, name="logits")(x)
-        return keras.Model(images, logits, name=f"{backbone.name}_classifier")
+        return layers.Dense(num_classes, name="logits")(x)

@@ -9,7 +9,7 @@ from ..config.fields import choose, key_error
 from .applications import APPLICATIONS, Application
 from .config import ModelConfig
 from .from_function import FromFunction
-from .hub import HubPreset
+from .hub import HubPreset, names_a_preset
 from .mlp import Mlp
 from .resnet import ResNet
 from .small_cnn import SmallCnn
@@ -27,7 +27,7 @@ def model_section(value: Any) -> ModelConfig:
     name = str(value.get("name", "small_cnn") or "") if isinstance(value, dict) else None
     if name is None or name in MODELS:
         return cast(ModelConfig, choose(value, "small_cnn", MODELS, "models"))
-    if name.startswith("hf://"):
+    if names_a_preset(name):
         return HubPreset.model_validate(value)
     if ":" in name:
         return FromFunction.model_validate(value)
@@ -37,6 +37,6 @@ def model_section(value: Any) -> ModelConfig:
     raise key_error(
         "name",
         f"is {name!r}, which is none of the models: {', '.join(MODELS)}, one of "
-        "keras.applications such as ResNet50, hf://owner/name, module:function."
+        "keras.applications such as ResNet50, a hub's owner/name, a folder, module:function."
         + did_you_mean(name, [*MODELS, *APPLICATIONS]),
     )

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import abc
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, model_validator
 
+from ...callbacks.core.errors import BadInputError
 from ..config.fields import Choice, Names, key_error
 
 if TYPE_CHECKING:
     import keras
+
+    from ..data.text.tokenizer import Tokenizer
 
 # These keys change neither the saved weights nor what the model computes.
 HOW_IT_RUNS = ("recompute", "pipeline_splits", "pipeline_devices")
@@ -21,6 +25,8 @@ class ModelConfig(Choice, abc.ABC):
 
     norm: Literal["batch", "group", "layer", "none"] = "batch"
     pad_input: bool = False
+    freeze: Names = Field(default_factory=list)
+    unfreeze: Names = Field(default_factory=list)
     recompute: Names = Field(default_factory=list)
     pipeline_splits: Names = Field(default_factory=list)
     pipeline_devices: Names = Field(default_factory=list)
@@ -31,6 +37,21 @@ class ModelConfig(Choice, abc.ABC):
 
     def for_checkpoints(self) -> ModelConfig:
         """Return the config of the same model, without first weights that are costly to get."""
+        return self
+
+    def tokenizer(self, max_length: int) -> Tokenizer:
+        """Return the tokenizer of a model for text, which must take this many tokens."""
+        raise BadInputError(
+            f"{self.name} is not a model for text. Use the recipe, as in `fitrig train text "
+            "--data.path=reviews.csv`, or set model.name to one such as "
+            "distilbert/distilbert-base-uncased."
+        )
+
+    def save_assets(self, folder: Path) -> None:
+        """Keep with the run what the model needs in order to be built again."""
+
+    def with_assets(self, folder: Path) -> ModelConfig:
+        """Return the config of the same model, which reads what `save_assets` has kept."""
         return self
 
     @model_validator(mode="after")

@@ -13,6 +13,7 @@ from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
 from .catalog import model_section
 from .config import ModelConfig
+from .freezing import freeze, unfreeze
 from .graph import Graph, fresh_names, require_graph
 from .norms import replace_batch_norm
 from .padding import pad_first_convolution
@@ -22,7 +23,12 @@ from .stretches import find_stretches
 
 
 def create_model(
-    name: str, input_shape: Sequence[int], num_classes: int, *, training: bool = True, **keys: Any
+    name: str,
+    input_shape: Sequence[int | None],
+    num_classes: int,
+    *,
+    training: bool = True,
+    **keys: Any,
 ) -> keras.Model:
     """Return an uncompiled model that gives logits.
 
@@ -30,7 +36,7 @@ def create_model(
 
     Args:
         name: As `model.name` in a config.
-        input_shape: Of one sample. Images have values from 0 to 1.
+        input_shape: Of one sample. Images have values from 0 to 1. `(None,)` is token ids.
         num_classes: The number of logits.
         training: False for a model that is to load a checkpoint. It has the same layers, but no
             pretrained weights, recomputation or placement.
@@ -49,24 +55,27 @@ def create_model(
         raise BadInputError(f"{key}: {problem['msg'].removeprefix('Value error, ')}") from None
     if num_classes < 1:
         raise BadInputError(f"num_classes must be 1 or more, not {num_classes}.")
-    return build_model(config, tuple(input_shape), num_classes, training=training)
+    model = build_model(
+        config if training else config.for_checkpoints(), tuple(input_shape), num_classes
+    )
+    if training:
+        arrange(model, config)
+    return model
 
 
-def build_model(
-    config: ModelConfig, input_shape: tuple[int, ...], num_classes: int, *, training: bool = True
-) -> keras.Model:
-    """Return the model of a config, as `create_model` does."""
+def build_model(config: ModelConfig, input_shape: tuple[Any, ...], num_classes: int) -> keras.Model:
+    """Return the layers of a config's model, with its edits and its frozen parts."""
     with fresh_names():
-        model = (config if training else config.for_checkpoints()).build(input_shape, num_classes)
+        model = config.build(input_shape, num_classes)
         _make_weights(model, config.name, input_shape)
         if config.norm != "batch":
             model = replace_batch_norm(model, config.norm)
         if config.pad_input:
             model = pad_first_convolution(model)
-    if training:
-        _log_summary(model, config.name)
-        if config.recompute or config.pipeline_splits:
-            _arrange(model, config)
+    if config.freeze:
+        freeze(model, *config.freeze)
+    if config.unfreeze:
+        unfreeze(model, *config.unfreeze)
     return model
 
 
@@ -86,8 +95,11 @@ def _make_weights(model: keras.Model, name: str, input_shape: tuple[int, ...]) -
         raise BadInputError(f"{name} cannot take samples of shape {input_shape}: {error}") from None
 
 
-def _arrange(model: keras.Model, config: ModelConfig) -> None:
-    """Change how the layers run, and nothing of what they are."""
+def arrange(model: keras.Model, config: ModelConfig) -> None:
+    """Change how the layers run in training, and nothing of what they are."""
+    _log_summary(model, config.name)
+    if not config.recompute and not config.pipeline_splits:
+        return
     require_graph(model, "model.recompute" if config.recompute else "model.pipeline_splits")
     graph = Graph(model)
     spans = find_stretches([(*call.within, call.name) for call in graph.calls], config.recompute)

@@ -41,6 +41,8 @@ def _block(x: Any, filters: int, stride: int, name: str) -> Any:
     y = _convolve(x, filters, 3, stride, name + "_{}1")
     y = _convolve(layers.ReLU(name=f"{name}_relu1")(y), filters, 3, 1, name + "_{}2")
     if stride > 1:
+        if x.shape[-1] < 16:  # On so few channels, oneDNN crashes in a strided 1x1's gradient.
+            x, stride = layers.MaxPooling2D(1, stride, name=f"{name}_shortcut_stride")(x), 1
         x = _convolve(x, filters, 1, stride, name + "_shortcut_{}")
     return layers.ReLU(name=f"{name}_relu2")(layers.Add(name=f"{name}_add")([x, y]))
 

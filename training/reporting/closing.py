@@ -46,6 +46,9 @@ def print_results(
         if "error" in row:
             console.print(f"Could not load {row['checkpoint']}: {row['error']}")
     lines = {"Stopped early": summary.get("stopped_early")}
+    if summary.get("samples") and summary["seconds"]:
+        speed = summary["samples"] / summary["seconds"]
+        lines["Training"] = f"{summary['seconds']:,.1f} s, {speed:,.1f} samples a second"
     lines["Best checkpoint"] = f"none has a finite {config.metric}"
     if best is not None:
         lines["Best checkpoint"] = run / best["checkpoint"]

@@ -1,19 +1,16 @@
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from fitrig.callbacks.core.errors import BadInputError
-from fitrig.training.data.splits import Samples, Splits
-from fitrig.training.models.catalog import model_section
-from fitrig.training.models.classifier import build_classifier
+from fitrig.training.config.schema import Config
+from fitrig.training.data.signature import Signature
+from fitrig.training.networks import blank_network
 
 
 def build(shape=(4, 4, 1), **section):
-    samples = Samples(np.zeros((1, *shape), "float32"), np.zeros(1, "int32"))
-    splits = Splits(samples, samples, samples, ["a", "b", "c"])
-    return build_classifier(model_section(section), splits, None, seed=0)
+    return blank_network(Config(model=section), Signature(shape, "float32", ["a", "b", "c"]))
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ....callbacks.core.errors import BadInputError
+from ...extras import import_extra
 from .columns import Columns, positions
 from .samples import Labelled, as_text, collect
 
@@ -19,7 +19,10 @@ _SAVED_TO_DISK = ("dataset_dict.json", "state.json")
 
 def read_dataset(name: str, split: str, columns: Columns) -> Labelled:
     """Read a split, or a slice such as `train[:10%]`, of `name[:configuration]` or of a folder."""
-    datasets, source = _import_datasets(), f"{name}, split {split}"
+    datasets, source = (
+        import_extra("datasets", "transfer", "data.dataset"),
+        f"{name}, split {split}",
+    )
     with _explained(name), _progress_only_on_a_terminal(datasets):
         data = _load(datasets, name, split)
         found = data.column_names
@@ -37,17 +40,6 @@ def read_dataset(name: str, split: str, columns: Columns) -> Labelled:
     if names is None or not texts:
         return collect(zip(places, zip(texts, labels, strict=True), strict=True), source)
     return Labelled(list(map(as_text, texts, places)), [names[i] for i in labels], names)
-
-
-def _import_datasets() -> Any:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    try:
-        return importlib.import_module("datasets")
-    except ImportError as error:
-        raise BadInputError(
-            f"Hugging Face data sets need the `datasets` package ({error}). "
-            "Run: pip install '.[transfer]'"
-        ) from None
 
 
 def _load(datasets: Any, name: str, split: str) -> Any:

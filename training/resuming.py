@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.checkpoint.names import list_checkpoints
-from ...callbacks.core.differences import describe, differences
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.run_directory import RunDirectory
-from ...callbacks.core.run_settings import is_wandb_trial
-from ..config.loading import DEFAULT_RECIPE, load_config
-from ..config.schema import Config
-from ..data.splits import Splits
-from ..models.config import HOW_IT_RUNS
+from ..callbacks.checkpoint.names import list_checkpoints
+from ..callbacks.core.differences import describe, differences
+from ..callbacks.core.errors import BadInputError
+from ..callbacks.core.run_directory import RunDirectory
+from ..callbacks.core.run_settings import is_wandb_trial
+from .config.loading import DEFAULT_RECIPE, load_config
+from .config.schema import Config
+from .data.splits import Splits
+from .models.config import HOW_IT_RUNS
 
 # These change what is logged or judged, or how fast, but not the weights. The data is compared by
 # its content, so it may have moved.
@@ -26,6 +26,8 @@ _FREE_TO_CHANGE = (
     "validation.",
     "steps_per_execution",
     "worker_timeout_seconds",
+    "initial_checkpoint",
+    "data.dataset",
     "data.path",
     "data.validation_path",
     "data.test_path",
@@ -35,12 +37,14 @@ _FREE_TO_CHANGE = (
 
 
 def find_run(
-    source: str | None, flags: Sequence[tuple[str, str]], resume: bool
+    source: str | None, flags: Sequence[tuple[str, Any]], resume: bool
 ) -> tuple[Config, RunDirectory]:
     """Return the config, and the directory of the run that it starts or resumes."""
     flags = [*flags, ("callbacks.resume", "true")] if resume else flags
     if source is None and resume:
-        source = next((text for key, text in flags if key in ("run_dir", "run-dir")), None)
+        source = next(
+            (os.fspath(text) for key, text in flags if key in ("run_dir", "run-dir")), None
+        )
         source = source if source and RunDirectory(source).config.exists() else None
     if source is not None and RunDirectory(source).holds_run:
         source = str(RunDirectory(source).config)

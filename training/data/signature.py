@@ -1,0 +1,61 @@
+"""What a model takes and gives. A run's assets and an export hold it, so that they need no data."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...callbacks.core import strict_json
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.files import write_text
+from .text import tokenizer as tokenizers
+
+Shape = tuple[int | None, ...]
+
+TOKEN_IDS: Shape = (None,)
+
+_CLASS_NAMES, _INPUTS = "class_names.json", "inputs.json"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """One sample as it is stored, so images are bytes, and the classes in the logits' order.
+
+    Attributes:
+        crops: Whether an image of another aspect ratio is cut to its middle, or else stretched.
+    """
+
+    shape: Shape
+    dtype: str
+    class_names: list[str]
+    crops: bool = True
+    tokenizer: tokenizers.Tokenizer | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> Signature:
+        try:
+            names, inputs = (
+                json.loads((folder / name).read_text("utf-8")) for name in (_CLASS_NAMES, _INPUTS)
+            )
+        except (OSError, ValueError) as error:
+            raise BadInputError(f"Cannot read what the model in {folder} takes: {error}.") from None
+        shape = tuple(inputs["shape"])
+        is_text = shape == TOKEN_IDS
+        tokenizer = tokenizers.Tokenizer.read(folder / tokenizers.FILE) if is_text else None
+        return cls(shape, inputs["dtype"], names, inputs["crops"], tokenizer)
+
+    def save(self, folder: Path) -> None:
+        inputs = {"shape": list(self.shape), "dtype": self.dtype, "crops": self.crops}
+        if self.tokenizer is not None:
+            self.tokenizer.save(folder)
+        write_text(folder / _INPUTS, strict_json.dumps(inputs))
+        write_text(folder / _CLASS_NAMES, strict_json.dumps(self.class_names))
+
+    def blank(self, count: int) -> NDArray[Any]:
+        """Return a batch to try a model with."""
+        return np.ones((count, *(size or 2 for size in self.shape)), self.dtype)

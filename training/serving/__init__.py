@@ -1,0 +1,1 @@
+"""From a run to predictions, and to files that other runtimes serve."""

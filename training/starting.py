@@ -1,0 +1,95 @@
+"""Starting or resuming a run. All that can be checked without TensorFlow comes first."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ..callbacks.core.cores import available_cores
+from ..callbacks.core.run_directory import RunDirectory
+from .config.schema import Config
+from .data.splits import Splits
+from .data.stores import naming_bad_samples
+from .distributed.joining import check_alike, leaving_together
+from .distributed.launcher import stop_with_the_launcher
+from .distributed.placement import Placement, find_placement
+from .reporting.terminal import open_console
+from .resuming import refuse_changes
+from .startup import start_tensorflow
+
+if TYPE_CHECKING:
+    import keras
+
+    from .evaluation.as_saved import Referee
+
+
+@contextlib.contextmanager
+def claimed(config: Config, directory: RunDirectory) -> Iterator[tuple[Config, Splits]]:
+    """Yield the config and the data of a run that may be trained here, and keep others out."""
+    try:
+        _claim(config, directory)
+        config = config.in_run(directory)
+        data = config.load_data()
+        refuse_changes(config, data, directory)
+        yield config, data
+    finally:
+        directory.unlock()
+
+
+@naming_bad_samples()
+def train_alone(
+    config: Config,
+    directory: RunDirectory,
+    threads: int | None = None,
+    referee: Referee | None = None,
+) -> keras.callbacks.History:
+    with claimed(config, directory) as (config, data):
+        start_tensorflow(_threads(config, directory, Placement(), threads))
+        from . import run
+        from .distributed.strategies import strategy_for
+
+        strategy = strategy_for(
+            Placement(), config.worker_timeout_seconds, mirrors=not config.model.pipeline_splits
+        )
+        return run.train(config, data, directory, open_console(), strategy, referee)
+
+
+@naming_bad_samples()
+def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
+    stop_with_the_launcher()
+    config = config.in_run(directory) if config.callbacks.resume else config
+    data = config.load_data()
+    start_tensorflow()
+    placement = find_placement()
+    start_tensorflow(_threads(config, directory, placement))
+    from ..callbacks.runtime.clusters import cluster_of_strategy
+    from . import run
+    from .distributed.strategies import strategy_for
+
+    strategy = strategy_for(placement, config.worker_timeout_seconds)
+    cluster = cluster_of_strategy(strategy)
+    with leaving_together(cluster):
+        check_alike(cluster, {**config.resolved(), "data": data.fingerprint})
+        directory = RunDirectory(cluster.broadcast(directory.name))  # A new one has a random name.
+        cluster.from_chief(lambda: _claim(config, directory))
+        cluster.from_chief(lambda: refuse_changes(config, data, directory))
+        run.train(config, data, directory, open_console(quiet=not cluster.is_chief), strategy)
+
+
+def _claim(config: Config, directory: RunDirectory) -> None:
+    if config.callbacks.resume and directory.holds_run:
+        directory.lock()
+    else:
+        directory.refuse_if_used()
+
+
+def _threads(
+    config: Config, directory: RunDirectory, placement: Placement, given: int | None = None
+) -> int:
+    """Return this worker's share of the cores or, for an exact resume, what the run had."""
+    is_resumed = config.callbacks.resume and directory.holds_run
+    before = directory.read_summary().get("hardware", {}) if is_resumed else {}
+    if before.get("workers") == placement.size:
+        return int(before["threads"])
+    return given or max(1, available_cores() // len(placement.neighbours))
