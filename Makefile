@@ -3,23 +3,30 @@ PYTHON38 ?= python3.8
 BIN := .venv/bin
 PYTEST_ARGS ?= -q -n 2 --dist loadgroup
 
-.PHONY: demo test test-backends test-poplar test-transfer test-install lint format clean
+# keras-hub holds .venv at an older Keras than the one that users without it get.
+NEWEST_KERAS := 3.16.0
+ON_NEWEST_KERAS := PYTHONPATH="$(CURDIR)/.venv/newest-keras"
 
-demo: .venv/.installed ## Train the digits recipe.
+.PHONY: demo test test-slow test-backends test-poplar test-transfer test-install lint format docs clean
+
+demo: .venv/.core ## Train the digits recipe.
 	$(BIN)/fitrig train digits
 
-test: .venv/.installed ## All tests, on Keras 3 with TensorFlow.
-	$(BIN)/pytest $(PYTEST_ARGS)
+test: .venv/.installed ## The quick tests, on Keras 3 with TensorFlow.
+	$(BIN)/pytest $(PYTEST_ARGS) -m "not slow and not transfer"
 
-test-backends: .venv/.backends ## The library's tests on JAX and on PyTorch.
-	KERAS_BACKEND=jax $(BIN)/pytest $(PYTEST_ARGS) tests/callbacks
-	KERAS_BACKEND=torch $(BIN)/pytest $(PYTEST_ARGS) tests/callbacks
+test-slow: .venv/.newest-keras ## Workers, sweeps, kills and other tests that take long.
+	$(ON_NEWEST_KERAS) $(BIN)/pytest $(PYTEST_ARGS) -m slow
+
+test-backends: .venv/.backends .venv/.newest-keras ## The library's tests on JAX and on PyTorch.
+	$(ON_NEWEST_KERAS) KERAS_BACKEND=jax $(BIN)/pytest $(PYTEST_ARGS) tests/callbacks
+	$(ON_NEWEST_KERAS) KERAS_BACKEND=torch $(BIN)/pytest $(PYTEST_ARGS) tests/callbacks
 
 test-poplar: .venv-poplar/.installed ## The library's tests on Python 3.8 with TensorFlow 2.6.
 	.venv-poplar/bin/pytest $(PYTEST_ARGS) tests/callbacks
 
-test-transfer: .venv-transfer/.installed ## The hf:// presets, on the Keras that keras-hub works with.
-	HF_HUB_DISABLE_TELEMETRY=1 .venv-transfer/bin/pytest -q tests/transfer
+test-transfer: .venv/.installed ## Published models, which it downloads, and the slow tests of text.
+	$(BIN)/pytest $(PYTEST_ARGS) -m transfer
 
 test-install: .venv/.installed ## Install from a wheel and from a git URL elsewhere, and run the demo.
 	PYTHON=$(PYTHON) bash .ci/check-install
@@ -36,21 +43,28 @@ format: .venv/.installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+docs: .venv/.core ## Write the config reference from the schema.
+	$(BIN)/python docs/make_config_reference.py
+
 clean:
-	rm -rf .venv .venv-poplar .venv-transfer build dist *.egg-info
+	rm -rf .venv .venv-poplar .venv-python38 build dist *.egg-info
+
+.venv/.core: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
 
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,dev,transfer,export]'
+	touch $@ .venv/.core
+
+.venv/.newest-keras: .venv/.installed Makefile
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/newest-keras keras==$(NEWEST_KERAS)
 	touch $@
 
 .venv/.backends: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt jax torch
-	touch $@
-
-.venv-transfer/.installed: setup.cfg constraints-transfer.txt
-	$(PYTHON) -m venv .venv-transfer
-	.venv-transfer/bin/pip install --quiet -c constraints-transfer.txt pytest pytest-xdist -e '.[transfer]'
 	touch $@
 
 # The stock TensorFlow 2.6 stands in for the Poplar SDK's, which is built on it.

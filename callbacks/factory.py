@@ -40,13 +40,13 @@ from .runtime.callback import Callback
 from .runtime.devices import device
 from .runtime.taps import LOSS_SCALE
 from .sinks import wandb_runs
-from .sinks.console import LoggingCallback
+from .sinks.console import LoggingCallback, RunLoggingCallback
 from .sinks.json_lines import JsonLinesCallback
 from .sinks.run_summary import RunSummaryCallback
 from .sinks.sink import Sink
 from .sinks.steps_file import StepsFileCallback
 from .sinks.tensorboard_sink import TensorBoardCallback
-from .sinks.wandb_sink import CustomWandbCallback
+from .sinks.wandb_sink import CustomWandbCallback, RunWandbCallback
 from .validation.checkpoint_epoch import EpochFromCkptNameCallback
 from .validation.epochs_to_target import EpochsToTargetCallback
 from .validation.optimization_metric import OptimizationMetricCallback
@@ -243,13 +243,9 @@ def _writing(
     if settings.tensorboard:
         callbacks.append(TensorBoardCallback(period, directory.tensorboard))
     if console:
-        callbacks.append(LoggingCallback(period, echo=True, evaluation_prefix="val_"))
+        callbacks.append(RunLoggingCallback(period))
     if settings.wandb:
-        callbacks.append(
-            CustomWandbCallback(
-                period, config, evaluation_prefix="val_", id_file=directory.wandb_id
-            )
-        )
+        callbacks.append(RunWandbCallback(period, config, directory.wandb_id))
     return callbacks
 
 

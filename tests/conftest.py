@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -19,6 +20,13 @@ os.environ.update(
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_DIR", "FORCE_COLOR"):
     os.environ.pop(name, None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile the source again.
+# Imports and tracing make so many objects that the usual threshold costs a third of the time.
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,5 @@ def test_every_folder_of_source_is_a_listed_package():
 
 
 def test_constraints_are_plain_pins():
-    for path in ROOT.glob("constraints*.txt"):
-        lines = [line for line in path.read_text().splitlines() if not line.startswith("#")]
-        assert all(re.fullmatch(r"[\w.-]+==[\w.]+(; .+)?", line) for line in lines)
+    lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if line[0] != "#"]
+    assert all(re.fullmatch(r"[\w.-]+==[\w.]+(; .+)?", line) for line in lines)

@@ -46,4 +46,4 @@ _MODULES = {
 }
 
 __all__ = sorted(_MODULES)
-__getattr__ = lazy_exports(__name__, _MODULES)
+__getattr__, __dir__ = lazy_exports(__name__, _MODULES)

@@ -18,7 +18,7 @@ from .serving.inputs import split_named
 from .serving.loading import Loaded, load, untrained
 from .serving.predictor import Prediction, Predictor, evaluate
 from .starting import train_alone
-from .startup import start_tensorflow
+from .tensorflow_import import start_tensorflow
 
 if TYPE_CHECKING:
     from .models.groups import Parameters

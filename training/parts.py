@@ -134,8 +134,12 @@ def make_trainee(
             config.optimizer, rate, model.trainable_weights, config.precision, config.loss_scale
         )
         features = _ready(model, config, data, optimizer)
-        if own_step:
+        # oneDNN fails on an empty batch, so a replica with no samples gets copies that count for
+        # nothing. Batch norm's statistics are the same with them.
+        leaves_one_empty = 0 < len(data.train) % config.batch_size < replicas
+        if own_step or (leaves_one_empty and type(model).train_step is keras.Model.train_step):
             use_own_step(model, config.label_smoothing)
+            batches = dataclasses.replace(batches, with_extras=True)
         if config.model.pipeline_splits:  # Inside the step, its state would land on one device.
             model.optimizer.build(model.trainable_weights)
         if replicas > 1:

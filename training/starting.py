@@ -16,7 +16,7 @@ from .distributed.launcher import stop_with_the_launcher
 from .distributed.placement import Placement, find_placement
 from .reporting.terminal import open_console
 from .resuming import refuse_changes
-from .startup import start_tensorflow
+from .tensorflow_import import start_tensorflow
 
 if TYPE_CHECKING:
     import keras

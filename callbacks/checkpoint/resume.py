@@ -19,6 +19,7 @@ from ..runtime.callback import Callback
 from ..runtime.environment import arithmetic
 from ..runtime.patches import Patches
 from ..runtime.resuming import data_of_fit, start_at_epoch, trace_step
+from ..runtime.stack import IS_KERAS_2, KERAS_VERSION
 from .format import DamagedCheckpointError, read_metadata, verify
 from .ledger import Ledger
 from .names import list_checkpoints
@@ -133,7 +134,12 @@ class ResumeCallback(Callback):
 
     def _restore(self, path: Path, metadata: Logs) -> None:
         session, model, loop = self.session, self.model, self.session.own_loop
-        position = Position(**metadata["position"])
+        position, wrote = Position(**metadata["position"]), metadata["arithmetic"]["keras"]
+        if wrote.startswith("2.") != IS_KERAS_2:
+            raise BadInputError(
+                f"Cannot resume {self._directory.name} on Keras {KERAS_VERSION}: Keras {wrote} "
+                "wrote it, and keeps an optimizer's state in another way. Resume it there."
+            )
         if loop is not None and metadata["loop"] is not None:
             changes = differences(metadata["loop"], loop.identity)
             if changes:

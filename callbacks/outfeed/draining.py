@@ -39,7 +39,7 @@ def connect(queue: Queue, session: Session) -> None:
                 "fitrig's OutfeedQueue does not work on the IPU. Use the SDK's IPUOutfeedQueue, "
                 "which OutFeedQueueCallback and DebugCallback take in its place."
             )
-        queue.connect(session)
+        queue._connect(session)
     elif ipu_queues.keeps_all(queue) and queue.enqueued:
         queue.dequeue()  # What a call without this callback has left, such as a warm-up.
 

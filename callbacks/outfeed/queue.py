@@ -103,7 +103,7 @@ class OutfeedQueue:
             leaves.append(leaf.astype(kind.dtype, copy=False))
         return device.unflatten(self._layout, leaves)
 
-    def connect(self, session: Session) -> None:
+    def _connect(self, session: Session) -> None:
         """For callbacks: drop what is left from before a call, such as from `predict`."""
         self._ring.drain()
 
@@ -153,8 +153,8 @@ class _LayerQueue(OutfeedQueue):
         self._samples = samples
         self._tap = LayerTap(layer, self._listen)
 
-    def connect(self, session: Session) -> None:
-        super().connect(session)
+    def _connect(self, session: Session) -> None:
+        super()._connect(session)
         session.train_meter.extras.add(self._tap)
         session.test_meter.extras.add(self._tap)
         session.at_close(lambda error: self._warn_if_empty(session, error))

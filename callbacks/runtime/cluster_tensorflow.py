@@ -32,7 +32,8 @@ class StrategyCluster(Cluster):
         try:
             return call() if self.timeout_seconds is None else self._watch(call, progress)
         except tf.errors.OpError as error:
-            if not isinstance(error, _LOST) and "Collective ops is aborted" not in error.message:
+            is_aborted = isinstance(error, _LOST) or "Collective ops is aborted" in error.message
+            if not is_aborted or isinstance(error, tf.errors.InvalidArgumentError):
                 raise
             raise self._lost("has died, or cannot be reached") from error
 

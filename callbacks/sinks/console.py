@@ -6,7 +6,6 @@ import logging
 from typing import Any
 
 from ..core.messages import show
-from ..core.periods import PeriodLike
 from ..core.rows import Row
 from .sink import Sink
 
@@ -28,29 +27,29 @@ class LoggingCallback(Sink):
 
     Args:
         log_period: Steps in a window, or a period such as `"1ep"` or `"30s"`.
-        echo: Print the lines if logging has not been set up to show them.
-        evaluation_prefix: What to put before the keys of a call to `evaluate`.
     """
 
-    def __init__(
-        self, log_period: PeriodLike, *, echo: bool = False, evaluation_prefix: str = ""
-    ) -> None:
-        super().__init__(log_period, evaluation_prefix=evaluation_prefix)
-        self._echo = echo
+    def write(self, rows: list[Row]) -> None:
+        if logger.isEnabledFor(logging.INFO):
+            for row in rows:
+                logger.info("%s", self._line(row))
+
+    def _line(self, row: Row) -> str:
+        values = row.values if row.epoch is None else {"epoch": row.epoch, **row.values}
+        batch = row.step if self.session.training else self.session.evaluated_steps
+        return f"batch {batch}: " + ", ".join(_field(*item) for item in values.items())
+
+
+class RunLoggingCallback(LoggingCallback):
+    """Prints the lines if logging has not been set up to show them."""
+
+    evaluation_prefix = "val_"
 
     def write(self, rows: list[Row]) -> None:
-        if not logger.isEnabledFor(logging.INFO) and (not self._echo or logger.level):
-            return
-        session = self.session
-        under_bar = session.watch is not None and session.watch.draws_progress_bar
-        for row in rows:
-            values = row.values if row.epoch is None else {"epoch": row.epoch, **row.values}
-            batch = row.step if session.training else session.evaluated_steps
-            line = f"batch {batch}: " + ", ".join(_field(*item) for item in values.items())
-            if self._echo:
-                show(logger, line, under_bar)
-            else:
-                logger.info("%s", line)
+        if logger.level <= logging.INFO:
+            watch = self.session.watch
+            for row in rows:
+                show(logger, self._line(row), watch is not None and watch.draws_progress_bar)
 
 
 def _field(key: str, value: Any) -> str:

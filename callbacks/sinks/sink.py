@@ -21,18 +21,20 @@ class Sink(Callback, abc.ABC):
     Args:
         log_period: Steps in a window, or a period such as `"1ep"` or `"30s"`. With 0, training
             gives no rows.
+
+    Attributes:
         evaluation_prefix: What to put before the keys of a call to `evaluate`.
     """
 
     requires = (EVERY_KEY,)
+    evaluation_prefix = ""
 
     _cutter: RowCutter
 
-    def __init__(self, log_period: PeriodLike, *, evaluation_prefix: str = "") -> None:
+    def __init__(self, log_period: PeriodLike) -> None:
         super().__init__()
         self.log_period = log_period
         self._period = Period.parse(log_period, "The log period")
-        self._evaluation_prefix = evaluation_prefix
         self._cuts = False
 
     @abc.abstractmethod
@@ -69,7 +71,7 @@ class Sink(Callback, abc.ABC):
     def after_evaluation(self, logs: Logs) -> None:
         step, epoch = self.session.position
         values = {
-            key if key in SWEEP_RESULTS else self._evaluation_prefix + key: value
+            key if key in SWEEP_RESULTS else self.evaluation_prefix + key: value
             for key, value in writable(logs).items()
         }
         self.write([Row(step, logs.get("epoch", epoch), values, training=False)])

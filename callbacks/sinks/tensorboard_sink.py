@@ -18,8 +18,10 @@ _SECONDS_BETWEEN_FLUSHES = 5
 class TensorBoardCallback(Sink):
     """Writes the numbers of each row as scalars at the row's step, under the same keys."""
 
+    evaluation_prefix = "val_"
+
     def __init__(self, log_period: PeriodLike, folder: Path) -> None:
-        super().__init__(log_period, evaluation_prefix="val_")
+        super().__init__(log_period)
         if importlib.util.find_spec("tensorboard") is None:
             raise BadInputError("tensorboard is true, but the package `tensorboard` is missing.")
         self._folder = folder

@@ -31,25 +31,16 @@ class CustomWandbCallback(Sink):
             `run_name`, `tags`, `group` and `mode`.
         model: The model, whose parameters are counted for the summary. By default, the one that
             is being trained.
-        evaluation_prefix: What to put before the keys of a call to `evaluate`.
-        id_file: A file that keeps the run's id, so that a later process continues the run.
     """
 
-    def __init__(
-        self,
-        log_period: PeriodLike,
-        hyperparams: Any = None,
-        model: Any = None,
-        *,
-        evaluation_prefix: str = "",
-        id_file: Path | None = None,
-    ) -> None:
-        super().__init__(log_period, evaluation_prefix=evaluation_prefix)
+    _id_file: Path | None = None
+
+    def __init__(self, log_period: PeriodLike, hyperparams: Any = None, model: Any = None) -> None:
+        super().__init__(log_period)
         values = as_dict(hyperparams)
         self._arguments = wandb_runs.init_arguments(as_dict(values.get("wandb_params")))
         self._config = without_secrets(plain(values))
         self._counted_model = model
-        self._id_file = id_file
         self._identity = object()
         self._shared: wandb_runs.SharedRun | None = None
         self._failed_to_start = False
@@ -59,9 +50,9 @@ class CustomWandbCallback(Sink):
 
     def begin(self) -> None:
         super().begin()
-        self.connect(self.session.training)
+        self._connect(self.session.training)
 
-    def connect(self, training: bool = False) -> None:
+    def _connect(self, training: bool = False) -> None:
         """Start the run, or join the active one. A `fit` or an `evaluate` does this by itself."""
         if self._failed_to_start:
             return
@@ -120,6 +111,16 @@ class CustomWandbCallback(Sink):
             yield
         except Exception as error:
             self._notices.warn("wandb", f"W&B failed, and training goes on: {error}")
+
+
+class RunWandbCallback(CustomWandbCallback):
+    """Keeps the W&B run's id in a file, so that a later process continues the run."""
+
+    evaluation_prefix = "val_"
+
+    def __init__(self, log_period: PeriodLike, hyperparams: Any, id_file: Path) -> None:
+        super().__init__(log_period, hyperparams)
+        self._id_file = id_file
 
 
 def _send(shared: wandb_runs.SharedRun, rows: list[Row]) -> None:

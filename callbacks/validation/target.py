@@ -27,7 +27,7 @@ class TargetCallback(Callback, abc.ABC):
     def _result(self) -> float | None:
         """Return the value of the one key that it provides."""
 
-    def remember(self, epoch: float, value: float) -> None:
+    def _remember(self, epoch: float, value: float) -> None:
         """Take in an evaluation that was made earlier, such as by another process."""
         self._results.append((epoch, value))
 

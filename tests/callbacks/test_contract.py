@@ -1,9 +1,15 @@
-"""What every public callback must be able to do."""
+"""What every callback must be able to do."""
+
+import inspect
+import pkgutil
 
 import pytest
 
 import fitrig.callbacks as library
-from tests.support.models import constant_model, evaluate, fit, losses
+from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
+from fitrig.callbacks.runtime.callback import Callback
+from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
+from tests.support.models import constant_model
 from tests.support.queues import ListQueue
 
 ARGUMENTS = {
@@ -26,6 +32,19 @@ ARGUMENTS = {
     "EpochsToTargetCallback": ("loss", 1.0),
 }
 CALLBACKS = [name for name in library.__all__ if name.endswith("Callback")]
+RUN = "the private callbacks, as a run has them"
+
+
+def make(name):
+    if name != RUN:
+        return [getattr(library, name)(*ARGUMENTS[name])]
+    switches = dict.fromkeys(("resume", "tensorboard", "wandb"), True)
+    hyperparams = {"run_dir": "run", "flops_per_sample": 1, **switches}
+    return [DeviceMemoryCallback(), *library.CallbackFactory.from_hyperparams(hyperparams)]
+
+
+def descendants(kind):
+    return {each for child in kind.__subclasses__() for each in (child, *descendants(child))}
 
 
 @pytest.fixture(scope="module")
@@ -33,30 +52,20 @@ def model():
     return constant_model(2)
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+def test_no_callback_is_left_out():
+    for module in pkgutil.walk_packages(library.__path__, f"{library.__name__}."):
+        if ".runtime." not in module.name:  # Those may be for another back end.
+            __import__(module.name)
+    own = (kind for kind in descendants(Callback) if kind.__module__.startswith(library.__name__))
+    tested = {type(callback) for name in (*CALLBACKS, RUN) for callback in make(name)}
+    assert {kind for kind in own if not inspect.isabstract(kind)} == tested
+
+
+@pytest.mark.parametrize("name", [*CALLBACKS, RUN])
 def test_alone_twice_and_under_evaluate(name, model):
-    callback = getattr(library, name)(*ARGUMENTS[name])
-    for _ in range(2):
-        history = fit(model, [1, 2, 3, 6], [callback], validation_data=losses([5])).history
-        assert (history["loss"], history["val_loss"]) == ([3], [5])
-        assert evaluate(model, [5, 7], [callback]) == {"loss": 6}
-        assert not callback.session.is_open
+    check_twice_and_under_evaluate(make(name), model)
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.parametrize("name", [*CALLBACKS, RUN])
 def test_hooks_called_by_hand_with_no_logs(name, model):
-    callback = getattr(library, name)(*ARGUMENTS[name])
-    callback.set_model(model)
-    callback.on_train_begin()
-    before = callback.session.progress.step
-    callback.on_epoch_begin(0)
-    callback.on_train_batch_begin(0)
-    callback.on_train_batch_end(1)
-    callback.on_epoch_end(0)
-    callback.on_train_end()
-    assert callback.session.progress.step == before + 2
-    callback.on_test_begin()
-    callback.on_test_batch_begin(0)
-    callback.on_test_batch_end(0)
-    callback.on_test_end()
-    assert not callback.session.is_open
+    check_hooks_by_hand(make(name), model)

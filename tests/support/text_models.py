@@ -2,9 +2,16 @@
 
 import csv
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pytest
+
+# It is not imported here, since tests are also collected on a Keras that it fails on.
+needs_keras_hub = pytest.mark.skipif(
+    not find_spec("keras_hub"), reason="keras-hub is not installed"
+)
 
 GOOD, BAD = ["good", "fine", "great"], ["bad", "dull", "awful"]
 FILLING = ["the", "film", "was", "a", "plot", "very", "cafe"]

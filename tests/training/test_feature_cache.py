@@ -55,6 +55,7 @@ def train(*flags):
     return sum(seen)
 
 
+@pytest.mark.slow
 def test_each_image_passes_the_backbone_once_for_the_same_result():
     trials = 2 + 2 + 5  # Each model is tried on two images, and the evaluator on a batch.
     assert train("c.yml", "--run_dir=a") == trials + 50

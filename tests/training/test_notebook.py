@@ -45,6 +45,7 @@ def kernel():
             manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_interrupt_a_cell_and_run_it_again(kernel):
     manager, client = kernel
 

@@ -13,10 +13,9 @@ from fitrig.training import Experiment, create_model, find_checkpoint, list_laye
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows, saved_weights
 from tests.support.processes import run_python
-from tests.support.text_models import reviews, write_model, write_reviews
+from tests.support.text_models import needs_keras_hub, reviews, write_model, write_reviews
 
-pytest.importorskip("keras_hub")
-pytestmark = pytest.mark.xdist_group("text")
+pytestmark = [needs_keras_hub, pytest.mark.xdist_group("text")]
 
 TEXTS = ["Good great film", "the awful plot was dull " * 4]
 
@@ -81,6 +80,7 @@ def test_a_moved_run_resumes_exactly_within_an_epoch(run):
     np.testing.assert_equal(saved_weights(find_checkpoint(run, "last")), expected[1])
 
 
+@pytest.mark.transfer
 def test_an_export_gives_identical_metrics_in_a_new_process(trained, run):
     shutil.move(Experiment(run).export(), "shipped")
     expected = [load_predictor(run).evaluate(*reviews(50, 1)), trained[0].predict(TEXTS)]

@@ -1,23 +1,27 @@
-"""These need the extra `transfer` and the Hugging Face Hub: `make test-transfer`."""
+"""A published backbone for images."""
 
 import json
 from pathlib import Path
 
 import keras
-import keras_hub
 import numpy as np
 import pytest
 
 from fitrig.callbacks.core.errors import BadInputError
 from fitrig.callbacks.runtime.layers import all_layers
+from fitrig.training import export
 from fitrig.training.models.factory import create_model
 from tests.support.processes import fitrig
+
+pytestmark = pytest.mark.transfer
 
 PRESET = "hf://timm/resnet18.a1_in1k"
 IMAGES = np.random.default_rng(0).random((2, 32, 32, 3), dtype="float32")
 
 
 def test_the_head_gets_the_features_of_the_published_weights():
+    import keras_hub
+
     model = create_model(PRESET, (32, 32, 3), 4)
     scaled = (IMAGES - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     features = np.mean(keras_hub.models.Backbone.from_preset(PRESET)(scaled), axis=(1, 2))
@@ -58,12 +62,14 @@ def test_the_command_line_trains_a_preset():
     assert result.returncode == 0, result.stderr
     summary = json.loads(Path("run/summary.json").read_text())
     assert (summary["status"], summary["steps"]) == ("finished", 3)
+    exported = export("run", "openvino").exported
+    assert exported["loss"] == pytest.approx(summary["best"]["metrics"]["loss"], abs=1e-3)
 
 
 def test_a_failed_download_names_the_preset(monkeypatch):
     def fail(*args, **kwargs):
         raise OSError("no network")
 
-    monkeypatch.setattr(keras_hub.models.Backbone, "from_preset", fail)
+    monkeypatch.setattr("keras_hub.models.Backbone.from_preset", fail)
     with pytest.raises(BadInputError, match=r"a1_in1k could not be loaded: OSError: no network"):
         create_model(PRESET, (32, 32, 3), 4)

@@ -9,6 +9,8 @@ from fitrig.training import Experiment
 from tests.support.processes import fitrig
 from tests.support.text_models import write_reviews
 
+pytestmark = pytest.mark.transfer
+
 DISTILBERT, BERT = "distilbert/distilbert-base-uncased", "google-bert/bert-base-cased"
 DATA = {"path": "reviews.csv", "shuffle_split": [0.5, 0.25]}
 

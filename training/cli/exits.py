@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from ...callbacks.core.errors import BadInputError, DivergedError
+from ..exit_codes import BAD_INPUT, DIVERGED, FAILED
 from .signals import exiting_on_signals
-
-FAILED, BAD_INPUT, DIVERGED = 1, 2, 3
 
 
 @contextlib.contextmanager

@@ -23,6 +23,23 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"fitrig {version('fitrig')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command(context_settings=_FREE_FLAGS)
 def train(
     arguments: Annotated[
@@ -165,7 +182,7 @@ def predict(
         typer.Option("--output", "-o", metavar="FILE", help="Write here, not to the screen."),
     ] = None,
     checkpoint: _Checkpoint = None,
-    column: Annotated[str, typer.Option(help="The column or key that holds the texts.")] = "text",
+    text_column: Annotated[str, typer.Option(help="The column or key with the texts.")] = "text",
 ) -> None:
     """Write each input's label and probabilities, as JSON Lines.
 
@@ -175,7 +192,7 @@ def predict(
     """
     from .predict import predict
 
-    predict(run, inputs, output, checkpoint, column)
+    predict(run, inputs, output, checkpoint, text_column)
 
 
 @app.command(context_settings=_FREE_FLAGS)

@@ -12,8 +12,8 @@ from ..data.stores import naming_bad_samples
 from ..evaluation.folders import checkpoint_named
 from ..evaluation.following import following
 from ..reporting.terminal import open_console
-from ..startup import start_tensorflow
 from ..stored_runs import config_of_run, data_of_run
+from ..tensorflow_import import start_tensorflow
 from .flags import split_arguments, the_only
 
 

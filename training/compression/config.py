@@ -13,6 +13,9 @@ from ...callbacks.core.progress import ceil_steps
 from ..config.fields import Count, Number, Positive, Section, Share, key_error, listed
 
 _Epoch = Annotated[Number, Field(ge=0)]
+_Switch = Annotated[
+    bool, BeforeValidator(lambda v: {"enable": True, "disable": False}.get(str(v), v))
+]
 # A comma in one of these is part of a regular expression.
 _Scopes = Annotated[
     list[str], BeforeValidator(lambda v: [v] if str(v).startswith("{re}") else listed(v))
@@ -20,41 +23,39 @@ _Scopes = Annotated[
 
 
 class QuantizationParams(Section):
-    num_init_samples: Count = Field(default=256, description="Samples to calibrate the ranges on.")
-    overflow_fix: bool = Field(
-        default=False, description="Keep weights to 7 bits, for CPUs without VNNI."
-    )
+    num_init_samples: Count = 256
+    """Samples to calibrate the ranges on."""
+    overflow_fix: _Switch = True
+    """Keep weights to 7 bits. With 8, sums overflow on x86 processors without VNNI."""
 
 
 class SparsityParams(Section):
-    schedule: Literal["polynomial", "exponential", "multistep"] = Field(
-        default="polynomial", description="How sparsity rises."
-    )
-    sparsity_init: Share = Field(default=0, description="The share of zeros at the start.")
-    sparsity_target: Share = Field(default=0.5, description="The share of zeros in the end.")
-    sparsity_target_epoch: _Epoch = Field(
-        default=1, description="Epochs until the target is reached."
-    )
-    sparsity_freeze_epoch: _Epoch | None = Field(
-        default=None, description="Epochs until it stops rising."
-    )
-    power: Positive = Field(
-        default=3, description="Of the polynomial: above 1, it rises fastest at first."
-    )
-    multistep_steps: Annotated[list[_Epoch], BeforeValidator(listed)] = Field(
-        default_factory=list, description="The epochs after which `multistep` takes its next level."
-    )
+    schedule: Literal["polynomial", "exponential", "multistep"] = "polynomial"
+    """How sparsity rises."""
+    sparsity_init: Share = 0
+    """The share of zeros at the start."""
+    sparsity_target: Share = 0.5
+    """The share of zeros in the end."""
+    sparsity_target_epoch: _Epoch = 1
+    """Epochs until the target is reached."""
+    sparsity_freeze_epoch: _Epoch | None = None
+    """Epochs until it stops rising."""
+    power: Positive = 3
+    """Of the polynomial: above 1, it rises fastest at first."""
+    multistep_steps: Annotated[list[_Epoch], BeforeValidator(listed)] = Field(default_factory=list)
+    """The epochs after which `multistep` takes its next level."""
     multistep_sparsity_levels: Annotated[list[Share], BeforeValidator(listed)] = Field(
-        default_factory=list, description="Its levels: one more than it has steps."
+        default_factory=list
     )
-    update_per_optimizer_step: bool = Field(default=False, description="Prune within epochs too.")
-    steps_between_updates: Count = Field(
-        default=1, description="How often to prune within an epoch."
-    )
-    steps_per_epoch: Count | None = Field(default=None, description="For data of unknown length.")
-    weight_importance: Literal["normed_abs", "abs"] = Field(
-        default="normed_abs", description="A weight's size, over its layer's norm or by itself."
-    )
+    """Its levels: one more than it has steps."""
+    update_per_optimizer_step: bool = False
+    """Prune within epochs too."""
+    steps_between_updates: Count = 1
+    """How often to prune within an epoch."""
+    steps_per_epoch: Count | None = None
+    """For data of unknown length."""
+    weight_importance: Literal["normed_abs", "abs"] = "normed_abs"
+    """A weight's size, over its layer's norm or by itself."""
 
     @model_validator(mode="after")
     def _only_rises(self) -> SparsityParams:
@@ -96,18 +97,18 @@ class SparsityParams(Section):
         return end if self.sparsity_freeze_epoch is None else min(end, self.sparsity_freeze_epoch)
 
 
-class _Entry(Section):
-    algorithm: str = Field(description="`quantization` or `magnitude_sparsity`.")
-    ignored_scopes: _Scopes = Field(
-        default_factory=list, description="Layers to spare: names, patterns, or `{re}` and a regex."
-    )
+class Entry(Section):
+    algorithm: str
+    """`quantization` or `magnitude_sparsity`."""
+    ignored_scopes: _Scopes = Field(default_factory=list)
+    """Layers to spare: names, patterns, or `{re}` and a regex."""
 
 
-class Quantization(_Entry):
+class Quantization(Entry):
     params: QuantizationParams = Field(default_factory=QuantizationParams)
 
 
-class Sparsity(_Entry):
+class Sparsity(Entry):
     params: SparsityParams = Field(default_factory=SparsityParams)
 
     @model_validator(mode="before")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,11 +20,7 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from ...callbacks.core.errors import did_you_mean
 from ...callbacks.core.periods import Period
-from .yaml_files import parse_value
-
-
-class FlagText(str):
-    """A value from the command line. Whether `007` is text or a number depends on its key."""
+from .yaml_files import Unquoted, parse_value
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -32,15 +29,24 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
+def _whole(value: Any) -> Any:
+    """Let `"1e3"` through, as `1e3` is."""
+    is_exponential = isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d\d?", value)
+    return float(value) if is_exponential else _not_a_switch(value)
+
+
 def _period(value: Any) -> int | str:
     period = Period.parse(value, "it")
     return int(period.amount) if period.unit == "steps" and not period.amount % 1 else str(period)
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any, untyped: type[str] = Unquoted) -> Any:
+    """Return free-form settings, with each text of this kind as what it means in YAML."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    return parse_value(value) if isinstance(value, FlagText) else value
+        return {key: typed(item, untyped) for key, item in value.items()}
+    if isinstance(value, list):
+        return [typed(item, untyped) for item in value]
+    return parse_value(value) if isinstance(value, untyped) else value
 
 
 def listed(value: Any) -> Any:
@@ -49,7 +55,7 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_switch)]
+Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(gt=0)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 Positive = Annotated[Number, Field(gt=0)]
@@ -60,11 +66,14 @@ Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
 FullPath = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
 Names = Annotated[list[str], BeforeValidator(listed)]
 PeriodText = Annotated[int | str, BeforeValidator(_period)]
-Params = Annotated[dict[str, Any], BeforeValidator(_typed)]
+Params = Annotated[dict[str, Any], BeforeValidator(lambda value: typed(value))]
 
 
 class Section(BaseModel):
-    """A part of the config. An unknown key is an error that names the nearest known one."""
+    """A part of the config. An unknown key is an error that names the nearest known one.
+
+    Give each key a docstring, and run `make docs`.
+    """
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, defer_build=True)
 

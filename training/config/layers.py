@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...callbacks.core.errors import BadInputError
-from .fields import FlagText
-from .yaml_files import KeyPath, parse_value
+from .yaml_files import KeyPath, Unquoted, parse_value
 
 COMMAND_LINE = "command line"
 
@@ -88,7 +87,7 @@ def flag_layer(flags: Iterable[tuple[str, Any]]) -> Layer:
             layer.set((key,), _without_path_objects(value), "argument")
             continue
         structured = value in ("null", "None") or value.lstrip().startswith(("{", "["))
-        layer.set((key,), parse_value(value) if structured else FlagText(value), COMMAND_LINE)
+        layer.set((key,), parse_value(value) if structured else Unquoted(value), COMMAND_LINE)
     return layer
 
 

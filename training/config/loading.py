@@ -13,7 +13,7 @@ from ... import configs
 from ...callbacks.core.errors import BadInputError, did_you_mean
 from .layers import Layer, file_layer, flag_layer
 from .schema import SHARED_KEYS, Config
-from .yaml_files import read_yaml
+from .yaml_files import MAX_DEPTH, read_yaml
 
 DEFAULT_RECIPE = "digits"
 
@@ -64,6 +64,8 @@ def _read(path: Path, chain: tuple[Path, ...]) -> Layer:
     if parent_path.resolve() in chain:
         cycle = " -> ".join(each.name for each in (*chain, parent_path))
         raise BadInputError(f"{where}'extends' goes round in a cycle: {cycle}.")
+    if len(chain) > MAX_DEPTH:
+        raise BadInputError(f"{where}'extends' goes more than {MAX_DEPTH} files deep.")
     lower = _read(parent_path, chain)
     lower.cover_with(layer, SHARED_KEYS)
     return lower
@@ -82,6 +84,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     anchor(values, lambda key: key == "initial_checkpoint")
     anchor(values.get("data"), lambda key: key.endswith(("path", "dataset")))
     anchor(values.get("model"), lambda key: key == "name", inside="config.json")
+    anchor(values.get("model"), lambda key: key == "pretrained")
 
 
 def explain(failure: ValidationError, layer: Layer) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
@@ -31,18 +32,29 @@ SHARED_KEYS = {
 
 
 class Config(Section):
-    """Everything that decides a run. docs/command-line.md describes each key."""
+    """Everything that decides a run. docs/config.md is made from the keys' docstrings."""
 
     run_dir: Annotated[str, Field(min_length=1)] | None = None
+    """The run's folder. By default, a new one under `runs/`."""
     initial_checkpoint: FullPath | None = None
+    """A file, or a run for its best checkpoint, whose weights to start from."""
     seed: Seed = 0
+    """Decides the first weights, dropout, the validation split and the order of batches."""
     epochs: Count = 10
+    """Passes over the training set."""
     batch_size: Count = 32
+    """Samples a step, over all workers."""
     steps_per_execution: int | Literal["auto"] = "auto"
+    """Or a number. `auto` aims at a quarter of a second. It never changes the result."""
     precision: Precision = "float32"
+    """In `float16` the weights have 16 bits too, and an optimizer's `epsilon` is 1e-3. The IPU's
+    `32.32`, `16.32` and `16.16` stand for `float32`, `mixed_float16` and `float16`."""
     loss_scale: LossScale = "auto"
+    """Automatic where there is float16, or a fixed number."""
     label_smoothing: Share = 0
+    """Of the training loss alone."""
     worker_timeout_seconds: Positive = 300
+    """How long workers wait for one another."""
     data: Annotated[SerializeAsAny[DataConfig], BeforeValidator(data_section)] = Field(
         default_factory=lambda: data_section({})
     )
@@ -62,12 +74,13 @@ class Config(Section):
     def _auto_or_count(cls, value: Any) -> int | str:
         if value == "auto":
             return "auto"
-        if not str(value).isdecimal() or not 0 < int(value) <= MAX_STEPS_PER_EXECUTION:
-            raise ValueError(
-                f"must be 'auto' or a whole number from 1 to {MAX_STEPS_PER_EXECUTION:,}, "
-                f"not {value!r}"
-            )
-        return int(value)
+        with contextlib.suppress(ValueError):
+            steps = float(str(value))
+            if steps.is_integer() and 0 < steps <= MAX_STEPS_PER_EXECUTION:
+                return int(steps)
+        raise ValueError(
+            f"must be 'auto' or a whole number from 1 to {MAX_STEPS_PER_EXECUTION:,}, not {value!r}"
+        )
 
     @model_validator(mode="after")
     def _can_stop_early(self) -> Config:

@@ -14,6 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
 from ...callbacks.core.errors import BadInputError
+from .decimal_commas import decimal_comma
 from .encodings import decode_text
 
 KeyPath = tuple[str, ...]
@@ -23,11 +24,22 @@ MAX_DEPTH = 20
 MAX_VALUES = 10_000  # With aliases written out.
 
 
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Unquoted(str):
+    """Text from a flag, or a bare `yes` or `no`. Whether it is text depends on its key."""
+
+
 class _Constructor(SafeConstructor):
-    """Leaves `2024-01-31` as text, since no key takes a date."""
+    def construct_text(self, node: Any) -> str:
+        is_bare_switch = not node.style and str(node.value).lower() in SWITCHES
+        return Unquoted(node.value) if is_bare_switch else str(self.construct_scalar(node))
 
 
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.construct_text)
+# No key takes a date, so `2024-01-31` stays text.
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_text)
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
@@ -57,6 +69,8 @@ def parse_value(text: str) -> Any:
     """Return what a flag's text means in YAML, or the text itself if it is not a plain value."""
     if text == "None":  # As `wandb agent` writes it.
         return None
+    if text.lower() in SWITCHES:
+        return SWITCHES[text.lower()]
     if text.startswith(("{", "[")):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             literal = ast.literal_eval(text)  # The agent writes sections and lists as Python does.
@@ -97,11 +111,18 @@ def _walk(
             f"{path}, line {node.start_mark.line + 1}: a config may hold {MAX_VALUES:,} values, "
             f"aliases included, nested {MAX_DEPTH} deep."
         )
+    if comma := decimal_comma(node):
+        line, text = comma
+        raise BadInputError(
+            f"{path}, line {line}: {text} has a decimal comma. Write {text.replace(',', '.')}, or "
+            f"[{text.replace(',', ', ')}] if it is a list."
+        )
     if isinstance(node, SequenceNode):
         for item in node.value:
             _walk(item, at, lines, path, budget, depth + 1)
     elif isinstance(node, MappingNode):
-        for key, value in node.value:
+        # What a merge brings comes first, since the mapping's own keys cover it.
+        for key, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
             here = at if key.value == "<<" else (*at, str(key.value))
             lines[here] = key.start_mark.line + 1
             _walk(value, here, lines, path, budget, depth + 1)

@@ -44,6 +44,7 @@ class BatchOrder:
 
     What is left for its last batch is trained on as it is (`partial`), is left out (`drop`), or is
     filled up from the epoch's start (`fill`). With `lengths`, a batch has samples of like length.
+    With `copies`, a batch too short to give each shard a sample goes whole to all of them.
     """
 
     count: int
@@ -52,6 +53,7 @@ class BatchOrder:
     shuffle: bool = True
     last_batch: str = "partial"
     lengths: NDArray[Any] | None = None
+    copies: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
@@ -62,6 +64,15 @@ class BatchOrder:
         """Return how many of a batch's samples, from its first on, are not filling."""
         before = steps_done % self.steps_per_epoch * self.batch_size
         return tf.minimum(self.count - before, self.batch_size)
+
+    def places(self, steps_done: tf.Tensor, shard: Shard) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return where in a batch a shard's samples are, and whether each of them counts."""
+        real = self.real_samples(steps_done)
+        size = np.int64(self.batch_size) if self.last_batch == "fill" else real
+        is_copied = size < (shard.total if self.copies else 0)
+        first = tf.minimum(tf.where(is_copied, np.int64(0), shard.number), size)
+        places = tf.range(first, size, tf.where(is_copied, np.int64(1), shard.total))
+        return places, (places < real) & (~is_copied | (shard.number == 0))
 
     def dataset(
         self,
@@ -79,7 +90,9 @@ class BatchOrder:
             order.set_shape([None])
             start = tf.where(epoch == first_epoch, np.int64(first_batch * size), 0)
             starts = tf.data.Dataset.range(start, self.steps_per_epoch * size, size)
-            return starts.map(lambda at: order[at + shard.number : at + size : shard.total])
+            if shard.total == 1:
+                return starts.map(lambda at: order[at : at + size])
+            return starts.map(lambda at: tf.gather(order, at + self.places(at // size, shard)[0]))
 
         epochs = tf.data.Dataset.range(first_epoch, np.iinfo(np.int64).max)
         numbered = epochs.flat_map(epoch_batches).enumerate(steps_done)
@@ -106,7 +119,7 @@ class TrainingBatches:
 
     Attributes:
         with_extras: Whether a batch has a third part for fitrig's own step: `real`, which is 0 for
-            a sample that is filling, and the draws for any mixing.
+            a sample that is filling or a copy, and the draws for any mixing.
     """
 
     samples: SampleSet
@@ -139,7 +152,7 @@ class TrainingBatches:
         def fetch(step: tf.Tensor, indices: tf.Tensor) -> tuple[Any, ...]:
             x, y = read(indices)
             seed = tf.stack([np.int64(self.seed), step])
-            places = tf.range(shard.number, self.batch_size, shard.total, tf.int64)[: tf.size(y)]
+            places, counts = self._order.places(step, shard)
             if augment.flip or augment.crop:
                 # Drawn for the whole batch, so that a sample is changed alike on any shard.
                 draws = tf.random.stateless_uniform((self.batch_size, 3), seed)
@@ -147,7 +160,7 @@ class TrainingBatches:
             x = _as_it_travels(x, self.feed)
             if not self.with_extras:
                 return x, y
-            extras = {"real": tf.cast(places < self._order.real_samples(step), tf.float32)}
+            extras = {"real": tf.cast(counts, tf.float32)}
             return x, y, {**extras, **({"mix": draw_mix(seed, augment)} if augment.mixes else {})}
 
         batches = self._order.dataset(fetch, steps_done, shard, read.parallel_calls)
@@ -181,9 +194,8 @@ class TrainingBatches:
     @property
     def _order(self) -> BatchOrder:
         lengths = self.samples.buckets if isinstance(self.samples, Tokens) else None
-        return BatchOrder(
-            len(self.samples), self.batch_size, self.seed, True, self.feed.last_batch, lengths
-        )
+        count, last = len(self.samples), self.feed.last_batch
+        return BatchOrder(count, self.batch_size, self.seed, True, last, lengths, self.with_extras)
 
 
 def evaluation_batches(

@@ -20,9 +20,8 @@ _RECORD_BYTES = 1 + 3 * 32 * 32  # A label, then the red, the green and the blue
 
 
 class Cifar10(DataConfig):
-    """Read from a folder with the binary version if `path` is given, else as Keras downloads it."""
-
     path: FullPath | None = None
+    """A folder with the binary version. By default, Keras's download."""
 
     def read(self) -> Source:
         if self.path is None:

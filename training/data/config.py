@@ -21,8 +21,12 @@ _Share = Annotated[Number, Field(gt=0, lt=1)]
 
 class ShuffleSplit(Section):
     train: _Share
+    """The share for training. `shuffle_split: [0.8, 0.1]` is short for this key and the next."""
     validation: _Share
+    """The share for validation, in place of any such set that the source has. The rest is the test
+    set, if the source has none."""
     seed: Seed = 0
+    """Decides which samples each set gets."""
 
     @model_validator(mode="before")
     @classmethod
@@ -45,10 +49,16 @@ class DataConfig(Choice, Feed, abc.ABC):
     """A source is a subclass with its own keys and a `read`, listed in `catalog.py`."""
 
     validation_split: _Share = 0.1
+    """The share of the training samples that the run's seed draws for validation, if the source has
+    no such set."""
     test_split: _Share = 0.1
+    """The same for the test set. Its seed is fixed, so that all runs are tested alike."""
     shuffle_split: ShuffleSplit | None = None
     image_size: Annotated[Counts, Field(min_length=1, max_length=2)] | None = None
+    """A side, or `[height, width]`. For files it is by default the first one's, or 224 if that is
+    larger."""
     resize: Literal["crop", "stretch"] = "crop"
+    """Whether another aspect ratio is cut to its middle, or stretched."""
 
     @abc.abstractmethod
     def read(self) -> Source: ...

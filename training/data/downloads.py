@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...callbacks.core.errors import BadInputError
-from ..startup import start_tensorflow
+from ..tensorflow_import import start_tensorflow
 from .arrays import KEYS
 
 

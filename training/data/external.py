@@ -14,7 +14,7 @@ from pydantic import Field
 
 from ...callbacks.core.errors import BadInputError
 from ..config.fields import Params
-from ..models.from_function import import_function
+from ..config.functions import import_function
 from .arrays import KEYS, as_inputs, as_labels, numbered, source_from
 from .config import DataConfig
 from .images import ImageFormat
@@ -27,6 +27,7 @@ _SAMPLES_HASHED = 16
 
 class FromFunction(DataConfig):
     params: Params = Field(default_factory=dict)
+    """The function's arguments."""
 
     def read(self) -> Source:
         function = import_function(self.name, "data.name")

@@ -17,9 +17,13 @@ class Augment(Section):
     """Random changes to training samples. Each depends on the seed and the step alone."""
 
     flip: bool = False
+    """Mirror half of the training images."""
     crop: Annotated[Whole, Field(ge=0)] = 0
+    """Shift each training image by up to this many pixels."""
     mixup: _NotNegative = 0
+    """The alpha of mixup."""
     cutmix: _NotNegative = 0
+    """The alpha of cutmix. With both, each batch gets one or the other."""
 
     @property
     def mixes(self) -> bool:
@@ -30,17 +34,25 @@ class Normalize(Section):
     """Bytes are divided by 255. Then each channel becomes (x - mean) / std."""
 
     mean: Annotated[list[Number], Field(min_length=1), BeforeValidator(listed)] = [0.0]  # noqa: RUF012
+    """One number, or one for each channel. Images of `uint8` are first divided by 255."""
     std: Annotated[list[Positive], Field(min_length=1), BeforeValidator(listed)] = [1.0]  # noqa: RUF012
+    """Likewise."""
     place: Literal["host", "model"] = "host"
+    """With `model`, images travel as bytes and are normalized on the device. Checkpoints are the
+    same."""
 
 
 class Feed(Section):
     augment: Augment = Field(default_factory=Augment)
     normalize: Normalize = Field(default_factory=Normalize)
     last_batch: Literal["partial", "drop", "fill"] = "partial"
+    """What becomes of an epoch's short last batch."""
     engine: Literal["tf.data", "dali"] = "tf.data"
+    """What decodes and resizes images."""
     threads: Count | None = None
+    """For reading streamed samples. By default, all cores."""
     device: Literal["cpu", "gpu"] = "cpu"
+    """Where DALI decodes."""
 
     def check(self, shape: tuple[int | None, ...]) -> None:
         """Refuse what does not suit samples of this shape."""

@@ -22,10 +22,10 @@ Channels = Annotated[Literal[1, 3], BeforeValidator(lambda v: int(v) if v in ("1
 
 
 class ImageFolder(DataConfig):
-    """`path` holds the classes' folders, or `train/` and perhaps `val/` and `test/`, which do."""
-
     path: FullPath
+    """A folder for each class; or `train/`, and perhaps `val/` and `test/`, which hold those."""
     channels: Channels = 3
+    """Grey or RGB."""
 
     def read(self) -> Source:
         source = read_image_folder(Path(self.path), self.image_format(self.channels))

@@ -30,6 +30,7 @@ _NAMES = {
 
 class Idx(DataConfig):
     path: FullPath
+    """A folder with the four files."""
 
     def read(self) -> Source:
         return source_from(read_idx_folder(Path(self.path)), self.path)

@@ -16,12 +16,12 @@ from .splits import Source
 
 
 class Mnist(DataConfig):
-    """Read from `path` if it is given, else from the system's copy, else as Keras downloads it."""
-
     installed_at: ClassVar[Path | None] = None
     other_way: ClassVar[str] = ""
 
     path: FullPath | None = None
+    """A folder of idx files or an `.npz` file. By default, the system's copy or Keras's
+    download."""
 
     def read(self) -> Source:
         if self.path is not None and not Path(self.path).is_dir():

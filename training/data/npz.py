@@ -16,6 +16,7 @@ from .splits import Source
 
 class Npz(DataConfig):
     path: FullPath
+    """A file with `x_train`, `y_train`, `x_test` and `y_test`."""
 
     def read(self) -> Source:
         return read_npz(self.path)

@@ -19,8 +19,11 @@ class Synthetic(DataConfig):
     """Each class is a pattern of its own under noise, so there is something to learn."""
 
     samples: Count = 2000
+    """In all the sets together."""
     classes: Annotated[Count, Field(ge=2)] = 10
+    """Each is a pattern under noise."""
     shape: Annotated[Counts, Field(min_length=3, max_length=3)] = [32, 32, 3]  # noqa: RUF012
+    """Height, width and channels."""
 
     def read(self) -> Source:
         store = _Patterns(tuple(self.shape), self.classes, self.image_format())

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...callbacks.core.errors import BadInputError
 from ..config.fields import FullPath
-from ..startup import start_tensorflow
+from ..tensorflow_import import start_tensorflow
 from .arrays import numbered
 from .config import DataConfig
 from .folders import Channels
@@ -30,14 +30,18 @@ _HEAD, _TAIL_BYTES = struct.Struct("<QI"), 4
 
 
 class TfRecords(DataConfig):
-    """Each path is a file, a folder of them, or a pattern such as `train-*.tfrecord`."""
-
     path: FullPath
+    """A file, a folder of them, or a pattern such as `train-*.tfrecord`."""
     validation_path: FullPath | None = None
+    """The validation set, if apart."""
     test_path: FullPath | None = None
+    """The test set, if apart."""
     image_key: str | None = None
+    """By default, `image/encoded`, `image` or `image_raw`."""
     label_key: str | None = None
+    """By default, `image/class/label` or `label`."""
     channels: Channels = 3
+    """Grey or RGB."""
 
     def read(self) -> Source:
         start_tensorflow()

@@ -15,7 +15,7 @@ from ...callbacks.core.cluster import Cluster
 from ...callbacks.core.differences import differences
 from ...callbacks.core.errors import BadInputError, DivergedError, WorkerLostError
 from ...callbacks.core.run_directory import RunDirectory
-from ..cli.exits import BAD_INPUT, DIVERGED, FAILED
+from ..exit_codes import BAD_INPUT, DIVERGED, FAILED
 
 
 @contextlib.contextmanager

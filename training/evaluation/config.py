@@ -14,13 +14,21 @@ from ..config.fields import Count, Number, Positive, Section, key_error
 
 class ValidationConfig(Section):
     metric: str = "accuracy"
+    """Or `loss`. It picks the best checkpoint, and a tie goes to the earlier."""
     target: Number | None = None
+    """With one, the run reports epochs, steps and time to target."""
     mode: Literal["max", "min"] | None = None
+    """By default, from the metric's name."""
     tolerance: Positive = 0.02
+    """How fast `optimization_metric` falls off short of the target."""
     average: Count | None = None
+    """Also try the mean of this many last checkpoints."""
     stop_at_target: bool = False
+    """Stop at the first checkpoint that reaches the target."""
     patience: Count | None = None
+    """Stop once this many checkpoints in a row have not beaten the best."""
     wandb_artifact: bool = False
+    """Upload the best checkpoint to W&B."""
 
     @field_validator("metric")
     @classmethod

@@ -86,19 +86,19 @@ class CheckpointFiles:
         return self._fingerprints[path][1]
 
 
-def find_checkpoint(folder: PathLike, name: str = "best") -> Path:
+def find_checkpoint(folder: PathLike, checkpoint: str = "best") -> Path:
     """Return the path of a checkpoint.
 
         model.load_weights(fitrig.training.find_checkpoint("runs/mine", "best"))
 
     Args:
         folder: A run directory, or a folder of checkpoints.
-        name: `best`, `last`, or a file's name or path.
+        checkpoint: `best`, `last`, or a file's name or path.
 
     Raises:
         ValueError: If there is no such checkpoint.
     """
-    return checkpoint_named(open_folder(folder), name)
+    return checkpoint_named(open_folder(folder), checkpoint)
 
 
 def checkpoint_named(directory: RunDirectory, name: str) -> Path:

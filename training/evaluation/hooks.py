@@ -52,7 +52,7 @@ class SweepHooks:
         for callback in self._each(TargetCallback):
             for row in scored(rows):
                 if row["epoch"] is not None:
-                    callback.remember(row["epoch"], value_of(row, self._metric))
+                    callback._remember(row["epoch"], value_of(row, self._metric))
 
     def evaluate(
         self, path: Path, measure: Callable[[], dict[str, Any]], data: HeldOut | None = None
@@ -81,7 +81,7 @@ class SweepHooks:
     def conclude(self) -> None:
         """Open the W&B run, if no evaluation has, and send it the optimization metric."""
         for callback in self._each(CustomWandbCallback):
-            callback.connect()
+            callback._connect()
         CallbackFactory.log_optimization_metric(self._callbacks)
 
     def _each(self, kinds: type | tuple[type, ...]) -> list[Any]:

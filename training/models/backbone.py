@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
 from ...callbacks.core.errors import BadInputError
 from ..config.fields import Count, Counts, Share
+from ..config.yaml_files import SWITCHES
 from .config import ModelConfig
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ def _switch_or_path(value: Any) -> bool | str:
         return value
     if value is None or isinstance(value, int | float | list | dict) or value == "":
         raise ValueError(f"must be true, false or the path of a weights file, not {value!r}")
-    return {"true": True, "false": False}.get(str(value).lower(), str(value))
+    return SWITCHES.get(str(value).lower(), str(Path(value).expanduser()))
 
 
 Pretrained = Annotated[bool | str, BeforeValidator(_switch_or_path)]
@@ -31,10 +33,15 @@ Pretrained = Annotated[bool | str, BeforeValidator(_switch_or_path)]
 
 class BackboneConfig(ModelConfig):
     pretrained: Pretrained = False
+    """Whether to download the published weights; or a Keras weights file of the backbone."""
     resize: Count | None = None
+    """The side to resize images to. Most of `keras.applications` need 32 or more."""
     dropout: Share = 0.0
+    """Before the last layer."""
     extra_layers: Counts | None = None
+    """The widths of hidden layers in the head, in place of any usual one."""
     cache_features: bool = True
+    """Whether to compute a frozen backbone's features only once."""
 
     def for_checkpoints(self) -> ModelConfig:
         return self.model_copy(update={"pretrained": False})

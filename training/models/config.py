@@ -24,12 +24,19 @@ class ModelConfig(Choice, abc.ABC):
     """A model is a subclass with its own keys and a `build`, listed in `catalog.py`."""
 
     norm: Literal["batch", "group", "layer", "none"] = "batch"
+    """What to put in place of each batch norm. It changes the saved weights."""
     pad_input: bool = False
+    """Give the first convolution 4 input channels. It changes the saved weights."""
     freeze: Names = Field(default_factory=list)
+    """Layers or groups that do not learn: names, patterns or `backbone`."""
     unfreeze: Names = Field(default_factory=list)
+    """Those among them that do after all."""
     recompute: Names = Field(default_factory=list)
+    """Stretches of layers to run again in the backward pass, to save memory."""
     pipeline_splits: Names = Field(default_factory=list)
+    """The layers at which a new stage begins, each on a device of its own."""
     pipeline_devices: Names = Field(default_factory=list)
+    """Each stage's device, such as `[GPU:1, GPU:0]`. By default the GPUs, else the CPUs."""
 
     @abc.abstractmethod
     def build(self, input_shape: tuple[int, ...], num_classes: int) -> keras.Model:

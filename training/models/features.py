@@ -50,7 +50,6 @@ class FrozenBackbone:
     def features(self, batches: Iterable[Any], prepare: Callable[[Any], Any]) -> NDArray[Any]:
         """Return the features of batches of inputs, to each of which `prepare` is done first."""
 
-        @tf.function(autograph=False, reduce_retracing=True)  # type: ignore[untyped-decorator]
         def run(x: tf.Tensor) -> tf.Tensor:
             (slot,), (inputs,) = self._graph.inputs, standardized(self._model, prepare(x))
             values = {slot: inputs}
@@ -58,7 +57,12 @@ class FrozenBackbone:
                 call.run(values, False)
             return tf.cast(values[self._slot], tf.float32)
 
-        return np.concatenate([run(x).numpy() for x in batches])
+        traced, parts = None, []
+        for x in batches:
+            spec = tf.TensorSpec(self._model.inputs[0].shape, x.dtype)  # For any length of text.
+            traced = traced or tf.function(run, autograph=False).get_concrete_function(spec)
+            parts.append(traced(x).numpy())
+        return np.concatenate(parts)
 
     def let_model_take_features(self) -> None:
         """From now on the model also takes features. Its layers, and so its files, are the same."""

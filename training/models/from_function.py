@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
-import os
-import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from ...callbacks.core.errors import BadInputError, did_you_mean
+from ...callbacks.core.errors import BadInputError
 from ..config.fields import Params
+from ..config.functions import import_function
 from .config import ModelConfig
 
 if TYPE_CHECKING:
@@ -21,6 +18,7 @@ if TYPE_CHECKING:
 
 class FromFunction(ModelConfig):
     params: Params = Field(default_factory=dict)
+    """The function's arguments, after `input_shape` and `num_classes`."""
 
     def build(self, input_shape: tuple[int, ...], num_classes: int) -> keras.Model:
         import keras
@@ -37,27 +35,3 @@ class FromFunction(ModelConfig):
         if not isinstance(model, keras.Model):
             raise BadInputError(f"{self.name} returned {type(model).__name__}, not a Keras model.")
         return model
-
-
-def import_function(name: str, key: str) -> Callable[..., Any]:
-    """Return the function in `module:function`, looking in the working directory too."""
-    module_name, _, function_name = name.rpartition(":")
-    module_name = module_name.removesuffix(".py").replace("/", ".").lstrip(".")
-    if not module_name:
-        raise BadInputError(f"{key} must look like module:function, not {name!r}.")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise BadInputError(
-            f"{key} is {name!r}, but there is no module {error.name!r}, installed or in "
-            f"{os.getcwd()}."
-        ) from None
-    function: Callable[..., Any] | None = getattr(module, function_name, None)
-    if not callable(function):
-        raise BadInputError(
-            f"{key} is {name!r}, but {module_name} has no function {function_name!r}."
-            + did_you_mean(function_name, dir(module))
-        )
-    return function

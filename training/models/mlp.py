@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 class Mlp(ModelConfig):
     hidden: Counts = Field(default_factory=lambda: [128])
+    """The widths of the hidden layers."""
     dropout: Share = 0.0
+    """After each of them."""
 
     def build(self, input_shape: tuple[int, ...], num_classes: int) -> keras.Model:
         import keras

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class ResNet(ModelConfig):
     width: Count = 16
+    """The channels of the first of three stages."""
 
     def build(self, input_shape: tuple[int, ...], num_classes: int) -> keras.Model:
         import keras

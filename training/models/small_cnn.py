@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 
 class SmallCnn(ModelConfig):
     filters: Counts = Field(default_factory=lambda: [16, 48])
+    """The channels of each pooled stage."""
     repeats: Counts = Field(default_factory=list)
+    """Each stage's convolutions. By default, one."""
     hidden: Counts = Field(default_factory=lambda: [128])
+    """The widths of the hidden dense layers."""
     dropout: Share = 0.2
+    """After each of those."""
 
     @model_validator(mode="after")
     def _one_for_each_stage(self) -> SmallCnn:

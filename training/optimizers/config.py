@@ -8,7 +8,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from ...callbacks.core.errors import did_you_mean
 from ...callbacks.core.periods import Period
-from ..config.fields import Count, Number, Params, PeriodText, Positive, Section, key_error, listed
+from ..config.fields import (
+    Count,
+    Number,
+    Params,
+    PeriodText,
+    Positive,
+    Section,
+    key_error,
+    listed,
+    typed,
+)
 
 # Listed here, and not asked of Keras, so that a misspelling is caught without importing it.
 OPTIMIZERS = (
@@ -30,13 +40,27 @@ OPTIMIZERS = (
 
 class OptimizerConfig(Section):
     name: str = "adamw"
+    """Or `adadelta`, `adafactor`, `adagrad`, `adam`, `adamax`, `ftrl`, `lamb`, `lars`, `lion`,
+    `nadam`, `rmsprop`, `sgd`."""
     learning_rate: Positive = 3e-3
+    """The schedule's peak."""
     weight_decay: Annotated[Number, Field(ge=0)] | None = None
+    """By default, Keras's own."""
     decay_norms_and_biases: bool = False
+    """Whether weight decay also applies to biases and to norms' weights."""
     gradient_accumulation_steps: Count = 1
+    """Steps to an update."""
     clip_norm: Positive | None = None
+    """The most that the gradients' joint norm may be."""
     clip_value: Positive | None = None
+    """The most that each value of a gradient may be."""
     params: Params = Field(default_factory=dict)
+    """More arguments, such as `{momentum: 0.9}`. LARS has `momentum` (0.9) and `eta` (0.001)."""
+
+    @field_validator("params")
+    @classmethod
+    def _without_quotes(cls, params: dict[str, Any]) -> Any:
+        return typed(params, str)  # No optimizer wants "0.9" as text, and "no" would be true.
 
     @field_validator("name")
     @classmethod
@@ -64,11 +88,17 @@ _Length = Annotated[PeriodText, AfterValidator(_not_in_seconds)]
 
 class ScheduleConfig(Section):
     name: Literal["constant", "cosine", "polynomial", "stepped"] = "cosine"
+    """How the rate falls after the warm-up."""
     warmup: _Length = 0
+    """Steps, or epochs such as `1ep`. The rate reaches its peak at the last of them."""
     final_share: Annotated[Number, Field(ge=0, le=1)] = 0
+    """The share of the peak at which a cosine or a polynomial ends."""
     power: Positive = 1
+    """Of the polynomial."""
     boundaries: Annotated[list[_Length], BeforeValidator(listed)] = []  # noqa: RUF012
+    """The steps or epochs after which `stepped` multiplies the rate."""
     factor: Positive = 0.1
+    """What it multiplies by."""
 
     @model_validator(mode="after")
     def _has_its_steps(self) -> ScheduleConfig:

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.hyperparams import without_secrets
-from ..cli.exits import FAILED
+from ..exit_codes import FAILED
 from ..reporting.closing import print_labelled
 from ..reporting.page.report import write_report
 from ..reporting.terminal import open_console

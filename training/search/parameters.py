@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import model_validator
 
 from ...callbacks.core.errors import did_you_mean
-from ..config.fields import Number, Positive, Section, key_error
+from ..config.fields import Number, Positive, Section, key_error, typed
 
 # What each needs. Those that begin with `q_` are then rounded to a multiple of `q`.
 _RANGE = ("min", "max")
@@ -64,7 +64,8 @@ class Parameter(Section):
         elif "values" in keys:
             name = "categorical"
         elif "min" in keys or "max" in keys:
-            name = "int_uniform" if all(type(keys.get(k)) is int for k in _RANGE) else "uniform"
+            is_whole = all(type(typed(keys.get(bound), str)) is int for bound in _RANGE)
+            name = "int_uniform" if is_whole else "uniform"
         else:
             raise ValueError("needs value, values, min and max, or a distribution")
         return {**keys, "distribution": name}

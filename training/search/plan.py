@@ -71,7 +71,7 @@ def load_plan(source: str) -> Plan:
         except BadInputError as error:
             problem = problem or str(error)
     if not configs:
-        named = (name for name in file.parameters if f"'{name.replace('-', '_')}'" in problem)
+        named = (name for name in file.parameters if f"'{name}'" in problem)
         where = layer.origin(("parameters", next(named, ""))) or str(path)
         raise BadInputError(problem.replace(COMMAND_LINE, where, 1))
     where = layer.origin(("metric", "name")) or str(path)

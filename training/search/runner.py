@@ -16,9 +16,9 @@ from typing import IO, Any
 
 from ...callbacks.checkpoint.ledger import Ledger
 from ...callbacks.core.cores import available_cores
-from ..cli.exits import DIVERGED
 from ..distributed.placement import without_a_cluster
 from ..evaluation.results import reason_to_stop
+from ..exit_codes import DIVERGED
 from .folder import SweepFolder
 from .plan import Plan
 from .study import SECONDS_BETWEEN_HEARTBEATS, Study, Trial

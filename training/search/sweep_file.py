@@ -77,14 +77,28 @@ def find_sweep_file(source: str) -> Path:
 def read_sweep_file(path: Path) -> tuple[SweepFile, Layer]:
     """Return the sweep, and where each of its keys was written."""
     values, lines = read_yaml(path)
-    values = {key: v for key, v in values.items() if not str(key).startswith(("x-", "x_"))}
+    values = {k: v for k, v in _with_underscores(values).items() if not k.startswith("x_")}
     layer = Layer(origins={(key,): str(path) for key in SweepFile.model_fields})
-    for key, line in lines.items():
-        layer.origins[_dotted(key)] = layer.origins[key] = f"{path}, line {line}"
+    seen: dict[tuple[str, ...], int] = {}
+    for written, line in lines.items():
+        key = _dotted(tuple(part.replace("-", "_") for part in written))
+        if seen.setdefault(key, line) != line:
+            raise BadInputError(f"{path}, line {line}: duplicate key {'.'.join(key)!r}.")
+        layer.origins[key] = f"{path}, line {line}"
     try:
         return SweepFile.model_validate(values), layer
     except ValidationError as error:
         raise BadInputError(explain(error, layer)) from None
+
+
+def _with_underscores(keys: Mapping[Any, Any]) -> dict[str, Any]:
+    """A parameter's `value` is the config's to read, and stays as it is."""
+    return {
+        str(key).replace("-", "_"): (
+            _with_underscores(value) if isinstance(value, dict) and key != "value" else value
+        )
+        for key, value in keys.items()
+    }
 
 
 def _leaves(parameters: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -13,8 +13,8 @@ from ...callbacks.core.files import write_text
 from ...callbacks.core.run_directory import RunDirectory
 from ..data.signature import Signature
 from ..evaluation.folders import checkpoint_named
-from ..startup import start_tensorflow
 from ..stored_runs import config_of_run, data_of_run
+from ..tensorflow_import import start_tensorflow
 from .comparison import check, measure
 from .formats import format_named, library, require_writers
 from .loading import FORMAT_VERSION, MANIFEST, load_export, network_of, served

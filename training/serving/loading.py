@@ -13,8 +13,8 @@ from ..config.schema import Config
 from ..data.signature import Signature
 from ..data.splits import Splits
 from ..evaluation.folders import checkpoint_named
-from ..startup import start_tensorflow
 from ..stored_runs import config_of_run
+from ..tensorflow_import import start_tensorflow
 from .formats import Runner, format_named
 from .predictor import Predictor
 
@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
     signature: Signature
 
 
-def load_predictor(path: str | os.PathLike[str], checkpoint: str | None = None) -> Predictor:
+def load_predictor(path: str | os.PathLike[str], *, checkpoint: str | None = None) -> Predictor:
     """Return the classifier in a run directory or in an export's folder.
 
         load_predictor("runs/mine/export/onnx").predict(["A fine film."])

@@ -12,12 +12,14 @@ import numpy as np
 
 from ..data.splits import SampleSet, Splits, in_batches, shuffled
 from .formats import library
+from .formats.containment import signal_stack_put_back
 from .predictor import evaluate
 
 _CALIBRATION_SAMPLES = 300
 _RANKING_BATCH_SIZE = 8
 
 
+@signal_stack_put_back()
 def quantized(converted: Any, module: Any, data: Splits, max_drop: float | None) -> Any:
     """Return the model in int8, with ranges from training samples.
 
@@ -37,6 +39,8 @@ def quantized(converted: Any, module: Any, data: Splits, max_drop: float | None)
     calibration = nncf.Dataset(drawn, lambda index: feed(data.train, index))
     kind = nncf.ModelType.TRANSFORMER if data.tokenizer else None
     options = {"subset_size": len(drawn), "model_type": kind}
+    # With weights of 8 bits, sums overflow on x86 processors without VNNI.
+    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
     held_out = data.validation
 
     def accuracy(model: Any) -> float:
@@ -48,14 +52,20 @@ def quantized(converted: Any, module: Any, data: Splits, max_drop: float | None)
         return float(np.concatenate(hits).mean()), None
 
     with contextlib.redirect_stdout(io.StringIO()):  # NNCF's progress bars have no switch.
-        result = nncf.quantize(converted, calibration, **options)
+        result = nncf.quantize(converted, calibration, advanced_parameters=advanced, **options)
         # This also spares NNCF a float accuracy of 0, by which it would divide.
         if max_drop is None or is_within(accuracy(converted) - accuracy(result), max_drop):
             return result
         groups = in_batches(held_out, np.arange(len(held_out)), _RANKING_BATCH_SIZE)
         validation = nncf.Dataset(groups, lambda group: feed(held_out, group))
         return nncf.quantize_with_accuracy_control(
-            converted, calibration, validation, validate, max_drop=max_drop, **options
+            converted,
+            calibration,
+            validation,
+            validate,
+            max_drop=max_drop,
+            advanced_quantization_parameters=advanced,
+            **options,
         )
 
 

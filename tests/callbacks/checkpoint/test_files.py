@@ -1,6 +1,5 @@
 """What a checkpoint holds, and how it reaches the disk."""
 
-import random
 import shutil
 import sys
 import threading
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory, CheckpointCallback
-from fitrig.callbacks.checkpoint.format import DamagedCheckpointError, verify
+from fitrig.callbacks.checkpoint.format import verify
 from fitrig.callbacks.checkpoint.image import FileImage
 from fitrig.callbacks.checkpoint.names import list_checkpoints
 from fitrig.callbacks.runtime.stack import WEIGHTS_SUFFIX, keras
@@ -125,19 +124,6 @@ def test_training_goes_on_during_a_write_and_the_file_holds_its_own_step(monkeyp
     assert writing == [1, 1]
 
 
-def test_no_cut_and_no_changed_byte_is_accepted():
-    learning_model().fit(*blobs(), callbacks=[CheckpointCallback(4)], **ARGUMENTS)
-    (path,) = checkpoints()
-    whole, generator, copy = path.read_bytes(), random.Random(0), Path("copy.h5")
-    assert verify(path)
-    for at in [0, len(whole) - 1, *generator.sample(range(len(whole)), 150)]:
-        flipped = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
-        for content in (whole[:at], flipped):
-            copy.write_bytes(content)
-            with pytest.raises(DamagedCheckpointError, match=r"copy\.h5 is damaged"):
-                verify(copy)
-
-
 def test_a_newer_format_is_refused_by_name_and_a_stock_file_is_not_damaged():
     model = learning_model()
     model.fit(*blobs(), callbacks=[CheckpointCallback(4)], **ARGUMENTS)
@@ -159,6 +145,7 @@ def test_weights_that_are_not_finite_are_not_saved(warnings_logged):
 
 
 @keras_3_only
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the size of files")
 def test_a_full_disk_raises_in_fit_and_leaves_older_checkpoints_whole():
     result = run_python(

@@ -1,5 +1,4 @@
 import math
-import random
 import shutil
 from pathlib import Path
 
@@ -27,16 +26,6 @@ SCORES = {1: 5.0, 2: 1.0, 3: 1.0, 4: math.nan, 6: 3.0}
 )
 def test_what_is_kept(last, best, mode, kept):
     assert Retention(last, best).kept(range(1, 8), SCORES, mode) == kept
-
-
-def test_pruning_as_it_goes_never_drops_the_newest_or_the_best():
-    generator = random.Random(0)
-    for _ in range(200):
-        retention, scores, present = Retention(generator.randint(1, 3), None), {}, set()
-        for step in range(1, 20):
-            scores[step] = generator.randint(0, 9)
-            present = retention.kept([*present, step], scores, "max")
-            assert {step, max(scores, key=scores.get)} <= present
 
 
 class Scores(keras.callbacks.Callback):

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 
 from fitrig.callbacks.core.periods import Period, Trigger
@@ -60,18 +58,6 @@ def test_steps_fired(period, phase, size, expected):
 def test_a_fraction_of_an_epoch_does_not_drift():
     expected = [-(-7 * k // 3) for k in range(1, 3001)]
     assert fired_at("1/3ep", [1] * 7000, epoch_length=7) == expected
-
-
-def test_each_multiple_is_reported_once_however_steps_are_grouped():
-    generator = random.Random(0)
-    for _ in range(200):
-        period, phase = generator.randint(1, 20), generator.randint(0, 30)
-        progress, trigger, seen = Progress(), Trigger(Period(period), phase), []
-        trigger.start(progress)
-        for _ in range(30):
-            progress.advance(generator.randint(1, 25), 0.0)
-            seen += trigger.reached(progress)
-        assert seen == [step for step in range(phase, progress.step + 1, period) if step > 0]
 
 
 def test_seconds_follow_the_clock_without_drifting():

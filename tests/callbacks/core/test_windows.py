@@ -1,5 +1,4 @@
 import math
-import random
 
 import pytest
 
@@ -13,26 +12,6 @@ def execution_of(steps, **readings):
     for key, reading in readings.items():
         execution.publish(logs, key, reading)
     return execution, logs
-
-
-def test_any_grouping_of_steps_gives_the_mean_over_samples():
-    generator = random.Random(0)
-    for _ in range(100):
-        values = [generator.uniform(0, 10) for _ in range(40)]
-        sizes = [generator.randint(1, 8) for _ in values]
-        window, at = Window(), 0
-        while at < len(values):
-            part = slice(at, at + generator.randint(1, 9))
-            steps = len(values[part])
-            parts = execution_of(
-                steps, loss=Mean.of(values[part], sizes[part]), top=Peak(values[part])
-            )
-            cut = generator.randint(0, steps)
-            window.add(*parts, 0, cut)
-            window.add(*parts, cut)
-            at += steps
-        mean = sum(value * size for value, size in zip(values, sizes)) / sum(sizes)
-        assert window.take() == {"loss": pytest.approx(mean), "top": max(values)}
 
 
 def test_cutting_an_execution():

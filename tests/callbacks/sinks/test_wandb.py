@@ -80,6 +80,7 @@ def test_a_run_that_cannot_start_does_not_end_training(warnings_logged):
     assert "W&B could not start" in warning
 
 
+@pytest.mark.slow
 def test_with_no_key_and_no_terminal_it_goes_offline(tmp_path):
     code = (
         "from tests.support.models import *; from fitrig.callbacks import CustomWandbCallback;"

@@ -7,6 +7,7 @@ from tests.support.command_line import run_here
 from tests.support.files import read_rows
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_recomputation_and_stages_turned_on():
     flags = [
         "--data={name: synthetic, samples: 40, classes: 2, shape: [8, 8, 3]}",

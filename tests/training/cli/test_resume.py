@@ -19,6 +19,7 @@ def results(run_dir):
     return Path(run_dir, "steps.jsonl").read_text(), [(r["step"], r["metrics"]) for r in rows]
 
 
+@pytest.mark.slow
 def test_a_quick_part_of_the_crash_script():
     result = run([sys.executable, ROOT / "benchmarks/crashes.py", "--writers=4", "--runs=2"])
     assert result.returncode == 0, result.stdout + result.stderr
@@ -43,6 +44,7 @@ def test_resuming_inside_an_epoch_with_everything_on(tiny_config, precision):
     assert results("a") == expected
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_a_second_trainer_is_refused(tiny_config):
     command = ["train", tiny_config, "--run_dir=a", "--epochs=100000", "--resume"]
     command += ["--callbacks.checkpoint_every=0", "--callbacks.log_every=0"]
@@ -86,6 +88,7 @@ def test_a_change_that_would_alter_the_result_is_refused(tiny_config, capsys):
     assert snapshot("a") == before
 
 
+@pytest.mark.slow
 def test_the_thread_count_is_kept_on_a_smaller_machine(tiny_config):
     command = ["train", tiny_config, "--run_dir=a", "--resume"]
     assert run_here(*command, "--epochs=1") == 0

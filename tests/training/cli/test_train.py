@@ -88,6 +88,7 @@ def test_validate_a_moved_run_with_a_damaged_checkpoint(tiny_config, capsys):
     assert f"Could not load {damaged['checkpoint']}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar(tiny_config):
     leader, follower = pty.openpty()
     process = subprocess.Popen(

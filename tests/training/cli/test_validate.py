@@ -45,6 +45,7 @@ def start(*arguments):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["finishes", "dies"])
 def test_follow(tiny_config, fate):
     Path("gated.py").write_text(GATED)

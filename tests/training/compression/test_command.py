@@ -15,6 +15,7 @@ from tests.support.files import read_json, read_rows, saved_weights
 from tests.support.runtimes import int8_kernels
 
 
+@pytest.mark.slow
 def test_a_resnet_is_compressed_resumed_validated_and_exported():
     pytest.importorskip("nncf")
     write_images("pets", 25)

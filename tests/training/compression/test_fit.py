@@ -1,5 +1,6 @@
 """`prepare_compression` and its callback under plain `model.fit`."""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from keras import layers
 from fitrig.callbacks import CallbackFactory
 from fitrig.training import CompressionCallback, prepare_compression
 from fitrig.training.serving.formats import format_named
+from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
 from tests.support.files import read_rows
+from tests.support.models import constant_model
 from tests.support.runtimes import int8_kernels
 
 X = np.random.RandomState(0).rand(32, 6, 6, 2).astype("float32")
@@ -51,12 +54,13 @@ def fit(model, *callbacks, epochs=1):
     return model.fit(X, Y, 8, epochs, 0, list(callbacks), shuffle=False).history
 
 
-def test_a_layer_rounds_its_input_and_each_channel_of_its_kernel():
+@pytest.mark.parametrize(("params", "top"), [({}, 63), ({"overflow_fix": "disable"}, 127)])
+def test_a_layer_rounds_its_input_and_each_channel_of_its_kernel(params, top):
     plain = keras.Sequential([keras.Input((2,)), layers.Dense(2)])
-    plain.set_weights([np.array([[1.27, 0.004], [0.016, -0.0127]]), np.array([0.5, 0])])
-    model = prepare_compression(plain, INT8, np.array([[0, 25.5]]))
+    plain.set_weights([np.array([[top / 100, 0.004], [0.016, -top / 1e4]]), np.array([0.5, 0])])
+    model = prepare_compression(plain, {**INT8, "params": params}, np.array([[0, 25.5]]))
     # The inputs become 1.2 and 25.5, and the kernel's 0.016 becomes 0.02.
-    expected = [1.2 * 1.27 + 25.5 * 0.02 + 0.5, 1.2 * 0.004 - 25.5 * 0.0127]
+    expected = [1.2 * top / 100 + 25.5 * 0.02 + 0.5, 1.2 * 0.004 - 25.5 * top / 1e4]
     assert model(np.array([[1.23, 99]]))[0].numpy() == pytest.approx(expected, rel=1e-5)
 
 
@@ -180,6 +184,7 @@ def test_what_would_fail_is_named_before_the_first_step(monkeypatch):
     refuses(model, "ONNX cannot run the layer 'odd', which uses Digamma")
     with pytest.raises(OSError, match="OpenVINO cannot run the layer 'odd', which uses Digamma"):
         format_named("openvino").convert(dense(Odd(name="odd")))
+    assert logging.getLogger("fitrig").isEnabledFor(logging.WARNING)
     Path("file").touch()
     refuses(model, "is no folder to write in", "file/out")
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
@@ -195,3 +200,10 @@ def test_a_failed_export_does_not_cost_the_training(caplog):
     assert isinstance(callback.export_error, FileExistsError)
     assert "trained, but was not exported" in caplog.text
     assert [path.name for path in Path().iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("check", [check_twice_and_under_evaluate, check_hooks_by_hand])
+def test_the_contract_of_every_callback(check):
+    model = prepare_compression(constant_model(), {"algorithm": "magnitude_sparsity"})
+    model.compile("sgd", "mae", steps_per_execution=2)
+    check([CompressionCallback()], model)

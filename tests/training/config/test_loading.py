@@ -79,6 +79,37 @@ def test_files_as_people_write_them(text, encoding):
     assert load(text, encoding=encoding) == clean
 
 
+def test_switches_and_numbers_among_free_form_keys():
+    config = load("""
+        steps_per_execution: "1_000"
+        epochs: "1e2"
+        optimizer: {params: {amsgrad: no, beta_1: "0.8"}}
+        model: {name: "a:b", params: {bias: no, language: "no", code: "007", sizes: [0,1,2]}}
+        callbacks: {wandb_params: {group: no}}
+    """)
+    assert (config.steps_per_execution, config.epochs) == (1000, 100)
+    assert config.optimizer.params == {"amsgrad": False, "beta_1": 0.8}
+    expected = {"bias": False, "language": "no", "code": "007", "sizes": [0, 1, 2]}
+    assert (config.model.params, config.callbacks.wandb_params.group) == (expected, "no")
+    assert load(to_yaml(config.resolved())) == config
+    assert load("model: {name: ResNet50, pretrained: Yes}").model.pretrained is True
+
+
+def test_a_home_folder_and_accents_in_paths(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    Path("home/données").mkdir(parents=True)
+    Path("home/données/é.yml").write_text("data: {name: npz, path: ~/données/ü.npz}")
+    config = load("extends: ~/données/é.yml", encoding="cp1252")
+    assert config.data.path == str(tmp_path / "home/données/ü.npz")
+
+
+def test_a_long_chain_of_files_is_refused():
+    for number in range(30):
+        Path(f"{number}.yml").write_text(f"extends: {number + 1}.yml")
+    with pytest.raises(BadInputError, match=r"20\.yml, line 1: 'extends' goes more than 20 files"):
+        load_config("0.yml")
+
+
 LAUGHS = "a: &a [1, 1]\n" + "".join(
     f"{new}: &{new} [{', '.join([f'*{old}'] * 9)}]\n"
     for old, new in zip("abcdefgh", "bcdefghi", strict=True)
@@ -97,10 +128,12 @@ LAUGHS = "a: &a [1, 1]\n" + "".join(
         ("epochs: true", "'epochs' must be a number, not true."),
         ("epochs: 0", "'epochs' must be greater than 0, not 0."),
         ("steps_per_execution: 0", "'steps_per_execution' must be 'auto' or a whole number"),
-        (
-            "\noptimizer:\n  learning_rate: 0,1",
-            "line 3: 'optimizer.learning_rate' must be a number",
-        ),
+        ("\noptimizer:\n  learning_rate: 0,1", "line 3: 0,1 has a decimal comma. Write 0.1, or"),
+        ("\nschedule:\n  power: 1,5", "line 3: 'schedule.power' must be a number, not '1,5'"),
+        ("optimizer: {clip_norm: 1,5, name: sgd}", "line 1: 1,5 has a decimal comma"),
+        ("schedule:\n  name: stepped\n  boundaries: 1,5ep", "line 3: 1,5ep has a decimal comma"),
+        ("data: {normalize: {mean: [0,4, 0,5, 0,6]}}", "line 1: 0,4 has a decimal comma"),
+        ("x-a: &a {seed: 1}\nepochs: 0\n<<: {epochs: 1}", "line 2: 'epochs' must be greater"),
         ("optimizer: adam", "'optimizer' must be a section of keys and values, not 'adam'."),
         ("model: mlp", "'model' must be a section such as"),
         ("model: {name: mpl}", "Did you mean 'mlp'?"),

@@ -99,10 +99,10 @@ def unusual_losses(strategy):
         ("masked", masked, (tokens, tokens[..., None] * 1.0)),
         ("forked", forked, (X[:5], (X[:5, :1], X[:5, 1:2]))),
     ):
-        batches = tf.data.Dataset.from_tensor_slices(data).batch(4)
-        history = model.fit(batches, verbose=0, shuffle=False).history
+        samples = tf.data.Dataset.from_tensor_slices(data)
+        history = model.fit(samples.batch(4), verbose=0, shuffle=False).history
         # Alone, Keras counts a short batch as a whole one in each output's loss.
-        last = model.evaluate(batches.unbatch().batch(4 if name == "masked" else 5), verbose=0)
+        last = model.evaluate(samples.batch(4 if name == "masked" else 5), verbose=0)
         results[name] = {
             "weights": np.concatenate([w.ravel() for w in model.get_weights()]).tolist(),
             "history": {"loss": history["loss"], "evaluated": last},

@@ -42,6 +42,8 @@ def build(shape, classes):
     hidden = [keras.layers.Dense(8, use_bias=False), keras.layers.BatchNormalization(momentum=0.5)]
     return Mortal([keras.Input(shape), *hidden, keras.layers.ReLU(), keras.layers.Dense(classes)])
 """
+pytestmark = pytest.mark.slow
+
 TRAIN = [*FITRIG, "train", "job.yml"]
 
 

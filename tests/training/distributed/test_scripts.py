@@ -14,7 +14,7 @@ from tests.training.distributed.jobs import by_tf_config, run_job
 
 SCRIPT = [sys.executable, str(Path(__file__).with_name("script.py"))]
 
-pytestmark = pytest.mark.xdist_group("scripts")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("scripts")]
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ def test_every_application_is_listed_with_its_own_preprocessing():
         assert_all_close([Preprocess(*APPLICATIONS[name])(IMAGES)], [expected], 1e-4)
 
 
+@pytest.mark.slow
 def test_a_weights_file_gives_the_features_of_the_stock_model():
     keras.utils.set_random_seed(1)
     stock = keras.applications.MobileNet((32, 32, 3), include_top=False, weights=None)

@@ -97,7 +97,7 @@ def test_a_checkpoint_loads_into_the_model_for_inference():
     [
         ("resnet21", {}, "none of the models.*Did you mean 'resnet20'"),
         ("MobilNetV2", {}, "Did you mean 'MobileNetV2'"),
-        ("hf://resnet", {}, "must look like hf://owner/name"),
+        ("hf://a/b/c", {}, "look like hf://owner/name"),
         ("resnet8", {"widht": 2}, "no key 'widht'. Did you mean 'width'"),
         ("resnet8", {"shape": (4,)}, "resnet8 needs images"),
         ("mlp", {"norm": "grup"}, "'batch', 'group', 'layer' or 'none'"),

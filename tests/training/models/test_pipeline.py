@@ -11,6 +11,7 @@ from tests.support.processes import run
 from .nets import made
 
 
+@pytest.mark.slow
 def test_stages_and_replicas_on_two_devices():
     result = run([sys.executable, "-m", f"{__package__}.on_two_devices"])
     assert "checked" in result.stdout, result.stderr

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from fitrig.training.config.loading import load_config
 from fitrig.training.search.plan import load_plan
@@ -22,6 +23,7 @@ def record():
     return path.parent, read_json(path)["trials"]
 
 
+@pytest.mark.slow
 def test_a_grid_with_a_failed_a_diverged_and_a_stopped_trial(tiny_config, capsys):
     write_sweep(
         "method: grid\n"
@@ -46,6 +48,7 @@ def test_a_grid_with_a_failed_a_diverged_and_a_stopped_trial(tiny_config, capsys
     assert (folder / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_leaves_no_orphan_and_carries_on(tiny_config):
     write_sweep(
         "method: random\n"

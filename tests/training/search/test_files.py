@@ -1,7 +1,9 @@
+import json
 import math
 from pathlib import Path
 
 import pytest
+import yaml
 
 from fitrig.callbacks.core.errors import BadInputError
 from fitrig.training.search.hyperband import Hyperband
@@ -94,6 +96,49 @@ def test_the_commands_macros_are_filled_in(tiny_config, monkeypatch):
     assert (config.data.name, config.epochs) == ("npz", 7)
 
 
+CLEAN = """
+method: random
+run_cap: 1000
+early_terminate: {type: hyperband, min_iter: 3}
+parameters:
+  batch_size: {min: 8, max: 1000}
+  optimizer.learning_rate: {distribution: log_uniform_values, min: 0.0001, max: 0.1}
+  callbacks.log_every: {values: [0.25ep]}
+  optimizer.params.amsgrad: {value: false}
+"""
+UNTIDY = """
+x-bounds: &bounds {min: 1e-4, max: "0.1"}  # é
+method: random
+run-cap: 1_000
+early-terminate: {type: hyperband, min-iter: "3"}
+parameters:
+  batch-size: {min: "8", max: 1_000}
+  optimizer:
+    parameters:
+      learning-rate: {<<: *bounds, distribution: log_uniform_values}
+  callbacks.log-every: {values: [1/4ep]}
+  optimizer.params.amsgrad: {value: no}
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (UNTIDY, "utf-8-sig"),
+        (UNTIDY.replace("\n", "\r\n"), "utf-16"),
+        (json.dumps(yaml.safe_load(CLEAN), indent="\t"), "utf-8"),
+    ],
+    ids=["untidy", "windows", "json"],
+)
+def test_files_as_people_write_them(text, encoding):
+    def meaning(plan):
+        points = ({k: p.at(at) for k, p in plan.file.parameters.items()} for at in (0, 0.3, 1))
+        return plan.trial_count(None), plan.file.early_terminate, [*map(plan.config, points)]
+
+    Path("mine.yml").write_bytes(text.encode(encoding))
+    assert meaning(load_plan("mine.yml")) == meaning(plan_of(CLEAN))
+
+
 def test_the_packaged_sweep_gives_usable_configs():
     plan = load_plan("digits")
     for quantile in (0, 0.5, 1):
@@ -114,6 +159,9 @@ def test_the_packaged_sweep_gives_usable_configs():
         ("  a:\n    parameters:\n      b: {distribution: nromal}", "line 5: 'parameters.a.b.dis"),
         ("  seed: {distribution: log_uniform_values, min: 0, max: 1}", "must be above 0"),
         ("  seed: {values: [1, 2], probabilities: [0.5, 0.1]}", "must add up to 1"),
+        ("  label_smoothing: {values: [0,1, 0,2]}", "line 3: 0,1 has a decimal comma"),
+        ("  batch_size: {value: 1}\n  batch-size: {value: 2}", "line 4: duplicate key"),
+        ("\tseed: {value: 1}", "line 3: YAML does not allow a tab"),
         ("  run_dir: {value: a}", "cannot be swept"),
         ("  seed: {value: 1}\nmetric: {name: val_acc}", "line 4: 'metric.name' is 'val_acc'"),
         ("  seed: {value: 1}\nearly_terminate: {type: hyperband}", "needs min_iter"),

@@ -38,6 +38,7 @@ def open_study(monkeypatch):
     return make
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_grid_run_each_point_once():
     Path("s.yml").write_text("method: grid\nparameters: {seed: {min: 0, max: 11}}")
     command, pipe = [sys.executable, "-c", CLAIMS], subprocess.PIPE
@@ -59,6 +60,7 @@ def test_the_trial_of_a_silent_machine_is_taken_over(open_study, monkeypatch):
     assert not there.keep(trial.number)
 
 
+@pytest.mark.slow
 def test_bayes_closes_in_on_the_optimum(open_study):
     study = open_study("method: bayes\nparameters: {model.dropout: {min: 0.0, max: 0.9}}")
     distances = []

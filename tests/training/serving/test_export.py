@@ -56,6 +56,17 @@ def test_int8_is_smaller_runs_int8_kernels_and_needs_no_tensorflow(run):
     assert json.loads(result.stdout or "null") == [False, "", "1", "1"], result.stderr
 
 
+def test_signals_can_still_be_handled_once_openvino_has_come_and_gone(run):
+    result = run_python(
+        "import gc, signal; from fitrig.training import load_predictor\n"
+        f"predictors = [load_predictor({str(export(run, 'openvino').path)!r}) for _ in 'ab']\n"
+        "while predictors: predictors.pop(0); gc.collect()\n"
+        "signal.signal(signal.SIGTERM, lambda *_: print('handled'))\n"
+        "signal.raise_signal(signal.SIGTERM)"
+    )
+    assert result.stdout == "handled\n", result.stderr
+
+
 @pytest.mark.parametrize("name", ["openvino", "onnx"])
 def test_max_drop_puts_a_harmful_layer_back_to_floats(name):
     """The class is in a feature so much smaller than the other that int8 rounds it away."""

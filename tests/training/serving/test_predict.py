@@ -44,7 +44,7 @@ def test_labelled_data_is_matched_by_its_names(run, capsys):
 
 
 def test_bad_input_is_named(run, capsys):
-    predictor = load_predictor(run, "last")
+    predictor = load_predictor(run, checkpoint="last")
     Path("fake.png").write_text("no")
     for inputs, message in [
         (np.zeros((1, 10, 8, 3)), "trained on bytes from 0 to 255"),

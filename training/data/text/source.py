@@ -29,34 +29,30 @@ _Split = str | None
 class Text(DataConfig):
     """Its samples are strings until `tokenized` is given the model's tokenizer."""
 
-    path: FullPath | None = Field(
-        default=None, description="A table, JSON Lines, or folders of classes."
-    )
-    validation_path: FullPath | None = Field(
-        default=None, description="The validation set, if apart."
-    )
-    test_path: FullPath | None = Field(default=None, description="The test set, if apart.")
-    dataset: str | None = Field(
-        default=None, description="A name or a folder for Hugging Face datasets."
-    )
-    split: str = Field(default="train", description="The data set's split to train on.")
-    validation_split_name: _Split = Field(
-        default=None, description="The data set's split to validate on."
-    )
-    test_split_name: _Split = Field(default=None, description="The data set's split to test on.")
-    texts: Any = Field(
-        default=None, exclude=True, description="A list. The run keeps it in `assets/`."
-    )
-    labels: Any = Field(
-        default=None, exclude=True, description="A list, with a label for each text."
-    )
-    text_column: str = Field(default="text", description="The column or key that holds the texts.")
-    label_column: str = Field(
-        default="label", description="The column or key that holds the labels."
-    )
-    max_length: Annotated[Count, Field(ge=3)] = Field(
-        default=128, description="Tokens to keep of a text."
-    )
+    path: FullPath | None = None
+    """A CSV, TSV or JSON Lines file, or a folder of texts for each class."""
+    validation_path: FullPath | None = None
+    """The validation set, if apart."""
+    test_path: FullPath | None = None
+    """The test set, if apart."""
+    dataset: str | None = None
+    """A name or a folder for Hugging Face datasets."""
+    split: str = "train"
+    """The data set's split to train on."""
+    validation_split_name: _Split = None
+    """The data set's split to validate on."""
+    test_split_name: _Split = None
+    """The data set's split to test on."""
+    texts: Any = Field(default=None, exclude=True)
+    """The texts as a list. The run keeps it in `assets/`."""
+    labels: Any = Field(default=None, exclude=True)
+    """A label for each of those."""
+    text_column: str = "text"
+    """The column or key that holds the texts."""
+    label_column: str = "label"
+    """The column or key that holds the labels."""
+    max_length: Annotated[Count, Field(ge=3)] = 128
+    """Tokens to keep of a text."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Text:

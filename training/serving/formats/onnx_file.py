@@ -34,11 +34,11 @@ def convert(model: keras.Model) -> Any:
     from .tracing import for_converters, unsupported
 
     function, onnx = for_converters(model), library("onnx")
-    try:
-        with _tf2onnx() as tf2onnx:
+    with _tf2onnx() as tf2onnx:
+        try:
             converted, _ = tf2onnx.convert.from_function(function, function.input_signature, _OPSET)
-    except Exception as error:  # tf2onnx raises whatever its handlers run into.
-        raise ExportError(f"tf2onnx cannot convert {model.name}: {error}") from None
+        except Exception as error:  # tf2onnx raises whatever its handlers run into.
+            raise ExportError(f"tf2onnx cannot convert {model.name}: {error}") from None
     # tf2onnx copies an operation that it does not know as it is.
     if left := {node.op_type for node in converted.graph.node if not onnx.defs.has(node.op_type)}:
         named = unsupported(model, "ONNX", left)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import ExportError, Runner, library
+from .containment import logging_put_back, signal_stack_put_back
 from .int8_weights import as_int8
 
 if TYPE_CHECKING:
@@ -29,8 +30,10 @@ def convert(model: keras.Model) -> Any:
     """Go straight from TensorFlow. By way of ONNX, a model trained for int8 would run in floats."""
     from .tracing import for_converters, unsupported
 
+    openvino = library("openvino")
     try:
-        converted = library("openvino").convert_model(for_converters(model).get_concrete_function())
+        with logging_put_back():
+            converted = openvino.convert_model(for_converters(model).get_concrete_function())
     except Exception as error:  # Each of OpenVINO's failures has a class of its own.
         lists = re.findall(r"(?:found for operations?:|translator found for) ([\w, ]+)", str(error))
         named = unsupported(model, "OpenVINO", re.findall(r"\w+", " ".join(lists)))
@@ -53,6 +56,7 @@ def runner(model: Any) -> Runner:
     return lambda batch: np.array(compiled(batch)[0])
 
 
+@signal_stack_put_back()
 def compile_model(model: Any) -> Any:
     core = library("openvino").Core()
     core.set_property({"ENABLE_MMAP": False})  # The export may be replaced while it is in use.

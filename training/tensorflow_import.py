@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import platform
 import sys
@@ -34,11 +35,24 @@ def _import_quietly() -> None:
         # TensorFlow leaves oneDNN off on some processors on which convolutions gain from it.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
-    with _stderr_held_back() if quiet else contextlib.nullcontext():
+    with _stderr_held_back() if quiet else contextlib.nullcontext(), _collector_paused():
         import keras  # noqa: F401
         import tensorflow as tf
 
         tf.config.list_physical_devices()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What the import makes all stays, and searching it for garbage takes seconds."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

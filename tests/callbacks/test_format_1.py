@@ -1,0 +1,54 @@
+"""A script's run directory of format 1, from each stack."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fitrig.callbacks import CallbackFactory
+from fitrig.callbacks.checkpoint.format import read_metadata, verify
+from fitrig.callbacks.runtime.stack import IS_KERAS_2, keras
+from tests.support.files import read_json, read_rows, snapshot
+from tests.support.models import blobs, learning_model
+from tests.support.processes import ROOT
+
+FIXTURES = ROOT / "tests/fixtures/format_1"
+OWN, OTHER = ("keras_2", "keras_3") if IS_KERAS_2 else ("keras_3", "keras_2")
+
+
+def train(run_dir, epochs):
+    model = learning_model(2, keras.optimizers.Adam(0.05))
+    hyperparams = {"run_dir": str(run_dir), "resume": True, "log_every": 3}
+    callbacks = [keras.callbacks.EarlyStopping(), *CallbackFactory.from_hyperparams(hyperparams)]
+    model.fit(*blobs(), 10, epochs, 0, callbacks, validation_data=blobs(), shuffle=False)
+    return model
+
+
+@pytest.mark.parametrize("stack", [OWN, OTHER])
+def test_it_opens(stack):
+    (path,) = (FIXTURES / stack / "checkpoints").iterdir()
+    assert verify(path)
+    assert (read_metadata(path)["step"], read_metadata(path)["epoch"]) == (4, 1)
+    if stack == OWN or not IS_KERAS_2:  # Keras 2.6 cannot load a file of Keras 3's.
+        model = learning_model()
+        model.load_weights(str(path))
+        expected = read_json(FIXTURES / stack / "summary.json")["best"]["metrics"]
+        assert model.evaluate(*blobs(), verbose=0, return_dict=True) == pytest.approx(
+            expected, 1e-5
+        )
+
+
+def test_it_resumes_on_its_own_stack():
+    model = train(shutil.copytree(FIXTURES / OWN, "run"), epochs=3)
+    weights = np.concatenate([each.ravel() for each in model.get_weights()])
+    np.testing.assert_allclose(weights, read_json(FIXTURES / f"{OWN}.json"), atol=1e-4)
+    assert [each["step"] for each in read_json("run/summary.json")["resumes"]] == [4]
+    assert [row["step"] for row in read_rows("run/steps.jsonl")] == list(range(1, 13))
+
+
+def test_the_other_stack_refuses_it_by_name_and_changes_nothing():
+    before = snapshot(shutil.copytree(FIXTURES / OTHER, OTHER))
+    with pytest.raises(ValueError, match=f"Keras {OTHER[-1]}.* wrote it"):
+        train(OTHER, epochs=3)
+    assert snapshot(Path(OTHER)).items() >= before.items()
