@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -136,4 +137,7 @@ def _explain(error: MarkedYAMLError, path: Path, text: str) -> str:
         problem = str(problem).partition(" with value")[0].replace("found ", "")
     elif "\t" in "".join(text.splitlines()[line : line + 1]):
         problem = "YAML does not allow a tab here. Use spaces"
+    elif pasted := re.search(r"^[^#\n]*?:\xa0", text, re.M):  # YAML notices it lines later.
+        line = text.count("\n", 0, pasted.start())
+        problem = "YAML does not allow a no-break space here. Use a plain one"
     return f"{path}, line {line + 1}: {problem}."

@@ -144,6 +144,7 @@ LAUGHS = "a: &a [1, 1]\n" + "".join(
         ("epochs: 1\nepochs: 2", 'line 2: duplicate key "epochs".'),
         ("batch_size: 1\nbatch-size: 2", "line 2: duplicate key 'batch_size'."),
         ("data:\n\tname: digits", "line 2: YAML does not allow a tab here."),
+        ("seed: 1\nepochs:\xa02\nbatch_size: 3", "line 2: YAML does not allow a no-break space"),
         ("extends: mine.yml", "line 1: 'extends' goes round in a cycle: mine.yml -> mine.yml."),
         ("extends: digit", "line 1: 'digit' is neither a config file nor a recipe"),
         ("", "mine.yml must hold keys and values"),
