@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import platform
 import sys
 
 import pytest
@@ -18,6 +19,9 @@ os.environ.update(
     WANDB_BASE_URL="http://127.0.0.1:9",
 )
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+if sys.version_info >= (3, 10) and platform.machine() == "x86_64":
+    # The harness chooses so too, and its processes must match this one in their last bits.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_DIR", "FORCE_COLOR"):
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile the source again.

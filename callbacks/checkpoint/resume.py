@@ -144,7 +144,9 @@ class ResumeCallback(Callback):
             changes = differences(metadata["loop"], loop.identity)
             if changes:
                 raise BadInputError(f"Cannot resume {self._directory.name}: {describe(changes)}.")
-        changes = differences(metadata["arithmetic"], arithmetic(model))
+        recorded = metadata["arithmetic"]
+        now = {key: value for key, value in arithmetic(model).items() if key in recorded}
+        changes = differences(recorded, now)
         if changes and session.cluster.is_chief:
             logger.warning("fitrig: results may differ in their last bits: %s.", describe(changes))
         mid_epoch = loop is not None and not position.closed

@@ -37,6 +37,7 @@ def arithmetic(model: Any) -> dict[str, Any]:
     version = str(sys.modules[BACKEND].__version__)
     return {
         "threads": device.threads(),
+        "cpu_kernels": device.cpu_kernels(),
         "replicas": device.replicas(model),
         "keras": KERAS_VERSION,
         "backend": f"{BACKEND} {version}",

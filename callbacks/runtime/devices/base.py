@@ -103,6 +103,10 @@ class Device(abc.ABC):
         """Return among how many threads an operation on the CPU is divided."""
         return available_cores()
 
+    def cpu_kernels(self) -> str:
+        """Return whose kernels run on the CPU, where the back end has a choice."""
+        return "default"
+
     def replicas(self, model: Any) -> int:
         """Return how many copies of the step run side by side, each on a part of the batch."""
         return 1

@@ -11,6 +11,7 @@ from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.eager.context import context
 from tensorflow.python.eager.execute import execute
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from .base import Buffer, Device, Function, Tensor
 
@@ -129,6 +130,9 @@ class TensorFlowDevice(Device):
 
     def threads(self) -> int:
         return int(tf.config.threading.get_intra_op_parallelism_threads()) or super().threads()
+
+    def cpu_kernels(self) -> str:
+        return "oneDNN" if IsMklEnabled() else super().cpu_kernels()
 
     def replicas(self, model: Any) -> int:
         return int(model.distribute_strategy.num_replicas_in_sync)

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -97,6 +98,16 @@ def test_the_thread_count_is_kept_on_a_smaller_machine(tiny_config):
     result = run(["taskset", "--cpu-list", "0", *FITRIG, *command])
     assert (result.returncode, result.stderr) == (0, "")
     assert read_json(summary)["hardware"]["threads"] == threads
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1", reason="oneDNN is off")
+def test_other_cpu_kernels_are_named(tiny_config):
+    command = ["train", tiny_config, "--run_dir=a", "--resume"]
+    assert run_here(*command, "--epochs=1") == 0
+    result = run([*FITRIG, *command], TF_ENABLE_ONEDNN_OPTS="0")
+    assert result.returncode == 0
+    assert "cpu_kernels was 'oneDNN' and is now 'default'" in result.stdout + result.stderr
 
 
 def test_divergence_exits_with_3(tiny_config, capsys):
