@@ -88,14 +88,15 @@ def test_a_run_resumes_exactly_and_serves_what_it_validated(pair):
 
 @pytest.mark.parametrize("pair", [slow("sparse"), slow("int8"), slow("text+frozen")])
 def test_two_workers_train_as_one(pair):
-    tolerance = 0.02 if pair == "int8" else 1e-5  # Each replica rounds by its own extremes.
+    # Each replica rounds by its own extremes, and that noise does not shrink with the loss.
+    tolerance = {"rel": 0.02, "abs": 0.01} if pair == "int8" else {"rel": 1e-5}
     config = config_of(pair)
     assert run_here("train", *config, "--run_dir=one") == 0
     result = run([*loopback_only(), *FITRIG, "train", *config, "--run_dir=two", "--workers=2"])
     assert (result.returncode, result.stderr) == (0, "")
-    assert losses("two") == pytest.approx(losses("one"), rel=tolerance)
+    assert losses("two") == pytest.approx(losses("one"), **tolerance)
     tests = [read_json(f"{each}/summary.json")["test"]["loss"] for each in ("one", "two")]
-    assert tests[1] == pytest.approx(tests[0], rel=tolerance)
+    assert tests[1] == pytest.approx(tests[0], **tolerance)
 
 
 @pytest.mark.transfer
