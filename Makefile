@@ -7,7 +7,8 @@ PYTEST_ARGS ?= -q -n 2 --dist loadgroup
 NEWEST_KERAS := 3.16.0
 ON_NEWEST_KERAS := PYTHONPATH="$(CURDIR)/.venv/newest-keras"
 
-.PHONY: demo test test-slow test-backends test-poplar test-transfer test-install lint format docs clean
+.PHONY: demo test test-slow test-backends test-poplar test-transfer test-full-size test-install
+.PHONY: lint format docs clean
 
 demo: .venv/.core ## Train the digits recipe.
 	$(BIN)/fitrig train digits
@@ -25,8 +26,11 @@ test-backends: .venv/.backends .venv/.newest-keras ## The library's tests on JAX
 test-poplar: .venv-poplar/.installed ## The library's tests on Python 3.8 with TensorFlow 2.6.
 	.venv-poplar/bin/pytest $(PYTEST_ARGS) tests/callbacks
 
-test-transfer: .venv/.installed ## Published models, which it downloads, and the slow tests of text.
-	$(BIN)/pytest $(PYTEST_ARGS) -m transfer
+test-transfer: .venv/.installed ## The published ResNet-18, and the slow tests of text.
+	$(BIN)/pytest $(PYTEST_ARGS) -m "transfer and not full_size"
+
+test-full-size: .venv/.installed ## The published DistilBERT and BERT. Read CONTRIBUTING.md first.
+	$(BIN)/pytest -q -m full_size
 
 test-install: .venv/.installed ## Install from a wheel and from a git URL elsewhere, and run the demo.
 	PYTHON=$(PYTHON) bash .ci/check-install

@@ -22,7 +22,7 @@ from tests.support.datasets import write_images
 from tests.support.files import read_json, read_rows
 from tests.support.models import constant_model, fit
 from tests.support.processes import ROOT
-from tests.support.text_models import write_reviews
+from tests.support.text_models import write_model, write_reviews
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -50,7 +50,9 @@ def test_the_readmes_commands(capsys):
     write_reviews("reviews.csv", 20)
     lines = "".join(blocks("README.md", "sh")).splitlines()
     for line in filter(lambda line: line.startswith("fitrig "), lines):
-        assert run_here(*shlex.split(line, comments=True)[1:]) == 0, line
+        words = shlex.split(line, comments=True)[1:]
+        smaller = [f"--model.name={write_model('tiny').absolute()}"] if "text" in words else []
+        assert run_here(*words, *smaller) == 0, line
     assert '{"input": "pets/red/0.png", "label": "red"' in capsys.readouterr().out
     statuses = [read_json(path)["status"] for path in Path("runs").glob("*/summary.json")]
     assert statuses == ["finished"] * 5

@@ -1,4 +1,4 @@
-"""The whole workflow, for a few steps, on published text models."""
+"""The whole workflow, for a few steps, on published text models and on a tiny one."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,9 @@ import pytest
 
 from fitrig.training import Experiment
 from tests.support.processes import fitrig
-from tests.support.text_models import write_reviews
+from tests.support.text_models import needs_keras_hub, write_model, write_reviews
 
-pytestmark = pytest.mark.transfer
+pytestmark = [needs_keras_hub, pytest.mark.transfer]
 
 DISTILBERT, BERT = "distilbert/distilbert-base-uncased", "google-bert/bert-base-cased"
 DATA = {"path": "reviews.csv", "shuffle_split": [0.5, 0.25]}
@@ -20,6 +20,7 @@ def _reviews():
     write_reviews("reviews.csv", 32)
 
 
+@pytest.mark.full_size
 def test_distilbert_has_the_published_numbers_of_parameters():
     model = {"name": DISTILBERT, "freeze": "embeddings"}
     groups = Experiment("text", data=DATA, model=model).list_layers()
@@ -28,8 +29,16 @@ def test_distilbert_has_the_published_numbers_of_parameters():
     assert tuple(groups["total"]) == (66_955_010 - 23_835_648, 66_955_010)
 
 
-@pytest.mark.parametrize(("name", "is_cased"), [(DISTILBERT, False), (BERT, True)])
+@pytest.mark.parametrize(
+    ("name", "is_cased"),
+    [
+        ("./tiny", False),
+        pytest.param(DISTILBERT, False, marks=pytest.mark.full_size),
+        pytest.param(BERT, True, marks=pytest.mark.full_size),
+    ],
+)
 def test_from_a_file_to_a_saved_model_and_on(name, is_cased):
+    write_model("tiny")
     keys = {"data": DATA, "model": {"name": name}, "batch_size": 4, "epochs": 1}
     experiment = Experiment("text", run_dir="first", **keys)
     before = experiment.evaluate("train")
