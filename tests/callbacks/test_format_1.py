@@ -20,7 +20,8 @@ OWN, OTHER = ("keras_2", "keras_3") if IS_KERAS_2 else ("keras_3", "keras_2")
 def train(run_dir, epochs):
     model = learning_model(2, keras.optimizers.Adam(0.05))
     hyperparams = {"run_dir": str(run_dir), "resume": True, "log_every": 3}
-    callbacks = [keras.callbacks.EarlyStopping(), *CallbackFactory.from_hyperparams(hyperparams)]
+    stopping = keras.callbacks.EarlyStopping(patience=2)  # With none, Keras 2.6 stops at once.
+    callbacks = [stopping, *CallbackFactory.from_hyperparams(hyperparams)]
     model.fit(*blobs(), 10, epochs, 0, callbacks, validation_data=blobs(), shuffle=False)
     return model
 
