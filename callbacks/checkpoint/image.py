@@ -6,9 +6,7 @@ background thread one write, during which it does not hold Python's lock.
 
 from __future__ import annotations
 
-import errno
 import mmap
-import os
 from pathlib import Path
 from typing import Any, Mapping, Tuple
 
@@ -20,9 +18,6 @@ from .format import BLANK_CHECKSUM, CHECKSUM, FORMAT_VERSION, GROUP, METADATA, c
 
 # The shape and the NumPy type of each dataset, by its path.
 Shapes = Mapping[str, Tuple[Tuple[int, ...], Any]]
-
-_BLOCK = 4096
-_WRITE_BYTES = 16 * 2**20
 
 
 class FileImage:
@@ -43,10 +38,8 @@ class FileImage:
                 for name, attributes in groups.items():
                     file.require_group(name).attrs.update(attributes)
                 offsets = add_datasets(file, shapes, room)
-            self._size = path.stat().st_size
-            # Whole pages, as a direct write needs.
-            self._bytes = mmap.mmap(-1, -(-self._size // _BLOCK) * _BLOCK)
-            _read_around(path, self._bytes, sorted(_extents(shapes, offsets)), self._size)
+            self._bytes = mmap.mmap(-1, path.stat().st_size)
+            _read_around(path, self._bytes, sorted(_extents(shapes, offsets)))
         self.arrays = {
             name: np.ndarray(shape, dtype, self._bytes, offsets[name])
             for name, (shape, dtype) in shapes.items()
@@ -60,15 +53,9 @@ class FileImage:
         """Add the checksum, and write the file."""
         at = self._checksum_at
         with memoryview(self._bytes) as content:
-            content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content[: self._size], at)
-            try:
-                # Past the page cache: that saves a copy, and keeps the data set from being evicted.
-                _write(path, content, getattr(os, "O_DIRECT", 0))
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                _write(path, content, 0)
-        os.truncate(path, self._size)
+            content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content, at)
+            # Not with O_DIRECT, though it saves a copy: virtual machines have gone down under it.
+            path.write_bytes(content)
 
 
 def add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:
@@ -104,23 +91,12 @@ def _extents(shapes: Shapes, offsets: Mapping[str, int]) -> list[tuple[int, int]
     ]
 
 
-def _read_around(path: Path, target: mmap.mmap, holes: list[tuple[int, int]], size: int) -> None:
+def _read_around(path: Path, target: mmap.mmap, holes: list[tuple[int, int]]) -> None:
     """Read HDF5's own structures, which lie between the datasets."""
-    at = 0
+    at, size = 0, len(target)
     with path.open("rb") as file:
         for start, stop in [*holes, (size, size)]:
             if start > at:
                 file.seek(at)
                 target[at:start] = file.read(start - at)
             at = max(at, stop)
-
-
-def _write(path: Path, content: memoryview, flags: int) -> None:
-    flags |= os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
-    descriptor = os.open(path, flags, 0o666)
-    try:
-        done = 0
-        while done < len(content):
-            done += os.write(descriptor, content[done : done + _WRITE_BYTES])
-    finally:
-        os.close(descriptor)
