@@ -96,7 +96,7 @@ class BatchOrder:
 
         epochs = tf.data.Dataset.range(first_epoch, np.iinfo(np.int64).max)
         numbered = epochs.flat_map(epoch_batches).enumerate(steps_done)
-        return numbered.map(fetch, parallel_calls).prefetch(_PREFETCHED_BATCHES)
+        return untuned(numbered.map(fetch, parallel_calls).prefetch(_PREFETCHED_BATCHES))
 
     def _order(self, epoch: int) -> NDArray[Any]:
         order = shuffled(self.count, self.seed, int(epoch)) if self.shuffle else range(self.count)
@@ -208,7 +208,19 @@ def evaluation_batches(
     indices, ends = tf.constant(np.concatenate(groups)), np.cumsum([0, *map(len, groups)])
     spans = tf.data.Dataset.from_tensor_slices((ends[:-1], ends[1:]))
     batches = spans.map(lambda start, end: read(indices[start:end]), read.parallel_calls)
-    return batches.map(lambda x, y: (_as_it_travels(x, feed), y)).prefetch(_PREFETCHED_BATCHES)
+    batches = batches.map(lambda x, y: (_as_it_travels(x, feed), y))
+    return untuned(batches.prefetch(_PREFETCHED_BATCHES))
+
+
+def untuned(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Turn off tf.data's autotuner, for a pipeline that leaves it nothing to choose.
+
+    On a busy machine its thread can miss the call to stop. Whoever drops the iterator then waits
+    for about as long as the iterator has lived, and up to a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches.with_options(options)
 
 
 def on_device(batches: tf.data.Dataset, device: str) -> tf.data.Dataset:

@@ -17,6 +17,8 @@ from .splits import Samples, SampleSet
 from .stores import bad_samples
 from .text.tokens import Tokens
 
+_MOST_THREADS_FOR_ARRAYS = 8
+
 
 class Reader:
     """Gives inputs as they are stored, so images are still bytes.
@@ -34,6 +36,7 @@ class Reader:
             self._y = tf.constant(samples.y)
             if isinstance(samples, Samples):
                 self._x = tf.constant(samples.x)
+                self.parallel_calls = min(available_cores(), _MOST_THREADS_FOR_ARRAYS)
                 return
             if isinstance(samples, Tokens):
                 self._x = tf.range(len(samples))

@@ -11,6 +11,7 @@ import psutil
 import tensorflow as tf
 
 from ...callbacks.core.errors import BadInputError
+from ..data.batches import untuned
 
 _SHARE_OF_FREE_MEMORY = 0.25
 
@@ -39,7 +40,7 @@ class HeldOut:
     def open(self) -> Any:
         """Return an iterator that stands at the first batch."""
         endless, self._endless = self._endless, None
-        return endless or iter(self._dataset.repeat() if self.is_kept else self._dataset)
+        return endless or iter(untuned(self._dataset.repeat()) if self.is_kept else self._dataset)
 
     def give_back(self, iterator: Any) -> None:
         """Take an iterator that has been through one whole pass. A new one costs milliseconds."""

@@ -33,6 +33,12 @@ def test_starting_late_replays_nothing():
     assert labels(batches.dataset(10**9 + 1), 2) == labels(batches.dataset(10**9), 3)[1:]
 
 
+def test_no_pipeline_has_an_autotuner_to_wait_for():
+    filled = TrainingBatches(SAMPLES, 4, seed=0, feed=Feed(last_batch="fill"))
+    for dataset in (filled.dataset(), evaluation_batches(SAMPLES, 4)):
+        assert dataset.options().autotune.enabled is False
+
+
 def test_shards_divide_each_batch():
     batches = TrainingBatches(SAMPLES, 4, seed=0)
     shards = [labels(batches.dataset(1, Shard(number, 3)), 4) for number in range(3)]
