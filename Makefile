@@ -1,13 +1,14 @@
 PYTHON ?= python3
 PYTHON38 ?= python3.8
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet
 PYTEST_ARGS ?= -q -n 2 --dist loadgroup
 
 # keras-hub holds .venv at an older Keras than the one that users without it get.
 NEWEST_KERAS := 3.16.0
 ON_NEWEST_KERAS := PYTHONPATH="$(CURDIR)/.venv/newest-keras"
 
-.PHONY: demo test test-slow test-backends test-poplar test-transfer test-full-size test-install
+.PHONY: demo test test-slow test-backends test-poplar test-transfer test-install
 .PHONY: lint format docs clean
 
 demo: .venv/.core ## Train the digits recipe.
@@ -26,14 +27,11 @@ test-backends: .venv/.backends .venv/.newest-keras ## The library's tests on JAX
 test-poplar: .venv-poplar/.installed ## The library's tests on Python 3.8 with TensorFlow 2.6.
 	.venv-poplar/bin/pytest $(PYTEST_ARGS) tests/callbacks
 
-test-transfer: .venv/.installed ## The published ResNet-18, and the slow tests of text.
-	$(BIN)/pytest $(PYTEST_ARGS) -m "transfer and not full_size"
+test-transfer: .venv/.installed ## The published BERT, DistilBERT and ResNet-18; slow tests of text.
+	$(BIN)/pytest $(PYTEST_ARGS) -m transfer tests/transfer tests/training tests/test_docs.py
 
-test-full-size: .venv/.installed ## The published DistilBERT and BERT. Read CONTRIBUTING.md first.
-	$(BIN)/pytest -q -m full_size
-
-test-install: .venv/.installed ## Install from a wheel and from a git URL elsewhere, and run the demo.
-	PYTHON=$(PYTHON) bash .ci/check-install
+test-install: .venv/.uv ## Install from a wheel and from a git URL elsewhere, and run the demo.
+	PYTHON=$(PYTHON) UV="$(CURDIR)/$(BIN)/uv" bash .ci/check-install
 
 # mypy must see the packages under their installed name.
 lint: .venv/.installed ## ruff on all code, and mypy on the source.
@@ -58,22 +56,26 @@ clean:
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
-.venv/.installed: setup.cfg constraints.txt
+# The tests need gigabytes of packages, on which pip spends minutes.
+.venv/.uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,dev,transfer,export]'
+	$(BIN)/pip install --quiet -c constraints.txt uv
+	touch $@
+
+.venv/.installed: .venv/.uv setup.cfg constraints.txt
+	$(INSTALL) -p .venv -c constraints.txt -e '.[test,dev,transfer,export]'
 	touch $@ .venv/.core
 
 .venv/.newest-keras: .venv/.installed Makefile
-	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/newest-keras keras==$(NEWEST_KERAS)
+	$(INSTALL) -p .venv --no-deps --target .venv/newest-keras keras==$(NEWEST_KERAS)
 	touch $@
 
 .venv/.backends: .venv/.installed
-	$(BIN)/pip install --quiet -c constraints.txt jax torch
+	$(INSTALL) -p .venv -c constraints.txt jax torch
 	touch $@
 
 # The stock TensorFlow 2.6 stands in for the Poplar SDK's, which is built on it.
-.venv-poplar/.installed: setup.cfg constraints.txt
+.venv-poplar/.installed: .venv/.uv setup.cfg constraints.txt
 	$(PYTHON38) -m venv .venv-poplar
-	.venv-poplar/bin/pip install --quiet --upgrade pip
-	.venv-poplar/bin/pip install --quiet -c constraints.txt tensorflow-cpu keras -e '.[test]'
+	$(INSTALL) -p .venv-poplar -c constraints.txt tensorflow-cpu keras -e '.[test]'
 	touch $@

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support.overheads import spared_overheads
+
 os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="3",
     WANDB_MODE="offline",
@@ -15,6 +17,7 @@ os.environ.update(
     NNCF_CI="1",
     OPENVINO_TELEMETRY_OPTOUT="1",
     ORT_DISABLE_TELEMETRY="1",
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # Tiny models compile for far longer than they run.
     # Should anything go online by mistake, it gets no further than this machine.
     WANDB_BASE_URL="http://127.0.0.1:9",
 )
@@ -34,17 +37,8 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _no_waiting_for_autotuners():
-    """See `untuned` in the harness. Keras's own iterators slept away a third of the tests' time."""
-    import tensorflow as tf
-
-    options, iterate = tf.data.Options(), tf.data.Dataset.__iter__
-    if hasattr(options, "autotune"):
-        options.autotune.enabled = False
-    else:
-        options.experimental_optimization.autotune = False
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tf.data.Dataset, "__iter__", lambda data: iterate(data.with_options(options)))
+def _without_tensorflows_overheads():
+    with spared_overheads():
         yield
 
 

@@ -15,7 +15,10 @@ tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFl
 JIT = (
     [{}]
     if IS_KERAS_2
-    else [pytest.param({"jit_compile": on}, id=f"jit={on}") for on in (False, True)]
+    else [
+        pytest.param({"jit_compile": False}, id="jit=False"),
+        pytest.param({"jit_compile": True}, id="jit=True", marks=pytest.mark.slow),
+    ]
 )
 
 

@@ -66,8 +66,8 @@ def slow(pair):
 @pytest.mark.parametrize(
     "pair",
     [
-        "dali+mixup",
-        "recompute+mixed",
+        slow("dali+mixup"),
+        slow("recompute+mixed"),
         slow("recompute+int8+mixed"),
         slow("both+average+fill"),
         slow("text+mixed+fill+sparse"),

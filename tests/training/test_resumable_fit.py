@@ -56,6 +56,7 @@ def unbroken(tmp_path_factory):
     return train(tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.mark.slow
 def test_stopped_anywhere_and_again_and_again_it_ends_the_same(unbroken):
     assert (unbroken[2], len(unbroken[3].splitlines())) == (4, 28)
     for stop in (
@@ -70,6 +71,7 @@ def test_stopped_anywhere_and_again_and_again_it_ends_the_same(unbroken):
     assert train("run") == unbroken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hook", "set_aside"), [("on_epoch_end", 1), ("on_test_begin", 0)])
 def test_an_exception_at_an_epochs_end(unbroken, hook, set_aside):
     class Fail(keras.callbacks.Callback):
@@ -89,6 +91,7 @@ def test_an_exception_at_an_epochs_end(unbroken, hook, set_aside):
     assert [row["step"] for row in read_rows("run/validation.jsonl")] == [7, 14, 21, 28]
 
 
+@pytest.mark.slow
 def test_a_data_set_with_a_seeded_shuffle():
     def data():
         return [tf.data.Dataset.from_tensor_slices(blobs(40)).shuffle(40, seed=1).batch(6)]

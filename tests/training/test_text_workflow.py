@@ -71,6 +71,7 @@ def test_frozen_embeddings_are_the_published_ones(trained):
     )
 
 
+@pytest.mark.transfer
 def test_a_moved_run_resumes_exactly_within_an_epoch(run):
     expected = Path(run, "steps.jsonl").read_text(), saved_weights(find_checkpoint(run, "last"))
     for path in list_checkpoints(Path(run, "checkpoints"))[1:]:
@@ -93,6 +94,7 @@ def test_an_export_gives_identical_metrics_in_a_new_process(trained, run):
     assert json.loads(result.stdout or "null") == expected, result.stderr
 
 
+@pytest.mark.transfer
 @pytest.mark.parametrize("flags", [["--format=onnx"], ["--format=saved_model"], ["--int8"]])
 def test_other_runtimes_take_any_length(trained, run, flags, capsys, monkeypatch):
     pytest.importorskip("nncf")
@@ -110,6 +112,7 @@ def test_other_runtimes_take_any_length(trained, run, flags, capsys, monkeypatch
     assert "nwe.csv" in capsys.readouterr().err
 
 
+@pytest.mark.transfer
 def test_a_new_run_starts_from_a_checkpoint_and_improves(trained, run, capsys):
     write_model("tiny")
     write_reviews("r.csv")

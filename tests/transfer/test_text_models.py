@@ -1,13 +1,14 @@
-"""The whole workflow, for a few steps, on published text models and on a tiny one."""
+"""The whole workflow, for a few steps, on published text models."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from fitrig.training import Experiment
 from tests.support.processes import fitrig
-from tests.support.text_models import needs_keras_hub, write_model, write_reviews
+from tests.support.text_models import needs_keras_hub, write_reviews
 
 pytestmark = [needs_keras_hub, pytest.mark.transfer]
 
@@ -18,27 +19,13 @@ DATA = {"path": "reviews.csv", "shuffle_split": [0.5, 0.25]}
 @pytest.fixture(autouse=True)
 def _reviews():
     write_reviews("reviews.csv", 32)
+    yield
+    for run in ("first", "second"):  # pytest would keep their gigabytes.
+        shutil.rmtree(run, ignore_errors=True)
 
 
-@pytest.mark.full_size
-def test_distilbert_has_the_published_numbers_of_parameters():
-    model = {"name": DISTILBERT, "freeze": "embeddings"}
-    groups = Experiment("text", data=DATA, model=model).list_layers()
-    assert tuple(groups["embeddings"]) == (0, 23_835_648)
-    assert tuple(groups["transformer"]) == (42_527_232, 42_527_232)
-    assert tuple(groups["total"]) == (66_955_010 - 23_835_648, 66_955_010)
-
-
-@pytest.mark.parametrize(
-    ("name", "is_cased"),
-    [
-        ("./tiny", False),
-        pytest.param(DISTILBERT, False, marks=pytest.mark.full_size),
-        pytest.param(BERT, True, marks=pytest.mark.full_size),
-    ],
-)
+@pytest.mark.parametrize(("name", "is_cased"), [(BERT, True), (DISTILBERT, False)])
 def test_from_a_file_to_a_saved_model_and_on(name, is_cased):
-    write_model("tiny")
     keys = {"data": DATA, "model": {"name": name}, "batch_size": 4, "epochs": 1}
     experiment = Experiment("text", run_dir="first", **keys)
     before = experiment.evaluate("train")
@@ -57,7 +44,16 @@ def test_from_a_file_to_a_saved_model_and_on(name, is_cased):
     assert reloaded.returncode == 0, reloaded.stderr
     assert json.loads(reloaded.stdout) == {**after, "samples": 16}
 
+    keys["model"]["freeze"] = "backbone"
     again = Experiment("text", run_dir="second", initial_checkpoint="first", **keys)
     again.train()
     assert again.evaluate("train")["loss"] < after["loss"]
     assert Path("second/report.html").exists()
+
+
+def test_distilbert_has_the_published_numbers_of_parameters():
+    model = {"name": DISTILBERT, "freeze": "embeddings"}
+    groups = Experiment("text", data=DATA, model=model).list_layers()
+    assert tuple(groups["embeddings"]) == (0, 23_835_648)
+    assert tuple(groups["transformer"]) == (42_527_232, 42_527_232)
+    assert tuple(groups["total"]) == (66_955_010 - 23_835_648, 66_955_010)

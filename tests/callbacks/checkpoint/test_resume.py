@@ -73,6 +73,7 @@ def test_a_checkpoint_inside_an_epoch_is_set_aside(warnings_logged):
     assert [row["step"] for row in read_rows("run/steps.jsonl")] == list(range(1, 17))
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_passed_over(warnings_logged):
     unbroken = train("unbroken")
     train(epochs=3)

@@ -12,6 +12,8 @@ from tests.support.ipu_models import poplar_stack_only
 from tests.support.models import tensorflow_only
 from tests.support.processes import environment
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("popdist")]
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

@@ -127,6 +127,7 @@ def test_a_misspelt_layer():
         OutfeedQueue.of_layer(learning_model(), "hiden")
 
 
+@pytest.mark.slow
 @tensorflow_only
 def test_each_replica_has_a_column():
     result = run_python(

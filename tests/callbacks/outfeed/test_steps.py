@@ -169,6 +169,7 @@ def test_a_tap_that_stays_empty_is_named_once(warnings_logged):
     assert "Did you mean 'mse'?" in warning
 
 
+@pytest.mark.slow
 def test_after_an_exception_the_model_saves_loads_and_fits_as_before():
     arguments = {"batch_size": 10, "shuffle": False, "verbose": 0}
     results = []

@@ -118,6 +118,7 @@ def test_nothing_stays_attached_after_an_exception():
         assert changed <= {"train_tf_function"}
 
 
+@pytest.mark.slow
 @tensorflow_only
 def test_replicas_are_combined():
     result = run_python(

@@ -9,6 +9,7 @@ from tests.support.datasets import write_npz
 from tests.support.files import saved_weights
 
 
+@pytest.mark.slow
 def test_other_classes_get_a_new_last_layer(tiny_config, warnings_logged, capsys):
     assert run_here("train", tiny_config, "--run_dir=a", "--epochs=1") == 0
     old = saved_weights(find_checkpoint("a", "best"))

@@ -26,6 +26,7 @@ def test_a_quick_part_of_the_crash_script():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
 def test_resuming_inside_an_epoch_with_everything_on(tiny_config, precision):
     images = np.random.RandomState(0).randint(0, 256, (137, 4, 4), "uint8")
@@ -66,6 +67,7 @@ def test_sigterm_saves_and_a_second_trainer_is_refused(tiny_config):
     assert summary["steps"] == step_in_name(checkpoint) == len(read_rows("a/steps.jsonl"))
 
 
+@pytest.mark.slow
 def test_resume_starts_afresh_then_trains_nothing_then_trains_more(tiny_config):
     assert run_here("train", tiny_config, "--resume") == 0
     (folder,) = Path("runs").iterdir()
@@ -119,6 +121,7 @@ def test_divergence_exits_with_3(tiny_config, capsys):
     assert read_json("a/summary.json")["status"] == "diverged"
 
 
+@pytest.mark.slow
 def test_with_retention_every_checkpoint_is_validated_before_it_goes(tiny_config):
     flags = ["--callbacks.checkpoint_every=2", "--validation.metric=loss", "--validation.mode=max"]
     assert run_here("train", tiny_config, "--run_dir=all", *flags) == 0

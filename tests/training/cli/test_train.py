@@ -28,6 +28,7 @@ def by_numpy(checkpoint, samples):
     return {"accuracy": np.mean(logits.argmax(1) == samples.y), "loss": losses.mean()}
 
 
+@pytest.mark.slow
 def test_the_default_recipe_in_a_process_of_its_own():
     result = fitrig("train")
     assert (result.returncode, result.stderr) == (0, "")

@@ -73,6 +73,7 @@ def test_follow(tiny_config, fate):
         assert dashboard.column("val_loss") == [metrics["loss"] for _, metrics in metrics_of("a")]
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_early_can_go_on_as_if_it_had_not(tiny_config, capsys):
     flags = [tiny_config, "--callbacks.checkpoint_every=2", "--validation.target=0.7"]
     assert run_here("train", *flags, "--run_dir=whole") == 0

@@ -64,6 +64,7 @@ def test_a_layer_rounds_its_input_and_each_channel_of_its_kernel(params, top):
     assert model(np.array([[1.23, 99]]))[0].numpy() == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_residual_network_trains_for_both_and_is_exported():
     pytest.importorskip("nncf")
     plain = residual()
@@ -123,6 +124,7 @@ def test_the_least_important_weights_go_and_ignored_layers_stay():
     assert zeros(model.get_layer("out")) == 0
 
 
+@pytest.mark.slow
 def test_plain_fit_resumes_exactly():
     def train(run_dir, epochs):
         model = prepare_compression(dense(), [INT8, sparsity(sparsity_target_epoch=2)], X)

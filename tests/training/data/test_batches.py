@@ -69,6 +69,7 @@ def test_dropping_everything_is_refused():
         TrainingBatches(SAMPLES, 11, 0, Feed(last_batch="drop"))
 
 
+@pytest.mark.slow
 def test_the_next_batch_is_copied_to_the_device():
     result = run_python("""
 import tensorflow as tf

@@ -151,6 +151,7 @@ def test_dali_itself_decodes_and_resizes(monkeypatch):
         np.testing.assert_allclose(found, pixels(plain, plain.train), atol=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["tf.data", "dali"])
 def test_a_corrupt_image_is_named_and_the_run_goes_on_once_it_is_replaced(engine, capsys):
     data = load(engine=engine)

@@ -122,6 +122,7 @@ def test_the_results_are_those_of_evaluate_and_the_model_is_left_alone(mode):
     assert read_json("run/summary.json")["best"] == results.best
 
 
+@pytest.mark.slow
 def test_several_outputs_lora_bfloat16_and_metrics_that_are_not_means():
     def make():
         inputs = {"a": keras.Input((4,), name="a")}

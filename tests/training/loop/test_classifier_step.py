@@ -67,6 +67,7 @@ def test_the_loss_matches_the_mix_and_the_smoothing_and_leaves_out_filling():
     np.testing.assert_allclose(model.get_weights()[0], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_filling_and_the_place_of_normalization_change_no_number():
     normalize = "--data.normalize={mean: [0.4, 0.5, 0.6], std: 0.25, place: %s}"
     assert run_here("train", *SYNTHETIC, "--run_dir=a", normalize % "host") == 0
@@ -79,6 +80,7 @@ def test_filling_and_the_place_of_normalization_change_no_number():
     )
 
 
+@pytest.mark.slow
 def test_a_mixed_run_resumes_exactly():
     flags = [*SYNTHETIC, "--data.augment={mixup: 0.4, cutmix: 1, flip: true}", "--resume"]
     flags += [

@@ -37,7 +37,7 @@ def test_bad_entries_are_refused(entries, message):
         find_stretches(PATHS, entries)
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.parametrize("mode", ["eager", "graph", pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recompute", ["inner", "stem..join,pool"])
 def test_gradients_statistics_and_dropout_are_those_of_the_plain_model(recompute, mode):
     results = []

@@ -49,6 +49,7 @@ def show(browser, *sources, **size):
     return page
 
 
+@pytest.mark.slow
 def test_a_real_run_of_the_harness(browser, tiny_config):
     assert run_here("train", tiny_config, "--run_dir=run") == 0
     page = show(browser, "run")
@@ -77,6 +78,7 @@ def test_a_real_fit(browser):
     assert page.tiles["Last loss"][0] == "2.5"
 
 
+@pytest.mark.slow
 def test_text_stays_text_for_runs(browser):
     for name in (NAME, "plain"):
         write_run(

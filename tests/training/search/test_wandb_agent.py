@@ -33,6 +33,7 @@ def begin_trial(monkeypatch):
     return begin
 
 
+@pytest.mark.slow
 def test_the_command_as_a_trial(tiny_config, begin_trial):
     Path("mine.yml").write_text(f"extends: {tiny_config}\nrun_dir: the_same_for_all")
     optimizer = {"name": "sgd", "weight_decay": None, "params": {"nesterov": False}}
