@@ -137,10 +137,12 @@ def make_trainee(
         # oneDNN fails on an empty batch, so a replica with no samples gets copies that count for
         # nothing. Batch norm's statistics are the same with them.
         leaves_one_empty = 0 < len(data.train) % config.batch_size < replicas
-        if own_step or (leaves_one_empty and type(model).train_step is keras.Model.train_step):
+        has_stock_step = type(model).train_step is keras.Model.train_step
+        if own_step or (leaves_one_empty and has_stock_step):
             use_own_step(model, config.label_smoothing)
             batches = dataclasses.replace(batches, with_extras=True)
-        if config.model.pipeline_splits:  # Inside the step, its state would land on one device.
+        # A step that makes variables is traced twice, and puts them all on one device.
+        if has_stock_step or config.model.pipeline_splits:
             model.optimizer.build(model.trainable_weights)
         if replicas > 1:
             for layer in learning_batch_norms(model):

@@ -127,4 +127,10 @@ def _are_equal(one: Store, other: Store) -> bool:
 
 
 def _has_changed(layer: keras.Layer, before: dict[str, Any]) -> bool:
-    return any(before.get(name) is not value for name, value in vars(layer).items())
+    def is_as_before(name: str, value: Any) -> bool:
+        if name in before:
+            return value is before[name]
+        # As it loads, Keras's Dense gains flags that are switched off.
+        return (value is None or value is False) and not hasattr(type(layer), name)
+
+    return not all(is_as_before(name, value) for name, value in vars(layer).items())

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import h5py
+import keras
 import numpy as np
 import pytest
 
@@ -139,3 +140,15 @@ def test_help_and_bad_input_need_no_tensorflow_and_write_nothing(arguments, code
     assert message in (errors[0] if code else result.stdout)
     assert not {"tensorflow", "keras"} & {line.rpartition(" ")[2] for line in imports}
     assert snapshot(".") == before
+
+
+def test_each_step_is_traced_once(tiny_config, monkeypatch):
+    traced = []
+
+    def noting(step):
+        return lambda model, batch: traced.append(step.__name__) or step(model, batch)
+
+    for name in ("train_step", "test_step"):
+        monkeypatch.setattr(keras.Model, name, noting(getattr(keras.Model, name)))
+    assert run_here("train", tiny_config, "--optimizer.name=adam") == 0
+    assert sorted(traced) == ["test_step", "train_step"]
