@@ -1,5 +1,6 @@
 """A user's own script. Alone, it trains what the workers or devices are compared with."""
 
+import gc
 import json
 import os
 import signal
@@ -187,6 +188,7 @@ def stopping(strategy, rank):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Tracing would search all that was imported for garbage, again and again.
     name = sys.argv[1]
     if name == "devices":
         (cpu,) = tf.config.list_physical_devices("CPU")
