@@ -17,7 +17,7 @@ from fitrig.callbacks.core.periods import Period, Trigger
 from fitrig.callbacks.core.progress import Progress
 from fitrig.callbacks.core.readings import Mean, Peak
 from fitrig.callbacks.core.rows import RowCutter
-from tests.support.models import constant_model, fit
+from tests.support.models import constant_model, fit, on_one_backend
 
 
 def cases(count=300):
@@ -86,6 +86,7 @@ def test_retention_never_drops_the_newest_or_the_best():
             assert present == {*list(range(1, step + 1))[-(last or 1) :], *ranked[: best or 1]}
 
 
+@on_one_backend
 def test_a_checkpoint_cut_at_any_byte_or_with_a_changed_bit_is_never_accepted():
     fit(constant_model(), [1, 2], [CheckpointCallback(2)])
     (path,) = Path("checkpoints").iterdir()

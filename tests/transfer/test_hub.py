@@ -11,7 +11,7 @@ from fitrig.callbacks.core.errors import BadInputError
 from fitrig.callbacks.runtime.layers import all_layers
 from fitrig.training import export
 from fitrig.training.models.factory import create_model
-from tests.support.processes import fitrig
+from tests.support.command_line import run_here
 
 pytestmark = pytest.mark.transfer
 
@@ -58,8 +58,7 @@ def test_the_command_line_trains_a_preset():
     np.savez("two.npz", x_train=images, y_train=labels, x_test=IMAGES, y_test=[0, 1])
     flags = ["--data.name=npz", "--data.path=two.npz", "--data.validation_split=0.25"]
     flags += [f"--model.name={PRESET}", "--epochs=1", "--batch_size=4", "--run_dir=run"]
-    result = fitrig("train", *flags)
-    assert result.returncode == 0, result.stderr
+    assert run_here("train", *flags) == 0
     summary = json.loads(Path("run/summary.json").read_text())
     assert (summary["status"], summary["steps"]) == ("finished", 3)
     exported = export("run", "openvino").exported

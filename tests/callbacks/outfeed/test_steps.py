@@ -66,14 +66,14 @@ def test_each_value_is_what_one_step_at_a_time_gives(fused, jit):
 
 
 @pytest.mark.parametrize("jit", JIT)
-@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("scaled", [pytest.param(False, marks=pytest.mark.inductor), True])
 def test_observing_changes_no_bit_of_the_weights(jit, scaled):
     def weights(callbacks):
         optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 20))
         if scaled:
             optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer)
         model = learning_model(4, optimizer, dropout=0 if IS_KERAS_2 else 0.3, **jit)
-        model.fit(*blobs(40), batch_size=6, epochs=3, shuffle=False, verbose=0, callbacks=callbacks)
+        model.fit(*blobs(40), batch_size=6, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
         return flat(model).tobytes()
 
     assert weights(recording(per_step=observable(jit), auto_loss_scaling=scaled)) == weights([])

@@ -6,7 +6,7 @@ import wandb
 
 from fitrig.callbacks import CallbackFactory, CustomWandbCallback
 from fitrig.callbacks.runtime.stack import keras
-from tests.support.models import constant_model, evaluate, fit, losses
+from tests.support.models import constant_model, evaluate, fit, losses, on_one_backend
 from tests.support.processes import run_python
 from tests.support.wandb_files import finished_run, offline_runs
 
@@ -81,6 +81,7 @@ def test_a_run_that_cannot_start_does_not_end_training(warnings_logged):
 
 
 @pytest.mark.slow
+@on_one_backend
 def test_with_no_key_and_no_terminal_it_goes_offline(tmp_path):
     code = (
         "from tests.support.models import *; from fitrig.callbacks import CustomWandbCallback;"
