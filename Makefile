@@ -58,7 +58,7 @@ clean:
 
 # The tests need gigabytes of packages, on which pip spends minutes.
 .venv/.uv:
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt uv
 	touch $@
 
