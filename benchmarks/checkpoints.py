@@ -21,7 +21,7 @@ from fitrig.callbacks import CheckpointCallback
 
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
 SAVES = 4
-PERIOD = 6  # Enough steps for a write to end well before the next.
+PERIOD = 10  # Enough steps for a write to end well before the next.
 
 
 class Timeline(keras.callbacks.Callback):
