@@ -28,7 +28,7 @@ test-poplar: .venv-poplar/.installed ## The library's tests on Python 3.8 with T
 	.venv-poplar/bin/pytest $(PYTEST_ARGS) tests/callbacks
 
 test-transfer: .venv/.installed ## The published BERT, DistilBERT and ResNet-18; slow tests of text.
-	$(BIN)/pytest $(PYTEST_ARGS) -m transfer tests/transfer tests/training tests/test_docs.py
+	$(BIN)/pytest $(PYTEST_ARGS) -m transfer
 
 test-install: .venv/.uv ## Install from a wheel and from a git URL elsewhere, and run the demo.
 	PYTHON=$(PYTHON) UV="$(CURDIR)/$(BIN)/uv" bash .ci/check-install

@@ -27,7 +27,10 @@ def _reviews():
 @pytest.mark.parametrize(
     ("name", "is_cased"),
     # In a group, it starts first, and is not left waiting for the worker that has BERT.
-    [(BERT, True), pytest.param(DISTILBERT, False, marks=pytest.mark.xdist_group("text"))],
+    [
+        pytest.param(BERT, True, marks=pytest.mark.early),
+        pytest.param(DISTILBERT, False, marks=pytest.mark.xdist_group("text")),
+    ],
 )
 def test_from_a_file_to_a_saved_model_and_on(name, is_cased):
     keys = {"data": DATA, "model": {"name": name}, "batch_size": 4, "epochs": 1}

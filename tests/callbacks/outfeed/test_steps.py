@@ -65,6 +65,7 @@ def test_each_value_is_what_one_step_at_a_time_gives(fused, jit):
     assert read_rows("run/steps.jsonl") == [pytest.approx(row, rel=1e-3) for row in expected]
 
 
+@pytest.mark.early
 @pytest.mark.parametrize("jit", JIT)
 @pytest.mark.parametrize("scaled", [pytest.param(False, marks=pytest.mark.inductor), True])
 def test_observing_changes_no_bit_of_the_weights(jit, scaled):
