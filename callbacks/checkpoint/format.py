@@ -10,7 +10,7 @@ import json
 import mmap
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import h5py
 
@@ -32,8 +32,9 @@ class DamagedCheckpointError(OSError):
 
 def checksum_of(content: Any, offset: int) -> bytes:
     """Return the checksum that belongs at `offset`: that of all the file's other bytes."""
+    crc32 = _fastest_crc32()
     with memoryview(content) as whole:
-        crc = zlib.crc32(whole[offset + len(BLANK_CHECKSUM) :], zlib.crc32(whole[:offset]))
+        crc = crc32(whole[offset + len(BLANK_CHECKSUM) :], crc32(whole[:offset]))
     return _MARK + b"%08x" % crc
 
 
@@ -80,6 +81,15 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
         f"{path} has checkpoint format {version}, and this fitrig reads up to {FORMAT_VERSION}. "
         "Upgrade fitrig."
     )
+
+
+def _fastest_crc32() -> Callable[..., int]:
+    """zlib-ng gives the same sum in a third of the time. The library does not depend on it."""
+    try:
+        from zlib_ng import zlib_ng
+    except ImportError:
+        return zlib.crc32
+    return zlib_ng.crc32
 
 
 def _stored_checksum(path: Path, check: bool) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any, Mapping, Tuple
 import h5py
 import numpy as np
 
-from ..core.files import scratch_beside
+from ..core.files import scratch_beside, write_large
 from .format import BLANK_CHECKSUM, CHECKSUM, FORMAT_VERSION, GROUP, METADATA, checksum_of
 
 # The shape and the NumPy type of each dataset, by its path.
@@ -54,8 +54,7 @@ class FileImage:
         at = self._checksum_at
         with memoryview(self._bytes) as content:
             content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content, at)
-            # Not with O_DIRECT, though it saves a copy: virtual machines have gone down under it.
-            path.write_bytes(content)
+            write_large(path, content)
 
 
 def add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:

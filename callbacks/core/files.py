@@ -14,6 +14,7 @@ from typing import Any, Iterator
 
 _PARTIAL_PREFIX = ".partial-"
 _SECONDS_BETWEEN_WRITES = 0.2
+_PIECE_BYTES = 8 * 2**20
 
 
 @contextlib.contextmanager
@@ -75,6 +76,22 @@ def write_text(path: Path, text: str) -> None:
     """Replace the file's text in one move."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def write_large(path: Path, content: memoryview) -> None:
+    """Write a file through a few pages of the system's cache, which are used again and again.
+
+    Filling new pages takes several times the processor's time, and evicts the training data.
+    O_DIRECT would save the copy too, but virtual machines have gone down under it.
+    """
+    with path.open("wb") as file:
+        for start in range(0, len(content), _PIECE_BYTES):
+            if start and sys.platform == "linux":
+                # This starts the disk on what is waiting, and frees only what has reached it.
+                with contextlib.suppress(OSError):
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            with content[start : start + _PIECE_BYTES] as piece:
+                file.write(piece)
 
 
 def append_text(path: Path, text: str, mend: bool = False) -> None:

@@ -169,6 +169,20 @@ except OSError as error:
     assert verify(path)
 
 
+def test_a_checkpoint_of_many_megabytes_is_whole():
+    def wide():
+        layers = [keras.layers.Dense(units) for units in (2200, 2200, 3)]
+        return compiled(keras.Sequential([keras.Input((4,)), *layers]), keras.optimizers.SGD(0.01))
+
+    model, other = wide(), wide()
+    model.fit(*blobs(), callbacks=[CheckpointCallback(4)], **ARGUMENTS)
+    (path,) = checkpoints()
+    assert path.stat().st_size > 4 * 2200**2
+    assert verify(path)
+    other.load_weights(str(path))
+    assert all(map(np.array_equal, other.get_weights(), model.get_weights()))
+
+
 def test_the_checkpoint_of_an_epoch_survives_a_failing_validation():
     class Fail(keras.callbacks.Callback):
         def on_test_begin(self, logs=None):
