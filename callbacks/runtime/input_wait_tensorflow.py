@@ -14,17 +14,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops import iterator_ops
 
+from ..core.wait_sampling import WaitSampler
 from .devices import device
 from .input_wait import STEP_WRAPPER, InputTimer
 from .patches import Patches
 from .rings import Ring
-
-# Noting the times costs some 25 microseconds a step. Where that shows, and input has not been a
-# problem for a while, most executions run a graph without it.
-_QUICK_STEP_SECONDS = 0.002
-_CALM_SHARE = 0.1
-_CALM_EXECUTIONS = 200
-_ONE_TIMED_IN = 11
 
 
 class DatasetTimer(InputTimer):
@@ -39,8 +33,8 @@ class DatasetTimer(InputTimer):
         self._timing = False
         self._is_new_iterator = False
         self._started = 0.0
-        self._calm = 0
-        self._share: float | None = None
+        self._sampler = WaitSampler()
+        self._resting = False
         self._has_rested = False
 
     def prepare(self, model: Any, patches: Patches) -> None:
@@ -51,16 +45,16 @@ class DatasetTimer(InputTimer):
 
     def watch(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         iterator, self._started = arguments[0], time.perf_counter()
-        self._timing = self.switches_graph = False
+        self._timing = self._resting = self.switches_graph = False
         if type(iterator) is not iterator_ops.OwnedIterator:
-            self._share = None
             return arguments
         self._is_new_iterator = iterator not in self._twins
         if self._is_new_iterator:
             self._twins[iterator] = self._timed_type(
                 components=(iterator._iterator_resource,), element_spec=iterator.element_spec
             )
-        elif self._calm > _CALM_EXECUTIONS and self._calm % _ONE_TIMED_IN:
+        elif not self._sampler.wants_timing:
+            self._resting = True
             self.switches_graph, self._has_rested = not self._has_rested, True
             return arguments
         self._timing = True
@@ -69,8 +63,8 @@ class DatasetTimer(InputTimer):
     def take(self) -> float | None:
         elapsed = time.perf_counter() - self._started
         if not self._timing:
-            self._calm += 1
-            return None if self._share is None else self._share * elapsed
+            counts = self._resting and not self.switches_graph
+            return self._sampler.add_untimed(elapsed) if counts else None
         seconds, self._eager_seconds = self._eager_seconds, None
         reads, ends = self._reads.drain(), self._step_ends.drain()
         if not reads or not ends or reads[0].dropped or not len(ends[0].leaves[0]):
@@ -80,9 +74,7 @@ class DatasetTimer(InputTimer):
         idle_since = np.maximum(asked, np.concatenate([asked[:1], ended[:-1]]))
         seconds = float(np.maximum(ready - idle_since, 0).sum())
         if not self._is_new_iterator:  # Any pipeline is slow to start.
-            self._share = seconds / max(elapsed, 1e-9)
-            calm = self._share < _CALM_SHARE and elapsed < _QUICK_STEP_SECONDS * len(ended)
-            self._calm = self._calm + 1 if calm else max(min(self._calm, _CALM_EXECUTIONS) - 10, 0)
+            self._sampler.add_timed(elapsed, len(ended), seconds)
         return seconds
 
     def _read(self, read: Callable[[], Any]) -> Any:

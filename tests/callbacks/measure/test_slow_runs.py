@@ -107,11 +107,11 @@ def test_a_delay_that_the_step_hides_is_not_waited_for():
 @keras_3_only
 @tensorflow_only
 def test_sampling_the_wait_changes_neither_weights_nor_rows(monkeypatch):
-    from fitrig.callbacks.runtime import input_wait_tensorflow as timing
+    from fitrig.callbacks.core import wait_sampling
     from tests.support.models import blobs, learning_model
 
-    for name, value in {"CALM_EXECUTIONS": 2, "CALM_SHARE": 2, "QUICK_STEP_SECONDS": 99}.items():
-        monkeypatch.setattr(timing, f"_{name}", value)
+    for name, value in {"CREDIT_TO_REST": 2, "QUICK_STEP_SECONDS": 99}.items():
+        monkeypatch.setattr(wait_sampling, f"_{name}", value)
     models = [learning_model(2), learning_model(2)]
     for model, callbacks in zip(models, ([], recording(log_every=2))):
         model.fit(*blobs(60), batch_size=2, shuffle=False, verbose=0, callbacks=callbacks)
