@@ -71,7 +71,7 @@ clean:
 	touch $@
 
 .venv/.backends: .venv/.installed
-	$(INSTALL) -p .venv -c constraints.txt jax torch
+	$(INSTALL) -p .venv -c constraints.txt jax torch torchdata
 	touch $@
 
 # The stock TensorFlow 2.6 stands in for the Poplar SDK's, which is built on it.

@@ -253,9 +253,9 @@ def _safeguarding(
     settings: RunSettings, directory: RunDirectory, monitored: bool
 ) -> list[Callback]:
     # Each acts after its hook, in this order: a diverged step is not saved, a stopped one is.
-    resume = ResumeCallback(directory)
     checkpoints = RunCheckpointCallback(settings.checkpoint_every, directory)
     signals = StopSignalsCallback(checkpoints)
+    resume = ResumeCallback(directory, checkpoints, signals)
     agreement = AgreementCallback(checkpoints, signals)
     callbacks = [NonFiniteGuardCallback(), agreement, checkpoints, signals]
     if monitored:

@@ -1,17 +1,19 @@
-"""`model.fit`, with exact resume."""
+"""`model.fit` with a run directory, a seeded order of samples and a report."""
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import keras
-import tensorflow as tf
+from keras.src.trainers.data_adapters import is_grain_dataset, is_tf_dataset, is_torch_dataloader
 
 from ..callbacks import CallbackFactory
 from ..callbacks.core.errors import BadInputError
 from ..callbacks.core.hyperparams import as_dict
+from ..callbacks.runtime.session import aborting_on_error
 from ..callbacks.sinks.run_summary import RunSummaryCallback
 from .data import user_data
 from .loop import fit as loop
@@ -46,18 +48,19 @@ def fit(
     Arguments that are not listed are those of `model.fit`.
 
     Args:
-        model: A compiled model, on the TensorFlow back end.
-        x: Arrays; a `tf.data.Dataset` of batches; or a function that takes the number of steps
-            done and returns a data set of the batches from there on.
+        model: A compiled model, on any back end and one device.
+        x: Any input of `model.fit`; or a function that takes the number of steps done, and
+            returns any iterable of the batches from there on.
         y: The targets, if `x` is arrays.
         run_dir: The run directory. A run that it holds is resumed, unless `resume` is false.
         hyperparams: What `CallbackFactory.from_hyperparams` reads.
         callbacks: Your own callbacks. The state of Keras's own is kept, and of any with
             `get_state()` and `set_state(state)`. A list from `from_hyperparams` may be passed
             here, in place of `run_dir` and `hyperparams`.
-        seed: Decides the order of the samples in each epoch.
+        seed: Decides the order of the samples in each epoch, if `x` is arrays.
         steps_per_execution: A number or "auto"; by default, what the model was compiled with.
-            It never changes the result.
+            It never changes the result. A `PyDataset`, a `DataLoader`, grain and a generator
+            always use the compiled number.
 
     Returns:
         The history of the whole run, the epochs before a resume included.
@@ -69,46 +72,55 @@ def fit(
     check_count("batch_size", batch_size)
     if steps_per_execution not in (None, "auto"):
         check_count("steps_per_execution", steps_per_execution)
-    if isinstance(x, tf.data.Dataset) or callable(x):
-        if y is not None or sample_weight is not None or validation_split:
-            raise BadInputError("y, sample_weight and validation_split need x to be arrays.")
-        make = user_data.from_function if callable(x) else user_data.from_dataset
-        data = make(x, steps_per_epoch)
-    else:
+    is_arrays = not (callable(x) or is_tf_dataset(x) or _is_read_by_keras(x))
+    if not is_arrays and (y is not None or sample_weight is not None or validation_split):
+        raise BadInputError("y, sample_weight and validation_split need x to be arrays.")
+    if is_arrays:
         arrays = user_data.as_arrays(x, y, sample_weight)
         if validation_split and validation_data is None:
             arrays, validation_data = user_data.split_off_end(arrays, validation_split)
         data = user_data.from_arrays(arrays, batch_size, shuffle, seed)
-    steps = steps_per_epoch or data.steps_per_epoch
-
-    def validate(hooks: Any) -> dict[str, Any]:
-        held_out, targets, weights = keras.utils.unpack_x_y_sample_weight(validation_data)
-        size = None if isinstance(held_out, tf.data.Dataset) else batch_size
-        results: dict[str, Any] = model.evaluate(
-            held_out,
-            targets,
-            batch_size=size,
-            sample_weight=weights,
-            steps=validation_steps,
-            callbacks=hooks,
-            return_dict=True,
-        )
-        return results
+    elif _is_read_by_keras(x):
+        data, x = None, user_data.not_empty(x) if inspect.isgenerator(x) else x
+    else:
+        make = user_data.from_function if callable(x) else user_data.from_dataset
+        data = make(x, steps_per_epoch)
 
     callbacks = _with_a_run(list(callbacks), run_dir, hyperparams)
     run = next(each for each in callbacks if isinstance(each, RunSummaryCallback))
+    shared = {
+        "epochs": epochs,
+        "callbacks": callbacks,
+        "validation_data": validation_data,
+        "validation_steps": validation_steps,
+        "validation_batch_size": batch_size,
+        "verbose": verbose,
+    }
     with leaving_a_report(run.directory):
+        if data is None:
+            if steps_per_execution not in (None, "auto", model.steps_per_execution):
+                raise BadInputError(
+                    f"With a {type(x).__name__} as its data, fit runs as many steps an execution "
+                    "as the model was compiled with. Give steps_per_execution to `compile`."
+                )
+            shuffle = shuffle and isinstance(x, keras.utils.PyDataset)
+            with aborting_on_error(model):
+                return model.fit(x, shuffle=shuffle, steps_per_epoch=steps_per_epoch, **shared)
+        steps = steps_per_epoch or data.steps_per_epoch
         return loop.fit(
             model,
             data.batches,
             steps_per_epoch=steps,
-            epochs=epochs,
-            callbacks=callbacks,
             steps_per_execution=steps_per_execution or model.steps_per_execution,
             identity={**data.identity, "steps_per_epoch": steps},
-            validate=None if validation_data is None else validate,
-            verbose=verbose,
+            **shared,
         )
+
+
+def _is_read_by_keras(x: Any) -> bool:
+    """These inputs go to `model.fit` as they are, and bring their own order."""
+    is_python = inspect.isgenerator(x) or isinstance(x, keras.utils.PyDataset)
+    return is_python or is_torch_dataloader(x) or is_grain_dataset(x)
 
 
 def _with_a_run(callbacks: list[Any], run_dir: Any, hyperparams: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..callbacks.checkpoint.names import list_checkpoints
+from ..callbacks.checkpoint.choice import Metadata, choose_checkpoint
 from ..callbacks.core.differences import describe, differences
 from ..callbacks.core.errors import BadInputError
 from ..callbacks.core.run_directory import RunDirectory
@@ -60,17 +60,16 @@ def find_run(
     return config, _newest_run_like(config) or RunDirectory()
 
 
-def refuse_changes(config: Config, data: Splits, directory: RunDirectory) -> None:
-    """Raise if the run has checkpoints that this config or this data would not have led to."""
-    if not list_checkpoints(directory.checkpoints):
-        return
-    changes = _changes(config, directory)
-    if changes:
-        raise BadInputError(
-            f"Cannot resume {directory.name}, because the result would change: {describe(changes)}."
-        )
-    if directory.read_summary().get("data_fingerprint") != data.fingerprint:
-        raise BadInputError(f"Cannot resume {directory.name}: its data has changed.")
+def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) -> Path | None:
+    """Return where the run goes on. Raise if this config or this data would not have led there."""
+
+    def objection(_: Metadata) -> str | None:
+        if changes := _changes(config, directory):
+            return f"the result would change, because {describe(changes)}"
+        is_same = directory.read_summary().get("data_fingerprint") == data.fingerprint
+        return None if is_same else "its data has changed"
+
+    return choose_checkpoint(directory, objection).checkpoint
 
 
 def _trial_directory() -> RunDirectory:

@@ -12,8 +12,6 @@ import keras
 import tensorflow as tf
 from rich.console import Console
 
-from ..callbacks.checkpoint.format import read_metadata, verify
-from ..callbacks.checkpoint.names import list_checkpoints
 from ..callbacks.core.files import write_text
 from ..callbacks.core.run_directory import RunDirectory
 from ..callbacks.runtime.clusters import cluster_of_strategy
@@ -39,18 +37,21 @@ def train(
     config: Config,
     data: Splits,
     directory: RunDirectory,
+    checkpoint: Path | None,
     console: Console,
     strategy: tf.distribute.Strategy,
     referee: Referee | None = None,
 ) -> keras.callbacks.History:
     """Train, or carry on training; validate every checkpoint; and test the best one.
 
-    Every worker runs this. The chief alone writes.
+    Every worker runs this. The chief alone writes. `checkpoint` is the one from which it resumes.
     """
     cluster = cluster_of_strategy(strategy)
     evaluator = make_evaluator(config, data, cluster)
     sweep = make_sweep(config, evaluator, directory, console, is_trainer=True)
-    resumed_from = _instead_of_first_weights(config, directory)
+    # The weights that the run began with may be gone by now.
+    needs_weights = config.initial_checkpoint or getattr(config.model, "pretrained", False)
+    resumed_from = checkpoint if needs_weights else None
     with giving_up_after(config.worker_timeout_seconds, cluster):
         model, batches, features = make_trainee(config, data, strategy, resumed_from)
     callbacks = make_callbacks(config, console, sweep, evaluator, batches.steps_per_epoch, referee)
@@ -109,17 +110,6 @@ def validate_one(
     if row is None or "error" in row:
         raise OSError(f"Cannot load {path}: {row['error'] if row else 'it has gone'}")
     print_checkpoint(console, row)
-
-
-def _instead_of_first_weights(config: Config, directory: RunDirectory) -> Path | None:
-    """Return a checkpoint to resume from, since what the run began with may be gone by now."""
-    if not config.initial_checkpoint and not getattr(config.model, "pretrained", False):
-        return None
-    for path in reversed(list_checkpoints(directory.checkpoints)):
-        with contextlib.suppress(OSError):
-            if verify(path) and (read_metadata(path) or {})["resumable"]:
-                return path
-    return None
 
 
 @contextlib.contextmanager

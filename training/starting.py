@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..callbacks.core.cores import available_cores
@@ -15,7 +16,7 @@ from .distributed.joining import check_alike, leaving_together
 from .distributed.launcher import stop_with_the_launcher
 from .distributed.placement import Placement, find_placement
 from .reporting.terminal import open_console
-from .resuming import refuse_changes
+from .resuming import checkpoint_to_resume
 from .tensorflow_import import start_tensorflow
 
 if TYPE_CHECKING:
@@ -25,14 +26,19 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def claimed(config: Config, directory: RunDirectory) -> Iterator[tuple[Config, Splits]]:
-    """Yield the config and the data of a run that may be trained here, and keep others out."""
+def claimed(
+    config: Config, directory: RunDirectory
+) -> Iterator[tuple[Config, Splits, Path | None]]:
+    """Keep others out of a run that may be trained here.
+
+    Yields:
+        Its config, its data, and the checkpoint from which it resumes.
+    """
     try:
         _claim(config, directory)
         config = config.in_run(directory)
         data = config.load_data()
-        refuse_changes(config, data, directory)
-        yield config, data
+        yield config, data, checkpoint_to_resume(config, data, directory)
     finally:
         directory.unlock()
 
@@ -44,7 +50,7 @@ def train_alone(
     threads: int | None = None,
     referee: Referee | None = None,
 ) -> keras.callbacks.History:
-    with claimed(config, directory) as (config, data):
+    with claimed(config, directory) as (config, data, checkpoint):
         start_tensorflow(_threads(config, directory, Placement(), threads))
         from . import run
         from .distributed.strategies import strategy_for
@@ -52,7 +58,7 @@ def train_alone(
         strategy = strategy_for(
             Placement(), config.worker_timeout_seconds, mirrors=not config.model.pipeline_splits
         )
-        return run.train(config, data, directory, open_console(), strategy, referee)
+        return run.train(config, data, directory, checkpoint, open_console(), strategy, referee)
 
 
 @naming_bad_samples()
@@ -73,8 +79,9 @@ def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
         check_alike(cluster, {**config.resolved(), "data": data.fingerprint})
         directory = RunDirectory(cluster.broadcast(directory.name))  # A new one has a random name.
         cluster.from_chief(lambda: _claim(config, directory))
-        cluster.from_chief(lambda: refuse_changes(config, data, directory))
-        run.train(config, data, directory, open_console(quiet=not cluster.is_chief), strategy)
+        found = cluster.from_chief(lambda: str(checkpoint_to_resume(config, data, directory) or ""))
+        console = open_console(quiet=not cluster.is_chief)
+        run.train(config, data, directory, Path(found) if found else None, console, strategy)
 
 
 def _claim(config: Config, directory: RunDirectory) -> None:

@@ -25,7 +25,7 @@ from .evaluation.folders import CheckpointFiles, PlainFolder, checkpoint_named, 
 from .evaluation.following import following, until_the_run_ends
 from .evaluation.held_out import HeldOut, as_dataset
 from .evaluation.sweep import CheckpointSweep
-from .loop.requirements import check_count, check_model
+from .loop.requirements import check_count, check_model, require_tensorflow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +92,10 @@ def validate(
         wandb_artifact: Upload the best checkpoint to the active W&B run.
         results_dir: Where to keep validation.jsonl, if not in `folder`.
     """
+    require_tensorflow(
+        "fitrig.training.validate",
+        "`CallbackFactory.set_validation_only_callbacks` works on every back end.",
+    )
     check_model(model, "validate")
     for name, count in (("batch_size", batch_size), ("steps", 1 if steps is None else steps)):
         check_count(name, count)

@@ -13,10 +13,14 @@ from ..core.periods import Period, PeriodLike, Trigger
 from ..core.positions import Position
 from ..runtime.callback import Callback
 from ..runtime.environment import arithmetic
+from ..runtime.foreign_state import pack
+from ..runtime.randomness import global_states
+from ..runtime.resuming import what_optimizers_train
 from ..runtime.stack import WEIGHTS_SUFFIX
+from ..runtime.variables import torch_optimizers
 from .names import checkpoint_name
 from .snapshots import NonFiniteStateError, Snapshots
-from .states import callback_states, random_state
+from .states import callback_states
 from .writer import BackgroundWriter
 
 
@@ -97,10 +101,12 @@ class CheckpointCallback(Callback):
         in_a_hook = watch is None or watch.failed_hook in ("on_train_batch_end", "on_epoch_end")
         return session.epoch_is_trained and not in_a_hook
 
-    def _wants_final(self) -> bool:
+    def _wants_epoch_end(self) -> bool:
+        """Return whether to save the epoch that has just ended, whatever the period."""
         return False
 
-    def _more_metadata(self) -> dict[str, Any]:
+    def _more_metadata(self, position: Position) -> dict[str, Any]:
+        """Called before any other state is taken."""
         return {}
 
     def _writing(self, write: Callable[[], None], path: Path, metadata: Logs) -> None:
@@ -126,7 +132,7 @@ class CheckpointCallback(Callback):
         self._poll()
         # Where the epoch's length was unknown, its last step has been saved as any other.
         saved_early = self._saved is not None and self._saved_step == self.session.progress.step
-        if self.is_due or saved_early or (self._wants_final() and self.session.is_ending):
+        if self.is_due or saved_early or self._wants_epoch_end():
             self._save()
 
     def _save(self, resumable: bool = True) -> None:
@@ -140,6 +146,7 @@ class CheckpointCallback(Callback):
         if not self._writes():
             self._saved_step, self._saved = progress.step, (path, position)
             return
+        more = self._more_metadata(position)
         metadata = {
             "step": progress.step,
             "epoch": progress.epoch,
@@ -148,10 +155,13 @@ class CheckpointCallback(Callback):
             "progress": progress.get_state(),
             "position": dataclasses.asdict(position),
             "callbacks": callback_states(session.callbacks),
-            "random": random_state(),
+            "running_means": session.train_meter.get_state(),
+            "random": global_states(),
+            "optimizers_train": what_optimizers_train(self.model),
+            "torch_optimizers": [pack(each.state_dict()) for each in torch_optimizers(self.model)],
             "arithmetic": arithmetic(self.model),
             "loop": None if session.own_loop is None else session.own_loop.identity,
-            **self._more_metadata(),
+            **more,
         }
         final = position.closed and session.is_ending
         write = self._snapshots.take(self.model, metadata, path, final)

@@ -11,6 +11,7 @@ from ..core.run_directory import RunDirectory
 from ..core.run_settings import RunSettings
 from ..core.targets import best_first
 from ..runtime.callback import Callback
+from .choice import resumes_exactly
 from .format import stored_checksum
 from .ledger import Ledger, Row
 from .retention import Retention
@@ -31,7 +32,7 @@ class MonitorCallback(Callback):
         self._is_asked_for = settings.monitor is not None or settings.keep_best is not None
         self._retention = Retention(settings.keep_last, settings.keep_best)
         self._rows: dict[int, Row] | None = None
-        self._epoch_end: list[int] = []
+        self._resume_point: list[int] = []
         self._was_absent = False
 
     def begin(self) -> None:
@@ -80,9 +81,9 @@ class MonitorCallback(Callback):
                 judged_by={"metric": metric, "mode": self._mode, "target": None},
                 best=self._rows[list(scores)[ranking[0]]],
             )
-        if position["closed"] or metadata["loop"] is not None:
-            self._epoch_end = [step]  # The newest from which this run's loop can resume.
-        self._ledger.prune(self._retention, scores, self._mode, spared=self._epoch_end)
+        if resumes_exactly(metadata):
+            self._resume_point = [step]
+        self._ledger.prune(self._retention, scores, self._mode, spared=self._resume_point)
 
     def _scores(self) -> dict[int, float]:
         validated = self._monitor.startswith("val_")

@@ -9,7 +9,8 @@ import h5py
 
 from ..core.errors import BadInputError
 from ..runtime import variables
-from ..runtime.resuming import build_optimizer
+from ..runtime.foreign_state import unpack
+from ..runtime.resuming import build_optimizer, build_optimizers
 from ..runtime.stack import IS_KERAS_2, keras
 from .encoding import decode
 from .snapshots import array_path, variable_path
@@ -26,11 +27,14 @@ def decoded(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_variables(
-    model: Any, path: Path, saved: Mapping[str, Any], trace: Callable[[], Any], metrics: bool
+    model: Any, path: Path, metadata: Mapping[str, Any], trace: Callable[[], Any]
 ) -> None:
     """Have the model make the variables that a checkpoint holds, or say how the two differ."""
+    saved, metrics = metadata["variables"], not metadata["position"]["closed"]
     if saved["random"] and not IS_KERAS_2 and not variables.state_variables(model)["random"]:
         keras.random.uniform(())  # The global generator is made at its first use.
+    if not _difference(model, saved, ("model",)):
+        build_optimizers(model, metadata.get("optimizers_train", ()))
     if type(model).train_step is keras.Model.train_step:
         build_optimizer(model)
     if _difference(model, saved, (*_ESSENTIAL, "metrics") if metrics else _ESSENTIAL):
@@ -42,16 +46,19 @@ def make_variables(
         raise BadInputError(f"{path} is not of this model and optimizer: {difference}.")
 
 
-def restore_variables(model: Any, path: Path, saved: Mapping[str, Any]) -> None:
+def restore_variables(model: Any, path: Path, metadata: Mapping[str, Any]) -> None:
     """Load what Keras saves, and then what it leaves out."""
     model.load_weights(str(path))
     with h5py.File(path, "r") as file:
         for group, members in variables.state_variables(model).items():
-            if _shapes(members) != saved[group]:
+            if _shapes(members) != metadata["variables"].get(group):
                 continue
             for position, variable in enumerate(members):
                 if variable_path(group, position) in file:
                     variables.assign(variable, file[variable_path(group, position)][...])
+    states = unpack(metadata.get("torch_optimizers", []))
+    for optimizer, state in zip(variables.torch_optimizers(model), states):
+        optimizer.load_state_dict(state)
 
 
 def _difference(model: Any, saved: Mapping[str, Any], groups: tuple[str, ...]) -> str | None:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, Callable
 
 from ..core.errors import DivergedError
-from ..core.executions import Logs
+from ..core.executions import Execution, Logs
 from ..core.files import sync
 from ..core.periods import Period
+from ..core.positions import Position
 from ..core.run_directory import RunDirectory
+from ..runtime.data.position import DataPosition
 from .callback import CheckpointCallback
 from .snapshots import NonFiniteStateError
 
@@ -21,13 +23,18 @@ class RunCheckpointCallback(CheckpointCallback):
 
     Attributes:
         on_written: Called, on the background thread, with each new file and its metadata.
+        data: Where the present call to `fit` stands in its data.
+        saves_every_epoch: Whether that call also saves at each epoch's end.
     """
+
+    data: DataPosition
 
     def __init__(self, period: Period, directory: RunDirectory) -> None:
         super().__init__(period, 0, directory.checkpoints)
         self.on_written: list[Callable[[Path, Logs], None]] = []
         self._directory = directory
         self._fits = 0
+        self.saves_every_epoch = False
 
     @property
     def saved_step(self) -> int | None:
@@ -46,7 +53,24 @@ class RunCheckpointCallback(CheckpointCallback):
 
     def begin(self) -> None:
         super().begin()
-        self._fits += self.session.training
+        if self.session.training:
+            self._fits += 1
+            self.saves_every_epoch = False
+            data = self.data = DataPosition(self.session)
+            self.session.at_close(lambda error: data.close())
+
+    def resumed_from(self, path: Path, position: Position) -> None:
+        """If the epoch turns out to have no steps left, its end then takes that file's place."""
+        if not position.closed:
+            self._saved = path, position
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        self.data.after_execution()
+        super().after_execution(execution, logs)
+
+    def after_epoch(self, logs: Logs) -> None:
+        self.data.after_epoch()
+        super().after_epoch(logs)
 
     def end(self, error: BaseException | None) -> None:
         if error is None and self._saved_step not in (None, self.session.progress.step):
@@ -68,13 +92,18 @@ class RunCheckpointCallback(CheckpointCallback):
         if self.session.cluster.size == 1:  # Otherwise all must hear of it, when they next agree.
             super()._poll()
 
-    def _wants_final(self) -> bool:
-        return True
+    def _wants_epoch_end(self) -> bool:
+        return self.session.is_ending or self.saves_every_epoch
 
-    def _more_metadata(self) -> dict[str, Any]:
+    def _more_metadata(self, position: Position) -> dict[str, Any]:
         self.session.flush_logs()
-        sizes = self._directory.log_sizes()
-        return {"run_id": self._directory.run_id, "fit": self._fits, "log_sizes": sizes}
+        self.data.undo_validation()
+        return {
+            "run_id": self._directory.run_id,
+            "fit": self._fits,
+            "log_sizes": self._directory.log_sizes(),
+            "data": self.data.get_state(position.closed),
+        }
 
     def _writing(self, write: Callable[[], None], path: Path, metadata: Logs) -> None:
         # The checkpoint says how long the logs were, so they must reach the disk before it does.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from types import FrameType
@@ -13,6 +14,8 @@ from ..core.stop_signals import STOP_SIGNALS, error_for
 from ..runtime.callback import Callback
 from ..runtime.session import end_abandoned
 from .run_checkpoints import RunCheckpointCallback
+
+_blocked_before_fork = threading.local()
 
 
 class StopSignalsCallback(Callback):
@@ -53,11 +56,16 @@ class StopSignalsCallback(Callback):
         if self._may_stop():
             self.session.after_hook(self._stop_if_asked)
 
+    def raise_if_received(self) -> None:
+        """Stop at once, for a caller that has nothing to save. Workers stop only together."""
+        if self.received is not None and self.session.cluster.size == 1:
+            raise error_for(self.received)
+
     def _may_stop(self) -> bool:
         return self.received is not None or self.session.cluster.size > 1
 
     def _epoch_end_is_next(self) -> bool:
-        """Keras's `fit` can resume only from there, so it is worth the moment that it takes."""
+        """That takes only a moment, and Keras 2.6 can resume from nowhere else."""
         call = self.session.call
         return (
             self.session.epoch_is_trained and call.variables.get("validation_data", False) is None
@@ -96,3 +104,27 @@ class StopSignalsCallback(Callback):
                 number, handler = self._earlier.popitem()
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, handler)
+
+
+def _before_fork() -> None:
+    # A signal that reached the child before its handlers are put back would be lost.
+    _blocked_before_fork.signals = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _blocked_before_fork.signals)
+
+
+def _in_forked_child() -> None:
+    """A data loader ends its workers with SIGTERM, and waits for ever if they take it as ours."""
+    for number in STOP_SIGNALS:
+        owner = getattr(signal.getsignal(number), "__self__", None)
+        if isinstance(owner, StopSignalsCallback):
+            signal.signal(number, owner._earlier.get(number, signal.SIG_DFL))
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child
+    )

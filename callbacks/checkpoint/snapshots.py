@@ -120,7 +120,7 @@ def _make_plan(model: Any, averages: Mapping[int, Any]) -> _Plan:
             # Such as random state, and the kernel and the adapters that LoRA saves as their sum.
             name = paths.get(id(variable), variable_path(group, position))
             sources[name] = variable
-            if group in ("model", "optimizer"):
+            if group in ("model", "optimizer", "nested_optimizer"):
                 checked[name] = variable
     layout = {name: variables.shape_and_type(source) for name, source in sources.items()}
     signature = variables.signature(model)

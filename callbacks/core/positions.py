@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any
 
 # The key of the callbacks' `params` under which a loop announces itself.
 OWN_LOOP = "fitrig_loop"
@@ -25,16 +25,17 @@ class Position:
     steps: int = 0
     closed: bool = False
     stopped: bool = False
-    logs: dict[str, float] = field(default_factory=dict)
+    logs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class OwnLoop:
-    """A training loop that, unlike Keras's, can begin in the middle of an epoch.
+    """What a call to `fit` shares with its callbacks, if it paces its own executions.
+
+    Its batches are a function of the steps done, so a resume only has to say where to begin.
 
     Attributes:
         most_steps: The most steps that it runs in one execution.
-        data: Gives its data set, for whose batches the train step can be traced.
         identity: What must be the same in a resumed run, by name.
         start: Where to begin. A resume sets it during `on_train_begin`.
         next_steps: How many steps the next execution may run. Workers must agree on it.
@@ -43,7 +44,6 @@ class OwnLoop:
     """
 
     most_steps: int
-    data: Callable[[], Any]
     identity: dict[str, Any]
     start: Position = field(default_factory=Position)
     next_steps: int = 1

@@ -11,6 +11,7 @@ import time
 from typing import Any, Callable
 
 from .call_frames import stack_of
+from .patches import Patches
 from .stack import keras
 
 HOOKS = (
@@ -36,6 +37,7 @@ class ListWatch:
         failed_hook: The name of the hook that an exception has left, if any.
         hidden_keys: Keys of the logs that Keras's progress bar is not shown.
         seconds: Time spent in the hooks of training's epochs and batches, once they return.
+        step_logs: What the train function last returned, before any callback changed it.
         gap_seconds: Time between the end of the hook before and the start of the latest one.
     """
 
@@ -57,6 +59,7 @@ class ListWatch:
         self.hidden_keys: set[str] = set()
         self.seconds = 0.0
         self.gap_seconds = 0.0
+        self.step_logs: Any = None
         self._left_at = time.perf_counter()
         self._list = callback_list
         callback_list._fitrig_watch = self
@@ -75,12 +78,19 @@ class ListWatch:
     def draws_progress_bar(self) -> bool:
         return getattr(getattr(self._list, "_progbar", None), "verbose", 0) == 1
 
+    def replace_hook(self, name: str, hook: Callable[..., None], patches: Patches) -> None:
+        """Have Keras call `hook`, and none of the callbacks, until the patches are undone."""
+        patches.set(self._list, name, hook)
+
     def _guarded(self, name: str, hook: Callable[..., None]) -> Callable[..., None]:
         timed = name.startswith(("on_epoch", "on_train_batch"))
+        ends_execution = name == "on_train_batch_end"
 
         def guarded(*args: Any, **kwargs: Any) -> None:
             entered = time.perf_counter()
             self.gap_seconds = entered - self._left_at
+            if ends_execution:
+                self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
             try:
                 hook(*args, **kwargs)
                 while self.afterwards:

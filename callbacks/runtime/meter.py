@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Reading
@@ -105,6 +105,17 @@ class Meter:
     def optimizer_column(self, key: str, part: str = "value") -> list[float] | None:
         """Return what each step of the last execution recorded of the optimizer, if anything."""
         return self._table.get((OPTIMIZER_PREFIX + key, part))
+
+    def last_batch(self) -> Any:
+        """Return the tensors of the latest step's batch, if `extras` asks for them."""
+        return self.probe and self.probe.last_batch and self.probe.last_batch.get()
+
+    def get_state(self) -> dict[str, Any]:
+        """Return what it needs to go on inside an epoch."""
+        return self._running_means.get_state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._running_means.set_state(state)
 
     def _find_probe(self) -> None:
         try:

@@ -28,6 +28,21 @@ def innermost(optimizer: Any) -> Any:
     return next(reversed(wrapped(optimizer)), None)
 
 
+def parts_of(optimizer: Any) -> list[Any]:
+    """Return the optimizer and every one inside it, those of a `MultiOptimizer` included."""
+    chain = wrapped(optimizer)
+    return [*chain, *getattr(chain[-1], "optimizers", ())] if chain else []
+
+
+def schedule_variables(optimizer: Any) -> Iterator[Any]:
+    """Yield the variables that its learning rate schedules hold themselves."""
+    for each in parts_of(optimizer):
+        hyperparameters = getattr(each, "_hyper", {})
+        rate = hyperparameters.get("learning_rate", getattr(each, "_learning_rate", None))
+        if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+            yield from _variables_of(rate)
+
+
 def steps_taken(optimizer: Any) -> int:
     """Return how many batches it has seen. Its `iterations` counts updates, which may be fewer."""
     inner = innermost(optimizer)
@@ -73,12 +88,15 @@ def _evaluate(schedule: Any, iteration: int) -> float:
     return rate
 
 
-def _variables_of(schedule: Any) -> Iterator[Any]:
-    for value in vars(schedule).values():
-        if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
-            yield from _variables_of(value)
-        elif hasattr(value, "assign") and hasattr(value, "numpy"):
-            yield value
+def _variables_of(held: Any) -> Iterator[Any]:
+    """Yield the variables of a schedule, and of those that it is made of."""
+    if isinstance(held, keras.optimizers.schedules.LearningRateSchedule):
+        held = list(vars(held).values())
+    if isinstance(held, (list, tuple)):
+        for item in held:
+            yield from _variables_of(item)
+    elif hasattr(held, "assign") and hasattr(held, "numpy"):
+        yield held
 
 
 def loss_scale(optimizer: Any) -> Any:

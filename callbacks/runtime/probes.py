@@ -11,6 +11,9 @@ from .patches import Patches
 from .recorder import Extras, StepRecorder
 from .stack import BACKEND, keras, whole_executions
 
+# Asks a probe on TensorFlow to keep the batch of the latest step.
+LAST_BATCH = "last_batch"
+
 
 class Unobservable(Exception):
     """The model's steps cannot be recorded. The message says why."""
@@ -25,6 +28,7 @@ class Probe:
     Attributes:
         compiled: Whether the last call compiled anything.
         tracing_seconds: How long the last call spent before its last trace ended.
+        last_batch: What keeps the latest step's batch, if that was asked for.
     """
 
     @classmethod
@@ -50,6 +54,11 @@ class Probe:
     def __init__(self, model: Any, training: bool, capacity: int, extras: Extras) -> None:
         self.recorder = StepRecorder(model, training, capacity, extras)
         self.input_timer = input_timer(model, capacity) if INPUT_WAIT in extras else InputTimer()
+        self.last_batch: Any = None
+        if LAST_BATCH in extras:
+            from .data.last_batch import LastBatch
+
+            self.last_batch = LastBatch()
         self.compiled = False
         self.tracing_seconds = 0.0
         self._model = model
@@ -100,6 +109,8 @@ class Probe:
             with Patches() as patches:
                 patches.set(model, self._step_name, self._step)
                 self.input_timer.prepare(model, patches)
+                if self.last_batch is not None:
+                    self.last_batch.prepare(model, patches)
                 setattr(model, name, None)
                 getattr(model, f"make_{name}")()
                 twin: Callable[..., Any] = getattr(model, name)

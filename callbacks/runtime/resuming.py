@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+import contextlib
+from typing import Any, Mapping, Sequence
 
 from .patches import Patches
 from .stack import BACKEND, IS_KERAS_2
+from .variables import all_optimizers
 
 
 def start_at_epoch(model: Any, epoch: int, patches: Patches) -> None:
@@ -21,11 +23,31 @@ def build_optimizer(model: Any) -> None:
     optimizer = model.optimizer
     if optimizer is None or not model.built:
         return
-    with model.distribute_strategy.scope() if BACKEND == "tensorflow" else Patches():
+    with _scope_of(model):
         if IS_KERAS_2:
             optimizer._create_all_weights(model.trainable_variables)
         elif not optimizer.built:
             optimizer.build(model.trainable_variables)
+
+
+def what_optimizers_train(model: Any) -> list[list[int] | None]:
+    """Return, for each optimizer that is built, where its variables are among the model's."""
+    places = {id(variable): place for place, variable in enumerate(model.variables)}
+    trained: list[list[int] | None] = []
+    for optimizer in all_optimizers(model):
+        own = getattr(optimizer, "_trainable_variables", ())
+        is_known = getattr(optimizer, "built", False) and all(id(each) in places for each in own)
+        trained.append([places[id(each)] for each in own] if is_known else None)
+    return trained
+
+
+def build_optimizers(model: Any, trained: Sequence[Sequence[int] | None]) -> None:
+    """Build each optimizer as it was. A custom step, such as a GAN's, does that only as it runs."""
+    known = model.variables
+    with _scope_of(model):
+        for optimizer, places in zip(all_optimizers(model), trained):
+            if places and not optimizer.built:
+                optimizer.build([known[place] for place in places])
 
 
 def data_of_fit(fit_locals: Mapping[str, Any]) -> Any:
@@ -45,3 +67,8 @@ def trace_step(model: Any, dataset: Any) -> None:
         model.distribute_strategy.run(model.train_step, args=(batch,))
 
     tf.function(step, autograph=IS_KERAS_2).get_concrete_function(dataset.element_spec)
+
+
+def _scope_of(model: Any) -> Any:
+    is_tensorflow = BACKEND == "tensorflow"
+    return model.distribute_strategy.scope() if is_tensorflow else contextlib.nullcontext()

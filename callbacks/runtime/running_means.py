@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean
@@ -25,6 +25,14 @@ class RunningMeans:
         self._weight = 0.0
         self._before: Logs = {}
         self._appeared_at: dict[str, float] = {}
+
+    def get_state(self) -> dict[str, Any]:
+        means = {key: value for key, value in self._before.items() if isinstance(value, float)}
+        return {"weight": self._weight, "means": means, "appeared_at": dict(self._appeared_at)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._weight, self._before = state["weight"], dict(state["means"])
+        self._appeared_at = dict(state["appeared_at"])
 
     def fill_in(self, execution: Execution, logs: Logs) -> None:
         """Give a reading to each mean in the logs that has none."""

@@ -20,6 +20,7 @@ from . import ipu, optimizers
 from .call_frames import CallFrame
 from .callback_lists import ListWatch
 from .clusters import cluster_of
+from .logs import plain_logs
 from .meter import Meter
 from .stack import BACKEND, steps_per_execution
 
@@ -48,8 +49,10 @@ class Session:
         training: Whether this is a call to `fit`.
         cluster: The processes that train the model together.
         execution: The latest execution.
-        own_loop: The loop that is calling, if it is not Keras's.
+        own_loop: What paces the executions and gives their batches, if Keras does not.
         keras_epoch: The number that Keras gave the present epoch.
+        steps_trained: Batches that this call has trained on.
+        steps_tested: Batches that it has evaluated, in all its validations.
         evaluated_steps: Batches of the present evaluation so far.
         checkpoint_position: The step and epoch of the weights, where a checkpoint is evaluated.
     """
@@ -79,7 +82,7 @@ class Session:
         self.execution = Execution(0)
         self.keras_epoch = 0
         self.own_loop: OwnLoop | None = (params or {}).get(OWN_LOOP)
-        self.evaluated_steps = 0
+        self.steps_trained = self.steps_tested = self.evaluated_steps = 0
         self.checkpoint_position: tuple[int | None, float | None] | None = None
         self.steps_per_execution = steps_per_execution(model)
         most = self.steps_per_execution if self.own_loop is None else self.own_loop.most_steps
@@ -128,8 +131,11 @@ class Session:
         return self._is_stopped or bool(self.keras_epoch + 1 >= epochs)
 
     def loop_position(self) -> Position:
-        numbers = {key: float(v) for key, v in self._logs.items() if isinstance(v, Real)}
         steps, closed = self.train_meter.steps_in_epoch, self._epoch_is_closed
+        if closed:
+            numbers = {key: float(v) for key, v in self._logs.items() if isinstance(v, Real)}
+        else:
+            numbers = plain_logs((self.watch and self.watch.step_logs) or self._logs)
         return Position(self.keras_epoch, steps, closed, self._is_stopped, numbers)
 
     def resume_at(self, position: Position, progress: Mapping[str, Any]) -> None:
@@ -210,6 +216,7 @@ class Session:
         self._under_way = True
         self.execution = self.test_meter.end_execution(batch, logs)
         self.evaluated_steps += self.execution.steps
+        self.steps_tested += self.execution.steps
 
     def leave(self, member: Callback) -> None:
         """End a member's part. The last to leave closes the session."""
@@ -251,6 +258,7 @@ class Session:
 
     def _count(self, execution: Execution) -> None:
         self.execution = execution
+        self.steps_trained += execution.steps
         self.progress.advance(execution.steps, execution.seconds)
 
     def _report_unreported(self) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .layers import all_layers
+from .optimizers import parts_of
 from .patches import Patches
 from .stack import keras
+from .variables import all_optimizers
 
 
 class StockLayout(NamedTuple):
@@ -68,8 +70,7 @@ def saved_layers(model: Any) -> dict[str, Any]:
 
 def _stock_optimizers(model: Any) -> list[Any]:
     base = keras.optimizers.Optimizer
-    found = [value for value in vars(model).values() if isinstance(value, base)]
-    found += [each.inner_optimizer for each in found if hasattr(each, "inner_optimizer")]
+    found = {id(e): e for held in all_optimizers(model) for e in parts_of(held)}.values()
     return [each for each in found if type(each).save_own_variables is base.save_own_variables]
 
 

@@ -29,12 +29,18 @@ def state_variables(model: Any) -> dict[str, list[Any]]:
     known = {id(variable) for group in groups.values() for variable in group}
     groups["untracked"] = [v for v in _untracked(model) if id(v) not in known]
     groups["random"] = _global_random_state()
+    every = all_optimizers(model)
+    # Format 1 began without these two groups, so a checkpoint may lack them.
+    nested = (v for each in every[len(optimizers_of(model)) :] for v in _variables_of(each))
+    groups["nested_optimizer"] = [v for v in _unique(nested) if id(v) not in known]
+    groups["schedule"] = _unique(v for each in every for v in optimizers.schedule_variables(each))
     return groups
 
 
 def signature(model: Any) -> list[int]:
     """Return something that changes when the model gains or loses variables. It is quick."""
-    tracked = [*model.variables, *_optimizer_variables(model), *_global_random_state()]
+    held = (variable for each in all_optimizers(model) for variable in _variables_of(each))
+    tracked = [*model.variables, *held, *_global_random_state()]
     return [*map(id, tracked), *map(id, metrics.all_metrics(model))]
 
 
@@ -81,24 +87,50 @@ def optimizers_of(model: Any) -> list[Any]:
     return _unique([model.optimizer, *held]) if model.optimizer is not None else held
 
 
+def all_optimizers(model: Any) -> list[Any]:
+    """Return `optimizers_of`, then those in the model's lists and dicts and in its inner models."""
+    nested = (value for value in _held_by(model) if isinstance(value, _OPTIMIZER))
+    return _unique([*optimizers_of(model), *nested])
+
+
+def torch_optimizers(model: Any) -> list[Any]:
+    """Return PyTorch's own optimizers, schedulers and loss scalers that the model holds."""
+    if BACKEND != "torch":
+        return []
+    import torch
+
+    kinds = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+    return _unique(value for value in _held_by(model) if isinstance(value, kinds))
+
+
+def _held_by(model: Any) -> Iterator[Any]:
+    for part in model._flatten_layers():
+        for _, value in sorted(vars(part).items()) if isinstance(part, keras.Model) else ():
+            if isinstance(value, dict):
+                yield from value.values()
+            else:
+                yield from value if isinstance(value, (list, tuple)) else [value]
+
+
 def _native(value: Any) -> Any:
     return value.value if not IS_KERAS_2 and is_variable(value) else value
 
 
 def _optimizer_variables(model: Any) -> list[Any]:
-    every = optimizers_of(model)
+    return _unique(v for optimizer in optimizers_of(model) for v in _variables_of(optimizer))
+
+
+def _variables_of(optimizer: Any) -> list[Any]:
     if not IS_KERAS_2:
-        return _unique(variable for optimizer in every for variable in optimizer.variables)
-    found = []
-    for optimizer in every:
-        inner = optimizers.innermost(optimizer)
-        # Keras 2.6 counts neither the learning rate nor the loss scale among the weights.
-        hypers = [value for _, value in sorted(getattr(inner, "_hyper", {}).items())]
-        scale = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {})
-        found += [inner.iterations, *inner.weights, *hypers, *scale.values()]
-        for wrapper in optimizers.wrapped(optimizer)[:-1]:  # Such as the IPU's ALSOptimizer.
-            found += [value for _, value in sorted(vars(wrapper).items())]
-    return _unique(filter(is_variable, found))
+        return list(optimizer.variables)
+    inner = optimizers.innermost(optimizer)
+    # Keras 2.6 counts neither the learning rate nor the loss scale among the weights.
+    hypers = [value for _, value in sorted(getattr(inner, "_hyper", {}).items())]
+    scale = getattr(getattr(optimizer, "_loss_scale", None), "_weights", {})
+    found = [inner.iterations, *inner.weights, *hypers, *scale.values()]
+    for wrapper in optimizers.wrapped(optimizer)[:-1]:  # Such as the IPU's ALSOptimizer.
+        found += [value for _, value in sorted(vars(wrapper).items())]
+    return list(filter(is_variable, found))
 
 
 def _untracked(model: Any) -> list[Any]:

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from ...callbacks.core.errors import BadInputError
-from .batches import BatchOrder
+from .splits import shuffled
 
 _FINGERPRINTED_SAMPLES = 1024
+_WHAT_FIT_TAKES = (
+    "fit takes an input of `model.fit` with at least one sample, or a function of the steps done "
+    "that returns batches."
+)
 
 
 class UserData(NamedTuple):
     """Endless batches from a given step, and what must stay the same for them to be the same."""
 
-    batches: Callable[[int], tf.data.Dataset]
+    batches: Callable[[int], Iterable[Any]]
     steps_per_epoch: int
     identity: dict[str, Any]
 
@@ -34,17 +40,14 @@ def as_arrays(*parts: Any) -> tuple[Any, ...]:
             return tuple(map(convert, part))
         array = np.asarray(part)
         if not array.ndim or not len(array):
-            raise BadInputError(
-                "fit takes arrays with at least one sample, a tf.data.Dataset, or a function of "
-                f"the steps done that returns one. It was given {type(part).__name__}."
-            )
+            raise BadInputError(f"{_WHAT_FIT_TAKES} It was given {type(part).__name__}.")
         return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
 
     x, y, weights = (None if part is None else convert(part) for part in parts)
     arrays = (
         (x,) if y is None and weights is None else (x, y) if weights is None else (x, y, weights)
     )
-    lengths = {len(array) for array in tf.nest.flatten(arrays) if array is not None}
+    lengths = {len(array) for array in keras.tree.flatten(arrays) if array is not None}
     if len(lengths) > 1:
         raise BadInputError(f"The arrays differ in their numbers of samples: {sorted(lengths)}.")
     return arrays
@@ -52,7 +55,7 @@ def as_arrays(*parts: Any) -> tuple[Any, ...]:
 
 def split_off_end(arrays: tuple[Any, ...], share: float) -> tuple[Any, Any]:
     """Return the first samples and, as Keras's `validation_split` does, the last share of them."""
-    count = len(tf.nest.flatten(arrays)[0])
+    count = len(keras.tree.flatten(arrays)[0])
     cut = int(count * (1 - share))
     if not 0 < cut < count:
         raise BadInputError(f"A validation_split of {share} leaves nothing of {count} samples.")
@@ -60,14 +63,8 @@ def split_off_end(arrays: tuple[Any, ...], share: float) -> tuple[Any, Any]:
 
 
 def from_arrays(arrays: tuple[Any, ...], batch_size: int, shuffle: bool, seed: int) -> UserData:
-    count = len(tf.nest.flatten(arrays)[0])
-    order = BatchOrder(count, batch_size, seed, shuffle)
-    with tf.device("CPU"):
-        tensors = _each(tf.constant, arrays)
-
-    def fetch(step: tf.Tensor, indices: tf.Tensor) -> Any:
-        return _each(lambda tensor: tf.gather(tensor, indices), tensors)
-
+    """The order of each epoch depends on the seed alone, and is the same on every back end."""
+    count = len(keras.tree.flatten(arrays)[0])
     stride = max(count // _FINGERPRINTED_SAMPLES, 1)
     identity = {
         "samples": count,
@@ -76,16 +73,18 @@ def from_arrays(arrays: tuple[Any, ...], batch_size: int, shuffle: bool, seed: i
         "seed": seed,
         "the data's fingerprint": _fingerprint(_each(lambda array: array[::stride], arrays)),
     }
-    return UserData(lambda done: order.dataset(fetch, done), order.steps_per_epoch, identity)
+    make = _in_tf_data if keras.backend.backend() == "tensorflow" else _in_numpy
+    return UserData(make(arrays, batch_size, shuffle, seed), -(-count // batch_size), identity)
 
 
-def from_dataset(dataset: tf.data.Dataset, steps_per_epoch: int | None) -> UserData:
+def from_dataset(dataset: Any, steps_per_epoch: int | None) -> UserData:
     """A data set can only be read from its start, so a resume reads and drops what was trained."""
     steps = steps_per_epoch or int(dataset.cardinality())
     if steps < 1:
         raise BadInputError("This data set has no known length, so fit needs steps_per_epoch.")
     # A shuffle with no seed would make a resumed run another run, and shows in the first batch.
-    identity = {"the first batch's fingerprint": _fingerprint(next(iter(dataset)))}
+    first = sys.modules["tensorflow"].nest.flatten(next(iter(dataset)), expand_composites=True)
+    identity = {"the first batch's fingerprint": _fingerprint(first)}
     return UserData(dataset.repeat().skip, steps, identity)
 
 
@@ -95,13 +94,50 @@ def from_function(function: Callable[[int], Any], steps_per_epoch: int | None) -
     return UserData(function, steps_per_epoch, {})
 
 
+def not_empty(generator: Iterator[Any]) -> Iterator[Any]:
+    """Return a generator of the same batches, if there are any."""
+    first = list(itertools.islice(generator, 1))
+    if not first:
+        raise BadInputError(f"{_WHAT_FIT_TAKES} It was given generator that yields nothing.")
+    return (batch for batch in itertools.chain(first, generator))
+
+
+def _in_tf_data(arrays: Any, batch_size: int, shuffle: bool, seed: int) -> Callable[[int], Any]:
+    import tensorflow as tf
+
+    from .batches import BatchOrder
+
+    order = BatchOrder(len(keras.tree.flatten(arrays)[0]), batch_size, seed, shuffle)
+    with tf.device("CPU"):
+        tensors = _each(tf.constant, arrays)
+
+    def fetch(step: tf.Tensor, indices: tf.Tensor) -> Any:
+        return _each(lambda tensor: tf.gather(tensor, indices), tensors)
+
+    return lambda steps_done: order.dataset(fetch, steps_done)
+
+
+def _in_numpy(arrays: Any, batch_size: int, shuffle: bool, seed: int) -> Callable[[int], Any]:
+    count = len(keras.tree.flatten(arrays)[0])
+
+    def batches(steps_done: int) -> Iterator[Any]:
+        first_epoch, done = divmod(steps_done, -(-count // batch_size))
+        for epoch in itertools.count(first_epoch):
+            order = shuffled(count, seed, epoch) if shuffle else np.arange(count)
+            for start in range(done * batch_size, count, batch_size):
+                yield _each(operator.itemgetter(order[start : start + batch_size]), arrays)
+            done = 0
+
+    return batches
+
+
 def _each(function: Callable[[Any], Any], arrays: Any) -> Any:
-    return tf.nest.map_structure(lambda part: None if part is None else function(part), arrays)
+    return keras.tree.map_structure(function, arrays, none_is_leaf=False)
 
 
 def _fingerprint(arrays: Any) -> str:
     digest = hashlib.sha256()
-    for part in tf.nest.flatten(arrays, expand_composites=True):
+    for part in keras.tree.flatten(arrays):
         array = np.asarray(part)
         digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
     return digest.hexdigest()[:12]

@@ -1,1 +1,1 @@
-"""The training loop, which can end an execution at any step."""
+"""`model.fit` with executions that can end at any step."""

@@ -1,4 +1,4 @@
-"""The harness's training loop. It drives ordinary Keras callbacks, with the hooks of `fit`."""
+"""`model.fit` on batches that are a function of the steps done, in executions of any length."""
 
 from __future__ import annotations
 
@@ -8,99 +8,166 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import keras
-import tensorflow as tf
 
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.positions import OWN_LOOP, OwnLoop
+from ...callbacks.runtime.call_frames import CallFrame
+from ...callbacks.runtime.data import keras_loop
+from ...callbacks.runtime.devices import device
 from ...callbacks.runtime.patches import Patches
 from ...callbacks.runtime.session import aborting_on_error
+from ...callbacks.runtime.stack import BACKEND
+from .batches import RAN_OUT, BatchesByStep, BatchFunction
 from .pacing import Pacer
-from .train_function import make_train_function
 
 
 def fit(
     model: keras.Model,
-    batches: Callable[[int], tf.data.Dataset],
+    batches: BatchFunction,
     *,
     steps_per_epoch: int,
     epochs: int,
     callbacks: Sequence[Any],
     steps_per_execution: int | Literal["auto"] = "auto",
     identity: Mapping[str, Any] | None = None,
-    validate: Callable[[Any], Mapping[str, Any]] | None = None,
     verbose: int | str = 0,
+    **validation: Any,
 ) -> keras.callbacks.History:
     """Train from wherever a resume, in `on_train_begin`, says that the run stands.
 
     An execution ends at each epoch's end, and at the step that any callback's `next_step()` gives.
-    The batch hooks get the index, within the epoch, of the first and the last step that ran.
+    The weights are the same however the steps are grouped.
 
     Args:
-        batches: Gives the endless batches that follow a number of steps.
+        batches: Gives the batches that follow a number of steps.
         identity: What must be the same in a resumed run.
-        validate: Evaluates the model with the callbacks that it is given, after each epoch.
+        validation: The arguments of `model.fit` that concern validation.
     """
     pacer = Pacer(steps_per_execution)
-    own = OwnLoop(pacer.most, lambda: batches(0), dict(identity or {}))
-    own.next_steps = pacer.steps
-    params = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch, OWN_LOOP: own}
-    hooks = keras.callbacks.CallbackList(
-        list(callbacks), add_history=True, add_progbar=verbose != 0, model=model, **params
-    )
-    stops = [callback.next_step for callback in callbacks if hasattr(callback, "next_step")]
-    with _own_train_function(model), aborting_on_error(model):
-        model.stop_training = False
-        hooks.on_train_begin()
+    own = OwnLoop(pacer.most, dict(identity or {}), next_steps=pacer.steps)
+
+    def steps_done() -> int:
         start = own.start
-        epoch, done = (start.epoch + 1, 0) if start.closed else (start.epoch, start.steps)
-        logs, model.stop_training = dict(start.logs), start.stopped
-        iterator = iter(batches(epoch * steps_per_epoch + done))
-        while epoch < epochs and (done or not model.stop_training) and not own.halted:
-            if not done:
-                model.reset_metrics()
-            hooks.on_epoch_begin(epoch)
-            while done < steps_per_epoch and not (model.stop_training or own.halted):
-                step = epoch * steps_per_epoch + done
-                ahead = [stop - step for stop in (ask() for ask in stops) if stop and stop > step]
-                steps = min(own.next_steps, steps_per_epoch - done, *ahead)
-                hooks.on_train_batch_begin(done)
-                logs = _execute(model, iterator, steps, pacer)
-                done, own.next_steps = done + steps, pacer.steps
-                hooks.on_train_batch_end(done - 1, logs)
-            if own.halted:
-                break
-            if validate is not None:
-                logs = {**logs, **{f"val_{key}": value for key, value in validate(hooks).items()}}
-            hooks.on_epoch_end(epoch, logs)
-            epoch, done = epoch + 1, 0
-        if model.optimizer is not None and model.optimizer.built:
-            model.optimizer.finalize_variable_values(model.trainable_weights)
-        hooks.on_train_end(logs)
+        return start.epoch * steps_per_epoch + (steps_per_epoch if start.closed else start.steps)
+
+    params = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch, OWN_LOOP: own}
+    hooks = _PacedHooks(model, callbacks, pacer, params)
+    data = BatchesByStep(batches, steps_done, steps_per_epoch * epochs)
+    with hooks.attached(), aborting_on_error(model):
+        model.fit(
+            data, epochs=epochs, steps_per_epoch=steps_per_epoch, callbacks=hooks, **validation
+        )
     return model.history
 
 
-def _execute(model: keras.Model, iterator: Any, steps: int, pacer: Pacer) -> dict[str, Any]:
-    started = time.perf_counter()
-    try:
-        logs: dict[str, Any] = model.train_function(iterator, steps)
-    except tf.errors.OutOfRangeError:
-        raise BadInputError("The data ran out before the last epoch's last step.") from None
-    pacer.observe(steps, time.perf_counter() - started)
-    return logs
+class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
+    """Calls the callbacks, and tells Keras's loop and the train function how many steps to run.
+
+    Keras is led to expect one step an execution, so that it neither groups batches nor rounds an
+    epoch up. If its loop cannot be paced, it runs just that.
+    """
+
+    def __init__(
+        self, model: keras.Model, callbacks: Sequence[Any], pacer: Pacer, params: dict[str, Any]
+    ) -> None:
+        self._own: OwnLoop = params[OWN_LOOP]
+        self._trained = model
+        self._pacer = pacer
+        self._stops = [each.next_step for each in callbacks if hasattr(each, "next_step")]
+        self._steps = 1
+        self._epoch = 0
+        self._started = 0.0
+        self._until_begin, self._until_end, self._epoch_logs = Patches(), Patches(), Patches()
+        has_bar = params["verbose"] != 0
+        super().__init__(list(callbacks), True, has_bar, model, **params)
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """Stand in for `make_train_function`, through which callbacks record the model's steps."""
+        model, before = self._trained, self._trained.train_function
+        with self._until_end, self._until_begin, self._epoch_logs:
+            self._until_begin.set(model, "steps_per_execution", 1)
+            if BACKEND != "torch":  # Its function takes a list of batches, of any length.
+                self._until_end.set(model, "make_train_function", self._make_train_function)
+            if BACKEND == "tensorflow":  # Under a strategy the harness has built the model.
+                self._until_begin.set(model, "_maybe_symbolic_build", lambda **named: None)
+            try:
+                yield
+            finally:
+                model.train_function = before
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._until_begin.undo()
+        with contextlib.suppress(keras_loop.UnsupportedLoop):
+            iterator = keras_loop.epoch_iterator_of(self._trained, CallFrame().variables)
+            self._until_end.set(iterator, "_enumerate_iterator", lambda: self._executions(iterator))
+        super().on_train_begin(logs)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+        if not self._own.halted:
+            super().on_epoch_begin(epoch, logs)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_begin(batch, logs)
+        self._started = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._pacer.observe(self._steps, time.perf_counter() - self._started)
+        self._own.next_steps = self._pacer.steps
+        super().on_train_batch_end(batch, logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._own.halted:
+            self._trained.stop_training = True
+        else:
+            super().on_epoch_end(epoch, logs)
+
+    def _executions(self, iterator: Any) -> keras_loop.Executions:
+        own, length, start = self._own, self.params["steps"], self._own.start
+        done = start.steps if start.epoch == self._epoch and not start.closed else 0
+        # Under a strategy, to read the metrics again would be one more meeting of the workers.
+        keras_loop.end_epoch_with_last_logs(self._trained, self._epoch_logs)
+        while done < length and not own.halted:
+            if iterator._current_iterator is None:
+                iterator._current_iterator = iter(iterator._get_iterator())
+            step = self._epoch * length + done
+            ahead = [stop - step for stop in (ask() for ask in self._stops) if stop and stop > step]
+            self._steps = min(own.next_steps, length - done, *ahead)
+            if BACKEND == "torch":
+                iterator.steps_per_execution = self._steps
+            yield done, done + self._steps - 1, iterator._current_iterator
+            done += self._steps
+
+    def _make_train_function(self, force: bool = False) -> None:
+        model = self._trained
+        run = _jax_function(model) if BACKEND == "jax" else _tensorflow_function(model)
+
+        def train_function(*arguments: Any) -> Any:
+            try:
+                return run(*arguments, self._steps)
+            except device.end_of_data:
+                raise BadInputError(RAN_OUT) from None
+
+        model.train_function = train_function
 
 
-@contextlib.contextmanager
-def _own_train_function(model: keras.Model) -> Iterator[None]:
-    """Stand in for the model's `make_train_function`, through which callbacks record its steps."""
+def _tensorflow_function(model: keras.Model) -> Callable[..., Any]:
+    from .train_function import make_train_function
 
-    def make(force: bool = False) -> None:
-        model.train_function = make_train_function(model)
+    return make_train_function(model)
 
-    before = model.train_function
+
+def _jax_function(model: keras.Model) -> Callable[..., Any]:
+    """Return `run(state, iterator, steps)`, which sends the steps to the device one by one."""
     with Patches() as patches:
-        patches.set(model, "make_train_function", make)
-        try:
-            make()
-            yield
-        finally:
-            model.train_function = before
+        patches.set(model, "steps_per_execution", 1)
+        type(model).make_train_function(model, force=True)
+    one_step = model.train_function
+
+    def run(state: Any, iterator: Any, steps: int) -> Any:
+        for _ in range(steps):
+            logs, state = one_step(state, iterator)
+        return logs, state
+
+    return run

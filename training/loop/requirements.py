@@ -1,4 +1,4 @@
-"""What fitrig's own loops need of a script's model and arguments."""
+"""What `fit` and `validate` need of a script's model and arguments."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ from typing import Any
 import keras
 
 from ...callbacks.core.errors import BadInputError
+from ...callbacks.runtime.devices import device
 
 _IN_KERAS = {"fit": "fit", "validate": "evaluate"}
-_ON_ANY_BACK_END = {
-    "fit": "`model.fit` with `resume` works on every back end, from an epoch's end.",
-    "validate": "`CallbackFactory.set_validation_only_callbacks` works on every back end.",
-}
 
 
 def require_tensorflow(name: str, other_way: str = "") -> None:
@@ -25,12 +22,11 @@ def require_tensorflow(name: str, other_way: str = "") -> None:
 
 def check_model(model: keras.Model, function: str) -> None:
     name = f"fitrig.training.{function}"
-    require_tensorflow(name, _ON_ANY_BACK_END[function])
     if not isinstance(model, keras.Model):
         raise BadInputError(f"{name} takes a Keras model first, not {type(model).__name__}.")
     if not model.compiled:
         raise BadInputError(f"Compile the model before {name}.")
-    if model.distribute_strategy.num_replicas_in_sync > 1:
+    if device.replicas(model) > 1:
         raise BadInputError(
             f"{name} runs on one device. Under a strategy, use `model.{_IN_KERAS[function]}`."
         )

@@ -1,0 +1,86 @@
+"""The one place that decides whether a run may be resumed, and from which checkpoint.
+
+It changes nothing on disk, and needs no Keras, so the harness can ask before it builds a model.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Callable, Mapping, NamedTuple
+
+from ..core.errors import BadInputError
+from ..core.run_directory import RunDirectory
+from .format import DamagedCheckpointError, read_metadata, verify
+from .names import list_checkpoints
+
+Metadata = Mapping[str, Any]
+
+
+class Choice(NamedTuple):
+    """Where a run goes on.
+
+    Attributes:
+        checkpoint: The one to resume from; None if the run must start from its first step.
+        passed_over: The newer ones, each with a sentence that says why.
+    """
+
+    checkpoint: Path | None
+    passed_over: dict[Path, str]
+
+
+def choose_checkpoint(
+    directory: RunDirectory,
+    objection: Callable[[Metadata], str | None],
+    inside_epochs: bool = True,
+) -> Choice:
+    """Return the newest checkpoint that is whole, and at which the loop can begin.
+
+    Args:
+        directory: The run.
+        objection: Is given that checkpoint's metadata, and says what has changed in the run, if
+            that forbids a resume.
+        inside_epochs: Whether the loop can begin anywhere but at an epoch's start.
+
+    Raises:
+        BadInputError: If there is an objection.
+    """
+    passed_over: dict[Path, str] = {}
+    chosen: tuple[Path, Metadata] | None = None
+    for path in reversed(list_checkpoints(directory.checkpoints)):
+        try:
+            metadata = read_metadata(path) if verify(path) else None
+        except DamagedCheckpointError as error:
+            passed_over[path] = f"{error}. It is passed over."
+            continue
+        if metadata is None:
+            continue
+        if chosen is not None and not _is_near(metadata, chosen[1]):
+            break
+        if not metadata["resumable"]:
+            passed_over[path] = f"{path.name} is passed over: a callback failed at it."
+        elif metadata["position"]["closed"] or (inside_epochs and resumes_exactly(metadata)):
+            chosen = path, metadata
+            break
+        else:
+            passed_over[path] = f"{path.name} is passed over: it was saved inside an epoch."
+            # It does not say where the data stood. That is better than to lose whole epochs.
+            chosen = chosen or ((path, metadata) if inside_epochs else None)
+    if chosen is None:
+        return Choice(None, passed_over)
+    reason = objection(chosen[1])
+    if reason:
+        raise BadInputError(f"Cannot resume {directory.name}: {reason}.")
+    newer = list_checkpoints(directory.checkpoints)
+    newer = newer[newer.index(chosen[0]) + 1 :]
+    return Choice(chosen[0], {path: why for path, why in passed_over.items() if path in newer})
+
+
+def resumes_exactly(metadata: Metadata) -> bool:
+    """Return whether a checkpoint is at an epoch's end, or else knows its place in the data."""
+    return metadata["position"]["closed"] or metadata.get("data", metadata["loop"]) is not None
+
+
+def _is_near(older: Metadata, newer: Metadata) -> bool:
+    """Return whether going back to the older one costs no more than the newer one's epoch."""
+    ended = older["position"]["epoch"] + older["position"]["closed"]
+    return bool(older.get("fit") == newer.get("fit") and ended == newer["position"]["epoch"])

@@ -1,0 +1,96 @@
+"""Every kind of input resumes at any step, and ends as stock Keras does."""
+
+import functools
+import importlib.util
+
+import pytest
+
+from fitrig.callbacks.runtime.stack import BACKEND
+from tests.support import inputs
+from tests.support.inputs import arrays, generator, grain_data, loader, py_dataset, tf_data
+from tests.support.models import keras_3_only
+from tests.support.resuming import (
+    Script,
+    after_executions,
+    at_epoch_end,
+    dropout_model,
+    in_validation,
+    killed_after,
+)
+
+pytestmark = [keras_3_only, pytest.mark.filterwarnings("ignore:Your input ran out")]
+p = functools.partial
+
+FINITE = {
+    "arrays": arrays,
+    "arrays in order": p(arrays, shuffle=False),
+    "arrays shuffled within batches": p(arrays, shuffle="batch"),
+    "arrays with a split and class weights": p(
+        arrays, validation_split=0.05, class_weight={0: 1.0, 1: 2.0, 2: 0.5}
+    ),
+    "arrays with sample weights": p(arrays, sample_weight=inputs.X[:, 0] + 1),
+    "PyDataset": py_dataset,
+    "PyDataset that reshuffles and augments": p(py_dataset, reshuffles=True, augments=True),
+    "PyDataset with its own generator": p(py_dataset, reshuffles=True, augments=True, seed=1),
+    "PyDataset with threads": p(py_dataset, reshuffles=True, workers=2),
+    "PyDataset with processes": p(py_dataset, workers=2, use_multiprocessing=True),
+    "tf.data": p(tf_data, "shuffle"),
+    "tf.data of unknown length": p(tf_data, "cache", "shuffle", "unknown_length"),
+    "tf.data with a cached shuffle": p(tf_data, "shuffle", "cache"),
+    "tf.data with whole batches": p(tf_data, "shuffle", "twice", drop_remainder=True),
+    "tf.data that runs Python": p(tf_data, "python", "shuffle"),
+    "tf.data with a seed variable": p(tf_data, "layer"),
+    "DataLoader": p(loader, augments=True),
+    "DataLoader with its own generator": p(loader, seed=1),
+    "DataLoader with a counting sampler": lambda: loader(sampler=inputs.CountingSampler()),
+    "DataLoader of a stream": p(loader, iterable=True),
+    "DataLoader with workers": p(loader, num_workers=2),
+    "DataLoader with workers that augment": p(loader, augments=True, num_workers=2),
+    "DataLoader with workers that persist": p(loader, num_workers=1, persistent_workers=True),
+    "DataLoader with workers that persist and augment": p(
+        loader, augments=True, num_workers=1, persistent_workers=True
+    ),
+    "DataLoader that is stateful": p(loader, augments=True, stateful=True),
+    "DataLoader that is stateful, with workers": p(loader, stateful=True, num_workers=1),
+    "grain": p(grain_data, "map"),
+    "grain's loader": p(grain_data, "loader"),
+}
+ENDLESS = {
+    "generator": p(generator, augments=True, shuffles=True),
+    "endless PyDataset": p(py_dataset, False, endless=True, augments=True),
+    "endless PyDataset with threads": p(py_dataset, False, endless=True, workers=2),
+    "endless tf.data": p(tf_data, "shuffle", "repeat", drop_remainder=True),
+    "endless grain": p(grain_data, "endless"),
+}
+QUICK = ("arrays", "generator")
+
+
+def cases(names):
+    return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in names]
+
+
+def script(name, fused, **arguments):
+    if "DataLoader" in name and BACKEND == "tensorflow" and not importlib.util.find_spec("torch"):
+        pytest.skip("`make test-backends` runs this")
+    make = {**FINITE, **ENDLESS}[name]
+    return Script(lambda: (dropout_model(fused), {**make(), **arguments}), checkpoint_every=4)
+
+
+@pytest.mark.parametrize("fused", [1, 4])
+@pytest.mark.parametrize("name", cases(FINITE))
+def test_whole_epochs(name, fused, warnings_logged):
+    first, executions = (2, 6) if fused == 1 else (1, 2)
+    script(name, fused, epochs=4).check(
+        after_executions(first), killed_after(executions + 1), at_epoch_end(), after_executions(1)
+    )
+    assert warnings_logged() == []
+
+
+@pytest.mark.parametrize("fused", [1, 2])
+@pytest.mark.parametrize("name", cases([*FINITE, *ENDLESS]))
+def test_a_stream_that_carries_on_across_epochs(name, fused, warnings_logged):
+    validation = {"validation_data": (inputs.X, inputs.Y), "validation_batch_size": 8}
+    script(name, fused, epochs=6, steps_per_epoch=4, **validation).check(
+        at_epoch_end(), after_executions(1), in_validation(), killed_after(5 // fused)
+    )
+    assert warnings_logged() == []

@@ -1,0 +1,114 @@
+"""Running one script with stock Keras, unbroken, and stopped again and again."""
+
+import contextlib
+import signal
+from pathlib import Path
+
+import numpy as np
+
+from fitrig.callbacks import CallbackFactory
+from fitrig.callbacks.runtime.stack import keras
+from tests.support.files import read_json, read_rows
+from tests.support.models import weights_of
+
+_TIMED = ("throughput", "seconds", "share", "memory", "memory_mb", "Compilation Time")
+
+
+def dropout_model(steps_per_execution=1, optimizer=None):
+    """Has no seeds of its own, so that on PyTorch it draws from the global generator."""
+    layers = [keras.layers.Dense(6, "tanh"), keras.layers.Dropout(0.2), keras.layers.Dense(3)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile(
+        optimizer or keras.optimizers.SGD(0.1, momentum=0.5),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        steps_per_execution=steps_per_execution,
+    )
+    return model
+
+
+class Stop(keras.callbacks.Callback):
+    """Ends this process's part of a run at the nth call of a hook.
+
+    With `kill`, nothing is saved, as after SIGKILL. Otherwise it sends SIGTERM.
+    """
+
+    def __init__(self, hook, at_call, kill=False):
+        super().__init__()
+        self.left = at_call
+
+        def stop(*arguments, **named):
+            self.left -= 1
+            if self.left == 0 and kill:
+                raise KeyboardInterrupt
+            if self.left == 0:
+                signal.raise_signal(signal.SIGTERM)
+
+        setattr(self, hook, stop)
+
+
+def after_executions(count):
+    return Stop("on_train_batch_end", count)
+
+
+def killed_after(count):
+    return Stop("on_train_batch_begin", count + 1, kill=True)
+
+
+def in_validation(at_batch=1):
+    return Stop("on_test_batch_end", at_batch)
+
+
+def at_epoch_end(count=1):
+    return Stop("on_epoch_end", count)
+
+
+class Script:
+    """A seeded script. `make` returns its model, and the arguments of `fit`."""
+
+    def __init__(self, make, seeded=True, **hyperparams):
+        self.make, self.seeded = make, seeded
+        self.hyperparams = {"resume": True, "log_every": 5, **hyperparams}
+
+    def run(self, run_dir=None, *more):
+        """With no run directory, it runs on stock Keras."""
+        if self.seeded:
+            keras.utils.set_random_seed(7)
+        model, arguments = self.make()
+        callbacks = [*arguments.pop("callbacks", ()), *more]
+        if run_dir is not None:
+            callbacks += CallbackFactory.from_hyperparams({"run_dir": run_dir, **self.hyperparams})
+        model.fit(**{"epochs": 3, "verbose": 0, **arguments}, callbacks=callbacks)
+        return model
+
+    def stop(self, run_dir, *stops):
+        for stop in stops:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self.run(run_dir, stop)
+                raise AssertionError("The run ended before it was stopped.")
+
+    def check(self, *stops, like_stock=True):
+        """Asserts that after these stops the run ends as an unbroken one, and as stock Keras's."""
+        unbroken = self.run("unbroken")
+        self.stop("run", *stops)
+        resumed = self.run("run")
+        assert read_json("run/summary.json")["resumes"]
+        assert outcome(resumed, "run") == outcome(unbroken, "unbroken")
+        if like_stock:
+            assert weights_of(resumed) == weights_of(self.run())
+        return resumed
+
+
+def outcome(model, run_dir):
+    """Returns all that a run must end with, whether or not it was stopped."""
+    history = untimed(model.history.history)
+    return {
+        "steps": Path(run_dir, "steps.jsonl").read_text().splitlines(),
+        "rows": [untimed(row) for row in read_rows(f"{run_dir}/metrics.jsonl")],
+        "history": {key: np.asarray(values).tolist() for key, values in history.items()},
+        "epochs": model.history.epoch,
+        "weights": weights_of(model),
+    }
+
+
+def untimed(values):
+    return {key: value for key, value in values.items() if not key.endswith(_TIMED)}
