@@ -30,6 +30,7 @@ for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_DIR", "FORCE_COLOR"):
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile the source again.
 # Imports and tracing make so many objects that the usual threshold costs a third of the time.
 gc.set_threshold(100_000)
+pytest.register_assert_rewrite("tests.support.resuming")
 
 
 def pytest_collection_modifyitems(items):

@@ -3,18 +3,26 @@
 A sample's number is its first feature, times `SCALE`. There are 22, in 6 batches of up to 4.
 """
 
+import importlib.util
 import itertools
 import random
 
 import numpy as np
+import pytest
 
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.runtime.stack import BACKEND, keras
 
 COUNT, BATCH, SCALE = 22, 4, 1 / 32
 X = np.random.RandomState(0).normal(size=(COUNT, 4)).astype("float32")
 X[:, 0] = np.arange(COUNT) * SCALE
 Y = np.random.RandomState(1).randint(0, 3, COUNT)
 STEPS = -(-COUNT // BATCH)
+_loaders = []
+
+needs_torch = pytest.mark.skipif(
+    BACKEND == "tensorflow" and not importlib.util.find_spec("torch"),
+    reason="`make test-backends` runs this",
+)
 
 
 def noisy(x, generator=np.random):
@@ -131,13 +139,18 @@ def loader(augments=False, seed=None, stateful=False, iterable=False, **settings
         def __iter__(self):
             return ((X[index], Y[index]) for index in torch.randperm(COUNT).tolist())
 
+    torch.manual_seed(random.getrandbits(32))  # Keras seeds it on its own back end only.
     kind = torch.utils.data.DataLoader
     if stateful:
         from torchdata.stateful_dataloader import StatefulDataLoader as kind
     if seed is not None:
         settings["generator"] = torch.Generator().manual_seed(seed)
     shuffle = not iterable and "sampler" not in settings
+    while _loaders:  # The garbage collector would wait five seconds for each worker.
+        workers = getattr(_loaders.pop(), "_iterator", None)
+        getattr(workers, "_shutdown_workers", lambda: None)()
     data = kind(Stream() if iterable else Samples(augments), BATCH, shuffle, **settings)
+    _loaders.append(data)
     return {"x": data, "shuffle": False}
 
 

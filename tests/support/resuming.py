@@ -1,13 +1,16 @@
 """Running one script with stock Keras, unbroken, and stopped again and again."""
 
 import contextlib
+import functools
 import signal
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.runtime.randomness import global_states, restore_global
+from fitrig.callbacks.runtime.stack import BACKEND, KERAS_VERSION, keras
 from tests.support.files import read_json, read_rows
 from tests.support.models import weights_of
 
@@ -16,6 +19,8 @@ _TIMED = ("throughput", "seconds", "share", "memory", "memory_mb", "Compilation 
 
 def dropout_model(steps_per_execution=1, optimizer=None):
     """Has no seeds of its own, so that on PyTorch it draws from the global generator."""
+    if steps_per_execution > 1 and BACKEND == "torch" and KERAS_VERSION < "3.16":
+        pytest.skip("this Keras fuses no steps on PyTorch")
     layers = [keras.layers.Dense(6, "tanh"), keras.layers.Dropout(0.2), keras.layers.Dense(3)]
     model = keras.Sequential([keras.Input((4,)), *layers])
     model.compile(
@@ -23,6 +28,30 @@ def dropout_model(steps_per_execution=1, optimizer=None):
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         steps_per_execution=steps_per_execution,
     )
+    return model
+
+
+@functools.lru_cache(maxsize=None)
+def _model_and_first_values(steps_per_execution):
+    model = dropout_model(steps_per_execution)
+    model.optimizer.build(model.trainable_variables)
+    variables = [*model.variables, *model.optimizer.variables]
+    return model, [(variable, np.array(variable.numpy())) for variable in variables]
+
+
+def model_as_new(steps_per_execution=1, trial_read=True):
+    """Returns one `dropout_model` again and again, since compiling is most of a tiny run's time.
+
+    With `trial_read`, JAX and PyTorch read a batch to build it, as they do for a new model.
+    """
+    drawn = global_states()
+    model, first_values = _model_and_first_values(steps_per_execution)
+    for variable, value in first_values:
+        variable.assign(value)
+    if BACKEND != "tensorflow":
+        model._symbolic_build(data_batch=(np.zeros((1, 4), "float32"), np.zeros(1, "int32")))
+        model._compile_loss.built = not trial_read
+    restore_global(drawn)  # Only the first call draws weights.
     return model
 
 
@@ -88,14 +117,13 @@ class Script:
 
     def check(self, *stops, like_stock=True):
         """Asserts that after these stops the run ends as an unbroken one, and as stock Keras's."""
-        unbroken = self.run("unbroken")
+        unbroken = outcome(self.run("unbroken"), "unbroken")
         self.stop("run", *stops)
         resumed = self.run("run")
         assert read_json("run/summary.json")["resumes"]
-        assert outcome(resumed, "run") == outcome(unbroken, "unbroken")
-        if like_stock:
-            assert weights_of(resumed) == weights_of(self.run())
-        return resumed
+        assert outcome(resumed, "run") == unbroken
+        assert not like_stock or weights_of(self.run()) == unbroken["weights"]
+        return unbroken
 
 
 def outcome(model, run_dir):
@@ -112,3 +140,8 @@ def outcome(model, run_dir):
 
 def untimed(values):
     return {key: value for key, value in values.items() if not key.endswith(_TIMED)}
+
+
+def complaints(warnings_logged):
+    """Returns fitrig's warnings, without those that announce a signal."""
+    return [message for message in warnings_logged() if "SIGTERM received" not in message]

@@ -87,8 +87,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
         model, before = self._trained, self._trained.train_function
         with self._until_end, self._until_begin, self._epoch_logs:
             self._until_begin.set(model, "steps_per_execution", 1)
-            if BACKEND != "torch":  # Its function takes a list of batches, of any length.
-                self._until_end.set(model, "make_train_function", self._make_train_function)
+            self._until_end.set(model, "make_train_function", self._make_train_function)
             if BACKEND == "tensorflow":  # Under a strategy the harness has built the model.
                 self._until_begin.set(model, "_maybe_symbolic_build", lambda **named: None)
             try:
@@ -141,7 +140,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
     def _make_train_function(self, force: bool = False) -> None:
         model = self._trained
-        run = _jax_function(model) if BACKEND == "jax" else _tensorflow_function(model)
+        run = _in_a_graph(model) if BACKEND == "tensorflow" else _step_by_step(model)
 
         def train_function(*arguments: Any) -> Any:
             try:
@@ -152,22 +151,27 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
         model.train_function = train_function
 
 
-def _tensorflow_function(model: keras.Model) -> Callable[..., Any]:
+def _in_a_graph(model: keras.Model) -> Callable[..., Any]:
     from .train_function import make_train_function
 
     return make_train_function(model)
 
 
-def _jax_function(model: keras.Model) -> Callable[..., Any]:
-    """Return `run(state, iterator, steps)`, which sends the steps to the device one by one."""
+def _step_by_step(model: keras.Model) -> Callable[..., Any]:
+    """Return a train function of JAX or PyTorch that takes the number of steps too."""
     with Patches() as patches:
         patches.set(model, "steps_per_execution", 1)
         type(model).make_train_function(model, force=True)
     one_step = model.train_function
 
-    def run(state: Any, iterator: Any, steps: int) -> Any:
+    def on_jax(state: Any, iterator: Any, steps: int) -> Any:
         for _ in range(steps):
             logs, state = one_step(state, iterator)
         return logs, state
 
-    return run
+    def on_torch(batches: list[Any], steps: int) -> Any:
+        for batch in batches:
+            logs = one_step([batch])
+        return logs
+
+    return on_jax if BACKEND == "jax" else on_torch

@@ -76,23 +76,29 @@ def rest_of_epoch(iterator: Any, done: int, batches: Any, saved: Mapping[str, An
     if learns_length:
         iterator._num_batches = saved["length_at_epoch_begin"]
     length = iterator.steps_per_epoch or iterator._num_batches
-    # `steps_per_execution` may have been another, so that `done` is no multiple of it.
-    left = math.ceil(max((length or 0) - done, 0) / size)
-    past = math.ceil(length / size) - left if length else math.ceil(done / size)
+    past, shift = math.ceil(done / size), 0
+    if size != saved["steps_per_execution"]:  # Leave just enough executions for the steps left.
+        if length:
+            past = math.ceil(length / size) - math.ceil(max(length - done, 0) / size)
+        shift = done - past * size
     iterator._current_iterator, iterator._steps_seen = batches, saved["steps_seen"] - past * size
     executions = iterator._enumerate_iterator()
     with Patches() as patches:
         # The replay has run this hook and opened the pass. Passing executions over reads nothing.
         patches.set(iterator.data_adapter, "on_epoch_begin", lambda: None)
-        patches.set(iterator, "_get_iterator", lambda: batches)
+        if not iterator.steps_per_epoch:
+            patches.set(iterator, "_get_iterator", lambda: batches)
         started = [] if past else list(itertools.islice(executions, 1))
         after(past, executions)
-    restore_counters(iterator, batches, {**saved, "steps_seen": iterator._steps_seen})
-    shift = done - past * size if left or not length else 0
+    if learns_length:
+        iterator._num_batches = saved["length"]
+    if not saved["has_iterator"]:
+        iterator._current_iterator = None
     return ((a + shift, b + shift, data) for a, b, data in itertools.chain(started, executions))
 
 
-def restore_counters(iterator: Any, batches: Any, saved: Mapping[str, Any]) -> None:
+def between_epochs(iterator: Any, batches: Any, saved: Mapping[str, Any]) -> None:
+    """Leave the iterator as it was once an epoch's steps were over."""
     iterator._current_iterator = batches if saved["has_iterator"] else None
     iterator._steps_seen = saved["steps_seen"]
     if iterator.data_adapter.num_batches is None:

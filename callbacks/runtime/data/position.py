@@ -21,11 +21,11 @@ from ..session import Session
 from .keras_loop import (
     Executions,
     UnsupportedLoop,
+    between_epochs,
     empty_execution,
     epoch_iterator_of,
     next_epoch_from,
     rest_of_epoch,
-    restore_counters,
 )
 from .reader import Reader
 
@@ -168,7 +168,7 @@ class DataPosition:
             )
         if not saved["keras"]["steps_are_over"]:
             return rest_of_epoch(iterator, position.steps, resumed.iterator, saved["keras"])
-        restore_counters(iterator, resumed.iterator, saved["keras"])
+        between_epochs(iterator, resumed.iterator, saved["keras"])
         return executions if position.closed else iter(())
 
     def _watch_validation(self) -> None:

@@ -19,6 +19,7 @@ from .source import LazyOrder, Opened, OpenPass, Source, after
 
 _COMPARED_SAMPLES = 64
 _SECONDS_FOR_THE_ORDER = 60.0
+_SECONDS_BETWEEN_LOOKS = 0.002
 # Keras's trial read, which builds the model, leaves batches in the queue before `fit` begins.
 _LEFT_BY_KERAS = -1
 
@@ -89,13 +90,14 @@ class PyDatasetWithWorkers(PyDatasetSource):
         self._order_draws: States = {}
         self._order_is_drawn = threading.Event()
         self._fetched: collections.deque[Any] = collections.deque()
-        self._is_replaying = False
+        self._is_replaying = self._is_at_full_queue = False
         self._endless = self._enqueuer.indices if self._dataset.num_batches is None else None
         self._last_index: int | None = None
 
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
         super().tap(patches, open_pass)
         patches.set(self._enqueuer, "start", self._start_after_hook)
+        patches.set(self._enqueuer, "stop", self._stop_once_full)
         patches.set(self._enqueuer, "executor_fn", self._noting_indices)
 
     def open(self, opening: Any = None) -> Iterator[Any]:
@@ -161,6 +163,15 @@ class PyDatasetWithWorkers(PyDatasetSource):
         """The workers' thread shuffles, which must not mix with what the data set's hook draws."""
         self._start_arguments = arguments
 
+    def _stop_once_full(self, **arguments: Any) -> None:
+        """Otherwise, how many batches are left for the next epoch would be a matter of timing."""
+        enqueuer, thread = self._enqueuer, self._enqueuer.run_thread
+        while not arguments and thread is not None and thread.is_alive():
+            if self._is_at_full_queue and enqueuer.future_queue.full():
+                break
+            thread.join(_SECONDS_BETWEEN_LOOKS)
+        type(enqueuer).stop(enqueuer, **arguments)
+
     def _begin_work(self) -> None:
         watch = DrawWatch(host_generators())
         watch.before_call()
@@ -174,7 +185,14 @@ class PyDatasetWithWorkers(PyDatasetSource):
         start = self._starts[-1]
         given = start.forgotten + len(start.indices)
         order = after(given, self._enqueuer.indices) if self._endless is None else self._endless
-        self._enqueuer.indices = start.noting(order)
+
+        def noted() -> Iterator[int]:
+            for index in order:
+                start.indices.append(index)
+                self._is_at_full_queue = self._enqueuer.future_queue.full()
+                yield index
+
+        self._enqueuer.indices, self._is_at_full_queue = noted(), False
         self._order_is_drawn.set()
         return self._make_pool(datasets)
 
@@ -184,11 +202,6 @@ class _Start:
 
     def __init__(self, at: int, indices: Any, forgotten: int = 0) -> None:
         self.at, self.indices, self.forgotten = at, array.array("q", indices), forgotten
-
-    def noting(self, order: Iterator[int]) -> Iterator[int]:
-        for index in order:
-            self.indices.append(index)
-            yield index
 
     def forget(self, most: int) -> int:
         count = max(min(most, len(self.indices)), 0)

@@ -71,6 +71,8 @@ class Reader:
     def close(self) -> None:
         self._patches.undo()
         self._pass = self._resumed_batches = None
+        # Left to the garbage collector, a DataLoader's workers take seconds to end.
+        self._iterator._current_iterator = None
 
     def after_execution(self) -> None:
         if self._pass is not None:
@@ -114,6 +116,7 @@ class Reader:
                 "steps_are_over": steps_are_over,
                 "has_iterator": has_iterator,
                 "steps_seen": keras_state._steps_seen,
+                "steps_per_execution": keras_state.steps_per_execution,
                 "length": keras_state._num_batches,
                 "length_at_epoch_begin": self._length_at_epoch_begin,
             },
@@ -124,8 +127,7 @@ class Reader:
         last = {"index": trained - 1, "at": 2, "fingerprint": None}
         first = {"at": 2, "end": 1, "fingerprint": None}
         record = {"trained": trained, "first": first, "last": last, "ahead": [], "draws": {}}
-        size = self._iterator.steps_per_execution
-        counters = {"has_iterator": True, "steps_seen": -(-trained // size) * size}
+        counters = {"has_iterator": True, "steps_seen": trained, "steps_per_execution": None}
         state = self.get_state(steps_are_over=False)
         return {
             **state,

@@ -1,7 +1,6 @@
 """Every kind of input resumes at any step, and ends as stock Keras does."""
 
 import functools
-import importlib.util
 
 import pytest
 
@@ -13,9 +12,10 @@ from tests.support.resuming import (
     Script,
     after_executions,
     at_epoch_end,
-    dropout_model,
+    complaints,
     in_validation,
     killed_after,
+    model_as_new,
 )
 
 pytestmark = [keras_3_only, pytest.mark.filterwarnings("ignore:Your input ran out")]
@@ -63,34 +63,44 @@ ENDLESS = {
     "endless grain": p(grain_data, "endless"),
 }
 QUICK = ("arrays", "generator")
+UNKNOWN_LENGTH = ("tf.data of unknown length", "DataLoader of a stream", "grain", "grain's loader")
+RANDOM_IN_BACKGROUND = ("tf.data that runs Python", "tf.data with a seed variable")
 
 
 def cases(names):
-    return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in names]
+    for name in names:
+        marks = [pytest.mark.slow] * (name not in QUICK)
+        yield pytest.param(name, marks=marks + [inputs.needs_torch] * ("DataLoader" in name))
 
 
 def script(name, fused, **arguments):
-    if "DataLoader" in name and BACKEND == "tensorflow" and not importlib.util.find_spec("torch"):
-        pytest.skip("`make test-backends` runs this")
-    make = {**FINITE, **ENDLESS}[name]
-    return Script(lambda: (dropout_model(fused), {**make(), **arguments}), checkpoint_every=4)
+    def make():
+        # From these, Keras's trial read would draw a chance amount of random numbers.
+        model = model_as_new(fused, trial_read=name not in RANDOM_IN_BACKGROUND)
+        return model, {**{**FINITE, **ENDLESS}[name](), **arguments}
+
+    return Script(make, checkpoint_every=4)
 
 
 @pytest.mark.parametrize("fused", [1, 4])
-@pytest.mark.parametrize("name", cases(FINITE))
+@pytest.mark.parametrize("name", list(cases(FINITE)))
 def test_whole_epochs(name, fused, warnings_logged):
     first, executions = (2, 6) if fused == 1 else (1, 2)
     script(name, fused, epochs=4).check(
         after_executions(first), killed_after(executions + 1), at_epoch_end(), after_executions(1)
     )
-    assert warnings_logged() == []
+    assert complaints(warnings_logged) == []
 
 
-@pytest.mark.parametrize("fused", [1, 2])
-@pytest.mark.parametrize("name", cases([*FINITE, *ENDLESS]))
+@pytest.mark.parametrize("fused", [1, 4])
+@pytest.mark.parametrize("name", list(cases([*FINITE, *ENDLESS])))
 def test_a_stream_that_carries_on_across_epochs(name, fused, warnings_logged):
+    if BACKEND == "jax" and fused > 1 and name in UNKNOWN_LENGTH:
+        pytest.skip("Keras itself fails there when an epoch finds the data already at its end")
     validation = {"validation_data": (inputs.X, inputs.Y), "validation_batch_size": 8}
-    script(name, fused, epochs=6, steps_per_epoch=4, **validation).check(
-        at_epoch_end(), after_executions(1), in_validation(), killed_after(5 // fused)
-    )
-    assert warnings_logged() == []
+    stops = at_epoch_end(), after_executions(1), in_validation(), killed_after(5 // fused)
+    # What Keras's own workers leave in their queue for the next epoch is a matter of timing.
+    like_stock = not name.startswith(("PyDataset with threads", "PyDataset with processes"))
+    stopped = script(name, fused, epochs=6, steps_per_epoch=4, **validation)
+    stopped.check(*stops, like_stock=like_stock)
+    assert complaints(warnings_logged) == []
