@@ -7,6 +7,9 @@ PYTEST_ARGS ?= -q -n 2 --dist loadgroup
 # keras-hub holds .venv at an older Keras than the one that users without it get.
 NEWEST_KERAS := 3.16.0
 ON_NEWEST_KERAS := PYTHONPATH="$(CURDIR)/.venv/newest-keras"
+ON_EVERY_BACKEND := tests/callbacks tests/training/test_fit_on_every_backend.py
+# The older Keras shuffles arrays and a PyDataset in another way, so their resumes run on it too.
+INPUTS := tests/callbacks/checkpoint/test_inputs.py
 
 .PHONY: demo test test-slow test-backends test-poplar test-transfer test-install
 .PHONY: lint format docs clean
@@ -21,8 +24,11 @@ test-slow: .venv/.newest-keras ## Workers, sweeps, kills and other tests that ta
 	$(ON_NEWEST_KERAS) $(BIN)/pytest $(PYTEST_ARGS) -m slow
 
 test-backends: .venv/.backends .venv/.newest-keras ## The library's tests on JAX and on PyTorch.
-	$(ON_NEWEST_KERAS) KERAS_BACKEND=jax $(BIN)/pytest $(PYTEST_ARGS) tests/callbacks
-	$(ON_NEWEST_KERAS) KERAS_BACKEND=torch $(BIN)/pytest $(PYTEST_ARGS) tests/callbacks
+	$(ON_NEWEST_KERAS) KERAS_BACKEND=jax $(BIN)/pytest $(PYTEST_ARGS) $(ON_EVERY_BACKEND)
+	$(ON_NEWEST_KERAS) KERAS_BACKEND=torch $(BIN)/pytest $(PYTEST_ARGS) $(ON_EVERY_BACKEND)
+	KERAS_BACKEND=jax $(BIN)/pytest $(PYTEST_ARGS) $(INPUTS) -k "arrays or PyDataset"
+	KERAS_BACKEND=torch $(BIN)/pytest $(PYTEST_ARGS) $(INPUTS) -k "arrays or PyDataset"
+	$(BIN)/pytest $(PYTEST_ARGS) $(INPUTS) -k DataLoader
 
 test-poplar: .venv-poplar/.installed ## The library's tests on Python 3.8 with TensorFlow 2.6.
 	.venv-poplar/bin/pytest $(PYTEST_ARGS) tests/callbacks
@@ -71,7 +77,7 @@ clean:
 	touch $@
 
 .venv/.backends: .venv/.installed
-	$(INSTALL) -p .venv -c constraints.txt jax torch torchdata
+	$(INSTALL) -p .venv -c constraints.txt jax torch torchdata orbax-checkpoint
 	touch $@
 
 # The stock TensorFlow 2.6 stands in for the Poplar SDK's, which is built on it.

@@ -72,11 +72,7 @@ def generators_in(holders: Mapping[str, Any]) -> Generators:
 
 def of_tensorflow_variable(variable: Any) -> Generator:
     """Return the generator whose state a TensorFlow variable holds."""
-
-    def set_state(state: Any) -> None:
-        variable.assign(np.array(state))  # It may take over the array, and then draw in place.
-
-    return Generator(variable.numpy, set_state, lambda: variable.numpy().tobytes())
+    return Generator(variable.numpy, variable.assign, lambda: variable.numpy().tobytes())
 
 
 def states_of(generators: Generators) -> States:

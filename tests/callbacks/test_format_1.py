@@ -1,5 +1,6 @@
 """A script's run directory of format 1, from each stack."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.format import read_metadata, verify
 from fitrig.callbacks.runtime.stack import IS_KERAS_2, keras
 from tests.support.files import read_json, read_rows, snapshot
-from tests.support.models import blobs, learning_model
+from tests.support.models import blobs, keras_3_only, learning_model
 from tests.support.processes import ROOT
+from tests.support.resuming import complaints
 
 FIXTURES = ROOT / "tests/fixtures/format_1"
 OWN, OTHER = ("keras_2", "keras_3") if IS_KERAS_2 else ("keras_3", "keras_2")
@@ -53,3 +55,27 @@ def test_the_other_stack_refuses_it_by_name_and_changes_nothing():
     with pytest.raises(ValueError, match=f"Keras {OTHER[-1]}.* wrote it"):
         train(OTHER, epochs=3)
     assert snapshot(Path(OTHER)).items() >= before.items()
+
+
+def train_on_a_stream(run_dir, *more):
+    """One epoch of 7 steps. With no run directory, stock Keras trains it."""
+    x, y = blobs()
+    stream = ((x[at % 40 :][:5], y[at % 40 :][:5]) for at in itertools.count(0, 5))
+    hyperparams = {"run_dir": str(run_dir), "resume": True, "checkpoint_every": 0}
+    callbacks = [*more, *CallbackFactory.from_hyperparams(hyperparams)] if run_dir else []
+    model = learning_model(1, keras.optimizers.Adam(0.05))
+    model.fit(stream, steps_per_epoch=7, shuffle=False, verbose=0, callbacks=callbacks)
+    return model
+
+
+@keras_3_only
+@pytest.mark.parametrize("run", ["with_data_position", "without_data_position"])
+def test_it_resumes_inside_an_epoch(run, warnings_logged):
+    resumed = train_on_a_stream(shutil.copytree(FIXTURES.parent / "inside_an_epoch" / run, "run"))
+    stock = train_on_a_stream(None)
+    for weight, expected in zip(resumed.get_weights(), stock.get_weights()):
+        np.testing.assert_allclose(weight, expected, atol=1e-4)
+    assert resumed.history.history["loss"] == pytest.approx(stock.history.history["loss"], 1e-4)
+    assert [each["step"] for each in read_json("run/summary.json")["resumes"]] == [3]
+    said = [each for each in complaints(warnings_logged) if "last bits" not in each]
+    assert ["does not say in which order" in each for each in said] == [True] * ("out" in run)

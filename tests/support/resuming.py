@@ -17,9 +17,13 @@ from tests.support.models import weights_of
 _TIMED = ("throughput", "seconds", "share", "memory", "memory_mb", "Compilation Time")
 
 
+def can_fuse():
+    return BACKEND != "torch" or KERAS_VERSION >= "3.16"
+
+
 def dropout_model(steps_per_execution=1, optimizer=None):
     """Has no seeds of its own, so that on PyTorch it draws from the global generator."""
-    if steps_per_execution > 1 and BACKEND == "torch" and KERAS_VERSION < "3.16":
+    if steps_per_execution > 1 and not can_fuse():
         pytest.skip("this Keras fuses no steps on PyTorch")
     layers = [keras.layers.Dense(6, "tanh"), keras.layers.Dropout(0.2), keras.layers.Dense(3)]
     model = keras.Sequential([keras.Input((4,)), *layers])
@@ -48,6 +52,7 @@ def model_as_new(steps_per_execution=1, trial_read=True):
     model, first_values = _model_and_first_values(steps_per_execution)
     for variable, value in first_values:
         variable.assign(value)
+    model._initial_epoch = None  # BackupAndRestore leaves it set.
     if BACKEND != "tensorflow":
         model._symbolic_build(data_batch=(np.zeros((1, 4), "float32"), np.zeros(1, "int32")))
         model._compile_loss.built = not trial_read

@@ -90,6 +90,8 @@ class DataPosition:
     def undo_validation(self) -> None:
         """If validation is under way, put back what it has changed. It cannot go on after that."""
         if self._before_validation is not None:
+            # On JAX the step's state would otherwise be copied over these values later.
+            getattr(self._session.model, "jax_state_sync", lambda: None)()
             restore_global(self._before_validation.random)
             for variable, value in self._before_validation.values:
                 variables.assign(variable, value)

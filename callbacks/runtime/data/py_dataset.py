@@ -26,6 +26,7 @@ _LEFT_BY_KERAS = -1
 
 class PyDatasetSource(Source):
     needs: tuple[str, ...] = ("py_dataset", "_get_iterator", "_standardize_batch")
+    has_hooks = True
     always_seeks = True
 
     def __init__(self, epoch_iterator: Any) -> None:

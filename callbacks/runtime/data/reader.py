@@ -205,12 +205,16 @@ class Reader:
     def _hook(self, event: str) -> None:
         if event == "begin":
             self._length_at_epoch_begin = self._iterator._num_batches
-        self._hook_watch.before_call()
-        self._hooks[event]()
-        _, disturbed = self._hook_watch.after_call()
-        if disturbed:
-            self._hook_draws[len(self._events)] = disturbed
-        self._events.append(event)
+        if self.source.has_hooks:
+            with self.paused():  # What a read draws meanwhile would count as the hook's.
+                self._hook_watch.before_call()
+                self._hooks[event]()
+                if disturbed := self._hook_watch.after_call()[1]:
+                    self._hook_draws[len(self._events)] = disturbed
+                self._events.append(event)
+        else:
+            self._hooks[event]()
+            self._events.append(event)
         self.source.after_hook(len(self._events))
 
 

@@ -47,6 +47,7 @@ class Source:
         is_read_in_python: False where TensorFlow's graph reads the iterator itself.
         draws_at_each_read: Whether reading a batch, other than the first, may draw random numbers.
         draws_in_background: Whether threads of its own may draw from the global generators.
+        has_hooks: Whether the adapter's epoch hooks run the user's code.
         always_seeks: Whether `open_at` never returns None.
         passes_kept: Of how many passes that are over a checkpoint keeps the details.
         group: How many batches Keras asks for at a time.
@@ -59,6 +60,7 @@ class Source:
     is_read_in_python = True
     draws_at_each_read = True
     draws_in_background = False
+    has_hooks = False
     always_seeks = False
     passes_kept = 1
     group = 1

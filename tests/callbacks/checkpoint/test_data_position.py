@@ -314,11 +314,11 @@ def test_earlier_epochs_are_not_read_again_if_that_would_take_long(monkeypatch):
     monkeypatch.setattr(replay, "_SECONDS_TO_ESTIMATE", -1)
     monkeypatch.setattr(replay, "_SECONDS_FOR_OLD_PASSES", 0)
     assert weights_of(script.run("run")) == weights_of(Script(make).run())
-    assert len(read) - 4 * COUNT < 2 * COUNT
+    assert len(read) - 4 * COUNT < 3 * COUNT  # The two epochs that are left, and a little.
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(["tensorflow", "jax", "torch"].index(BACKEND), 12, 3))
 def test_any_length_fusing_period_and_stop_point(seed):
     chance = np.random.RandomState(seed)
     samples, fused, period = chance.randint(3, COUNT + 1), chance.randint(1, 5), chance.randint(9)

@@ -1,6 +1,10 @@
-"""Every kind of input resumes at any step, and ends as stock Keras does."""
+"""Every kind of input resumes at any step, and ends as stock Keras does.
+
+With EVERY_CASE=1 each input runs on this back end, fused and unfused. That takes minutes.
+"""
 
 import functools
+import os
 
 import pytest
 
@@ -12,6 +16,7 @@ from tests.support.resuming import (
     Script,
     after_executions,
     at_epoch_end,
+    can_fuse,
     complaints,
     in_validation,
     killed_after,
@@ -63,14 +68,26 @@ ENDLESS = {
     "endless grain": p(grain_data, "endless"),
 }
 QUICK = ("arrays", "generator")
+MAIN = (*QUICK, "PyDataset", "tf.data", "DataLoader", "grain")
 UNKNOWN_LENGTH = ("tf.data of unknown length", "DataLoader of a stream", "grain", "grain's loader")
+RESHUFFLED_WHILE_READ = (
+    "PyDataset that reshuffles and augments",
+    "PyDataset with its own generator",
+)
 RANDOM_IN_BACKGROUND = ("tf.data that runs Python", "tf.data with a seed variable")
 
 
-def cases(names):
-    for name in names:
+def cases(names, turn):
+    """The main inputs run on every back end. Their variants take turns, as do fused and unfused."""
+    for number, name in enumerate(names, start=turn):
+        backends = ("jax", "torch") if "DataLoader" in name else ("tensorflow", "jax", "torch")
+        is_ours = name in MAIN or backends[number % len(backends)] == BACKEND
         marks = [pytest.mark.slow] * (name not in QUICK)
-        yield pytest.param(name, marks=marks + [inputs.needs_torch] * ("DataLoader" in name))
+        marks += [inputs.needs_torch] * ("DataLoader" in name)
+        for fused in (1, 4):
+            is_its_turn = fused == (1, 4)[(number + number // 2) % 2 if can_fuse() else 0]
+            if os.environ.get("EVERY_CASE") or (is_ours and is_its_turn):
+                yield pytest.param(name, fused, marks=marks, id=f"{name}-{fused}")
 
 
 def script(name, fused, **arguments):
@@ -82,8 +99,7 @@ def script(name, fused, **arguments):
     return Script(make, checkpoint_every=4)
 
 
-@pytest.mark.parametrize("fused", [1, 4])
-@pytest.mark.parametrize("name", list(cases(FINITE)))
+@pytest.mark.parametrize(("name", "fused"), list(cases(FINITE, 0)))
 def test_whole_epochs(name, fused, warnings_logged):
     first, executions = (2, 6) if fused == 1 else (1, 2)
     script(name, fused, epochs=4).check(
@@ -92,11 +108,12 @@ def test_whole_epochs(name, fused, warnings_logged):
     assert complaints(warnings_logged) == []
 
 
-@pytest.mark.parametrize("fused", [1, 4])
-@pytest.mark.parametrize("name", list(cases([*FINITE, *ENDLESS])))
+@pytest.mark.parametrize(("name", "fused"), list(cases([*FINITE, *ENDLESS], 1)))
 def test_a_stream_that_carries_on_across_epochs(name, fused, warnings_logged):
     if BACKEND == "jax" and fused > 1 and name in UNKNOWN_LENGTH:
         pytest.skip("Keras itself fails there when an epoch finds the data already at its end")
+    if BACKEND == "tensorflow" and name in RESHUFFLED_WHILE_READ:
+        pytest.skip("there Keras reads on while the data set shuffles itself, so no two runs agree")
     validation = {"validation_data": (inputs.X, inputs.Y), "validation_batch_size": 8}
     stops = at_epoch_end(), after_executions(1), in_validation(), killed_after(5 // fused)
     # What Keras's own workers leave in their queue for the next epoch is a matter of timing.

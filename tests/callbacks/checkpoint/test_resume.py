@@ -1,21 +1,24 @@
 """`resume` under Keras's own `fit`."""
 
+import signal
 from pathlib import Path
 
 import pytest
 import wandb
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.names import list_checkpoints
+from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
 from fitrig.callbacks.runtime.stack import IS_KERAS_2, keras
 from tests.support.custom_models import OwnTracker
 from tests.support.files import read_json, read_rows, snapshot
 from tests.support.models import (
     Raiser,
+    Signaller,
     batches,
     blobs,
     constant_model,
     fit,
+    keras_3_only,
     learning_model,
     losses,
     weights_of,
@@ -37,6 +40,15 @@ def train(run_dir="run", die_after=None, epochs=4, extra=(), **hyperparams):
     except KeyError:
         assert die_after
     return model
+
+
+def steps_of(folder):
+    return [step_in_name(path) for path in list_checkpoints(Path(folder))]
+
+
+def about_this_run(warnings_logged):
+    """Leaves out what Keras 2.6 gets at every start."""
+    return [each for each in warnings_logged() if "can resume only from an epoch's end" not in each]
 
 
 def windows(run_dir):
@@ -61,16 +73,61 @@ def test_the_total_of_steps_the_weights_and_the_logs_are_those_of_an_unbroken_ru
     )
 
 
-def test_a_checkpoint_inside_an_epoch_is_set_aside(warnings_logged):
+@keras_3_only
+def test_a_checkpoint_at_which_a_callback_failed_is_set_aside(warnings_logged):
     train(die_after=4, checkpoint_every=2)
     train(checkpoint_every=2)
-    set_aside = list_checkpoints(Path("run/checkpoints/set_aside"))
-    assert [path.name[:13] for path in set_aside] == ["step_00000006", "step_00000008"]
-    failed, inside = warnings_logged()
-    assert "step_00000008" in failed
-    assert "a callback failed at it" in failed
-    assert "can begin only at the start of an epoch" in inside
+    assert steps_of("run/checkpoints/set_aside") == [8]
+    (warning,) = warnings_logged()
+    assert "step_00000008_epoch_2.weights.h5 is passed over: a callback failed at it" in warning
+    assert [each["step"] for each in read_json("run/summary.json")["resumes"]] == [6]
     assert [row["step"] for row in read_rows("run/steps.jsonl")] == list(range(1, 17))
+
+
+@pytest.fixture
+def only_from_epoch_ends(monkeypatch):
+    """Keras 2.6 as it is, or a Keras 3 that has given its loop's generator another name."""
+    if not IS_KERAS_2:
+        from keras.src.trainers.epoch_iterator import EpochIterator
+
+        def iterate(self, executions=EpochIterator._enumerate_iterator):
+            self._epoch_iterator = executions(self)
+            return self
+
+        monkeypatch.setattr(EpochIterator, "__iter__", iterate)
+        monkeypatch.delattr(EpochIterator, "_enumerate_iterator")
+
+
+@pytest.mark.usefixtures("only_from_epoch_ends")
+def test_a_keras_that_cannot_begin_inside_an_epoch_loses_at_most_one(warnings_logged):
+    train(die_after=5, checkpoint_every=10)
+    (warning,) = warnings_logged()
+    assert "this run can resume only from an epoch's end, because" in warning
+    assert ("Keras 2.6" if IS_KERAS_2 else "has no `_enumerate_iterator`") in warning
+    assert steps_of("run/checkpoints") == [4, 8, 10]
+    resumed = train(checkpoint_every=10)
+    assert [each["step"] for each in read_json("run/summary.json")["resumes"]] == [8]
+    assert weights_of(resumed) == weights_of(train("unbroken"))
+
+
+@pytest.mark.usefixtures("only_from_epoch_ends")
+def test_a_run_that_must_start_again_says_so(warnings_logged):
+    with pytest.raises(SystemExit):
+        train(extra=[Signaller("on_train_batch_begin", signal.SIGTERM)])
+    train()
+    *_, passed_over, again = warnings_logged()
+    assert "is passed over: it was saved inside an epoch" in passed_over
+    assert again == "fitrig: run has no checkpoint to resume from. Starting again."
+    assert steps_of("run/checkpoints/set_aside") == [2]
+
+
+def test_a_loop_that_does_not_skip_the_trained_epochs_is_named(warnings_logged):
+    model = train(epochs=1)
+    hooks = keras.callbacks.CallbackList(callbacks_for(), model=model, epochs=2, steps=4, verbose=0)
+    hooks.on_train_begin()
+    hooks.on_epoch_begin(0)
+    hooks.on_train_end()
+    assert "the loop did not skip the epochs that it has had" in warnings_logged()[-1]
 
 
 @pytest.mark.slow
@@ -80,7 +137,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(warnings_logged):
     newest = list_checkpoints(Path("run/checkpoints"))[-1]
     newest.write_bytes(newest.read_bytes()[:-100])
     assert weights_of(train()) == weights_of(unbroken)
-    (warning,) = warnings_logged()
+    (warning,) = about_this_run(warnings_logged)
     assert f"{newest.name} is damaged" in warning
     assert [row["step"] for row in read_rows("run/validation.jsonl")] == [4, 8, 12, 16]
 
@@ -147,7 +204,7 @@ def test_another_model_is_refused_and_the_run_is_left_alone():
 def test_a_changed_hyperparameter_gets_a_warning(warnings_logged):
     train(epochs=1, depth=2)
     train(epochs=1, depth=3)
-    assert warnings_logged() == ["fitrig: resuming, though depth was 2 and is now 3."]
+    assert about_this_run(warnings_logged) == ["fitrig: resuming, though depth was 2 and is now 3."]
 
 
 def test_wandb_continues_the_run_and_tensorboard_forgets_the_lost_steps():
