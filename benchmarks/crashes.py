@@ -1,9 +1,10 @@
 """Kills training at random moments, and checks that nothing is lost.
 
-    python benchmarks/crashes.py [--writers=200] [--runs=20] [--seed=0]
+    python benchmarks/crashes.py [--writers=200] [--runs=20] [--fits=100] [--rounds=7] [--seed=0]
 
-Each victim is forked from a process that has imported TensorFlow but not used it, so that a kill
-lands in the work and not in the imports.
+With any of the four counts given, only those parts run. `--backends=jax,torch` limits the last two,
+which are in crashes_of_fit.py. Each victim is forked from a process that has imported Keras but not
+used it, so that a kill lands in the work and not in the imports.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import argparse
 import multiprocessing
 import os
 import random
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -31,6 +33,7 @@ from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
 from fitrig.training.cli.main import main as fitrig_command
 
 FORK = multiprocessing.get_context("fork")
+COUNTS = {"writers": 200, "runs": 20, "fits": 100, "rounds": 7}
 RUN = [
     "train",
     "--resume",
@@ -136,17 +139,29 @@ def check(holds: bool, problem: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--writers", type=int, default=200, help="kills of the writer")
-    parser.add_argument("--runs", type=int, default=20, help="kills of `fitrig train`")
+    parser.add_argument("--writers", type=int, help="kills of the writer")
+    parser.add_argument("--runs", type=int, help="kills of `fitrig train`")
+    parser.add_argument("--fits", type=int, help="kills of plain `fit`, on each back end")
+    parser.add_argument("--rounds", type=int, help="timings of a resume, on each back end")
+    parser.add_argument("--backends", default="tensorflow,jax,torch")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    if all(getattr(options, name) is None for name in COUNTS):
+        vars(options).update(COUNTS)
     chance, inside = random.Random(options.seed), 0
-    for _ in range(options.writers):
+    if options.writers:
+        for _ in range(options.writers):
+            with scratch_folder():
+                inside += kill_writer(chance)
+        print(f"{options.writers} kills of the writer, {inside} inside a write: nothing lost")
+    if options.runs:
+        sys.stdout.flush()
         with scratch_folder():
-            inside += kill_writer(chance)
-    print(
-        f"{options.writers} kills of the writer, {inside} inside a write: nothing lost", flush=True
-    )
-    with scratch_folder():
-        count = kill_runs(options.runs, chance)
-    print(f"{options.runs} kills of {count} whole runs: each ended bit-identical")
+            count = kill_runs(options.runs, chance)
+        print(f"{options.runs} kills of {count} whole runs: each ended bit-identical", flush=True)
+    for backend in options.backends.split(",") if options.fits or options.rounds else ():
+        script = Path(__file__).with_name("crashes_of_fit.py")
+        numbers = (str(each or 0) for each in (options.fits, options.rounds, options.seed))
+        environment = {**os.environ, "KERAS_BACKEND": backend}
+        done = subprocess.run([sys.executable, script, *numbers], env=environment, check=False)
+        check(done.returncode == 0, f"plain fit on {backend}")

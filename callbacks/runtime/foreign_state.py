@@ -55,7 +55,8 @@ def unpack(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     unpacked = {key: unpack(item) for key, item in value.items()}
-    tag, content = next(iter(unpacked.items()), ("", None))
+    tag = next(iter(unpacked), "")
+    content: Any = unpacked.get(tag)
     if tag == "@scalar":
         return content[()]
     if tag == "@bytes":

@@ -84,7 +84,8 @@ def assign(variable: Any, array: Any) -> None:
 def optimizers_of(model: Any) -> list[Any]:
     """Return the compiled optimizer, and any that the model holds as attributes."""
     held = [value for _, value in sorted(vars(model).items()) if isinstance(value, _OPTIMIZER)]
-    return _unique([model.optimizer, *held]) if model.optimizer is not None else held
+    compiled = getattr(model, "optimizer", None)
+    return held if compiled is None else _unique([compiled, *held])
 
 
 def all_optimizers(model: Any) -> list[Any]:

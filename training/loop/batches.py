@@ -54,7 +54,8 @@ class BatchesByStep(DataAdapter):  # type: ignore[misc]
             batches = self._call(steps_done)
             if isinstance(batches, tf.data.Dataset | tf.distribute.DistributedDataset):
                 return batches
-            arrays = (_each(np.asarray, batch) for batch in self._enough(batches, steps_done))
+            # An error from a later batch would come out of the graph as one of TensorFlow's.
+            arrays = (_each(np.asarray, batch) for batch in _at_least(1, batches))
             return GeneratorDataAdapter(arrays).get_tf_dataset()
 
         steps_done = self._steps_done
@@ -77,7 +78,7 @@ class BatchesByStep(DataAdapter):  # type: ignore[misc]
         batches = iter(self._call(steps_done))
         if steps_done:  # An unbroken run draws no seed here, as a DataLoader would.
             restore(generators, before)
-        for batch in self._enough(batches, steps_done):
+        for batch in _at_least(self._last_step - steps_done, batches):
             yield _each(convert, batch)
 
     def _call(self, steps_done: int) -> Iterable[Any]:
@@ -89,12 +90,13 @@ class BatchesByStep(DataAdapter):  # type: ignore[misc]
             )
         return batches
 
-    def _enough(self, batches: Iterable[Any], steps_done: int) -> Iterator[Any]:
-        for batch in batches:
-            steps_done += 1
-            yield batch
-        if steps_done < self._last_step:
-            raise BadInputError(RAN_OUT)
+
+def _at_least(count: int, batches: Iterable[Any]) -> Iterator[Any]:
+    for batch in batches:
+        count -= 1
+        yield batch
+    if count > 0:
+        raise BadInputError(RAN_OUT)
 
 
 def _each(convert: Callable[[Any], Any], batch: Any) -> tuple[Any, ...]:

@@ -51,7 +51,7 @@ class _Arrays(Source):
             return (slice(start, min(start + size, count)) for start in starts)
         return (order[start : start + size] for start in starts)
 
-    def _batches_of(self, adapter: Any) -> Iterator[Any]:
+    def _batches_of(self, adapter: Any) -> Any:
         """Return the samples of each of an adapter's batches, as it would choose them."""
         raise NotImplementedError
 
@@ -70,9 +70,8 @@ class JaxArrays(_Arrays):
 
         patches.set(self.adapter, "_get_iterator", get_iterator)
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
-        batches: Iterator[Any] = type(self.adapter)._get_iterator(self.adapter, *self._how_to_slice)
-        return batches
+    def open(self, opening: Any = None) -> Any:
+        return type(self.adapter)._get_iterator(self.adapter, *self._how_to_slice)
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened:
         (take, arrays), order = self._how_to_slice, LazyOrder(lambda: self._order_from(index))
@@ -89,9 +88,8 @@ class JaxArrays(_Arrays):
                 self._slicing = self.adapter.get_jax_iterator()
         return self._slicing
 
-    def _batches_of(self, adapter: Any) -> Iterator[Any]:
-        chosen: Iterator[Any] = type(adapter)._get_iterator(adapter, lambda _, indices: indices, 0)
-        return chosen
+    def _batches_of(self, adapter: Any) -> Any:
+        return type(adapter)._get_iterator(adapter, lambda _, indices: indices, 0)
 
 
 class TorchArrays(_Arrays):
@@ -100,7 +98,7 @@ class TorchArrays(_Arrays):
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
         patches.set(self.adapter, "get_torch_dataloader", lambda: Tap(None, open_pass))
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
+    def open(self, opening: Any = None) -> Any:
         return iter(_loader_of(self.adapter))
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened:
@@ -108,7 +106,7 @@ class TorchArrays(_Arrays):
         vars(loader)["batch_sampler"] = order  # Its `__setattr__` refuses that.
         return Opened(iter(loader), order.draw)
 
-    def _batches_of(self, adapter: Any) -> Iterator[Any]:
+    def _batches_of(self, adapter: Any) -> Any:
         return iter(_loader_of(adapter).batch_sampler)
 
 

@@ -26,7 +26,7 @@ def _sample(leaf: Any) -> bytes:
     if hasattr(leaf, "detach"):  # PyTorch's, whose types NumPy may lack.
         values = leaf.detach().to_dense().reshape(-1)
         values = values[:: _stride(len(values))].cpu()
-        return repr(tuple(leaf.shape)).encode() + values.double().numpy().tobytes()
+        return repr(tuple(leaf.shape)).encode() + bytes(values.double().numpy().tobytes())
     if not isinstance(leaf, (int, float, str, bytes)) and not hasattr(leaf, "__array__"):
         return repr(getattr(leaf, "shape", None)).encode()
     array = np.asarray(leaf)

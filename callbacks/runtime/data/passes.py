@@ -104,7 +104,7 @@ class Pass:
         self._opening: Any = None
         self._first: Record | None = None
 
-    def open(self) -> Iterator[Any]:
+    def open(self) -> Any:
         self.at = len(self._events)
         self._events.append(0)
         before = self._watch.before_call()

@@ -38,9 +38,8 @@ class PyDatasetSource(Source):
         patches.set(self.adapter, "_get_iterator", open_pass)
         self._rebuild_for_tensorflow(patches)
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
-        batches: Iterator[Any] = type(self.adapter)._get_iterator(self.adapter)
-        return batches
+    def open(self, opening: Any = None) -> Any:
+        return type(self.adapter)._get_iterator(self.adapter)
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened:
         def indices() -> Iterator[Any]:
@@ -101,7 +100,7 @@ class PyDatasetWithWorkers(PyDatasetSource):
         patches.set(self._enqueuer, "stop", self._stop_once_full)
         patches.set(self._enqueuer, "executor_fn", self._noting_indices)
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
+    def open(self, opening: Any = None) -> Any:
         return self._batches_from(0)
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened:
@@ -125,7 +124,7 @@ class PyDatasetWithWorkers(PyDatasetSource):
         for start in self._starts:
             self._forgotten += start.forget(trained - 1 - self._forgotten)
         self._starts[:-1] = [start for start in self._starts[:-1] if start.indices]
-        starts = [[start.at, start.indices.tolist(), start.forgotten] for start in self._starts]
+        starts: list[Any] = [[s.at, s.indices.tolist(), s.forgotten] for s in self._starts]
         return {
             **super().get_state(trained),
             "starts": starts,

@@ -193,7 +193,7 @@ class Reader:
         start = self._clock() - trained
         return Pass(self.source, self._generators, self._events, lambda: self._clock() - start)
 
-    def _open_pass(self) -> Iterator[Any]:
+    def _open_pass(self) -> Any:
         resumed, self._resumed_batches = self._resumed_batches, None
         if resumed is not None:
             return resumed

@@ -76,8 +76,8 @@ class Source:
         """Have Keras get its batches from `open_pass`."""
         raise NotImplementedError
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
-        """Start a pass as Keras would or, given an earlier `opening`, as it did then."""
+    def open(self, opening: Any = None) -> Any:
+        """Return a new pass's iterator, as Keras would or, given an `opening`, as it did then."""
         raise NotImplementedError
 
     def prepare_to_seek(self) -> None:

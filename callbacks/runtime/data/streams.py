@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any
 
 from ..patches import Patches
 from .source import Memory, Opened, OpenPass, Source
@@ -19,7 +19,7 @@ class GeneratorSource(Source):
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
         patches.set(self.adapter, "generator", open_pass)
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
+    def open(self, opening: Any = None) -> Any:
         return iter(self._generator())
 
     def memory(self) -> Memory:
@@ -40,7 +40,7 @@ class GrainSource(Source):
         patches.set(self.adapter, "_dataset", _as_grain_dataset(open_pass))
         self._rebuild_for_tensorflow(patches)
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
+    def open(self, opening: Any = None) -> Any:
         return iter(self._dataset)
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened | None:

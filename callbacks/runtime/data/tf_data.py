@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from typing import Any, Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -53,10 +53,10 @@ class _Dataset(Source):
         # The state of an iterator holds all that a cache does.
         self._saves_seeds = has_no_seed and not any(_is(s, "CacheDataset") for s in self._stages)
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
+    def open(self, opening: Any = None) -> Any:
         iterator: Any = iter(self._to_read())
         if not self._saves_seeds or not hasattr(iterator, "_iterator_resource"):
-            return iterator  # type: ignore[no-any-return]
+            return iterator
         # Before its first batch, an iterator's state is little more than its shuffles' seeds.
         layout = [tf.__version__, self.group, *(type(stage).__name__ for stage in self._stages)]
         self.opening, handle = None, iterator._iterator_resource
@@ -70,7 +70,7 @@ class _Dataset(Source):
             content = tf.io.serialize_tensor(state).numpy()
             if len(content) <= _LARGEST_OPENING_BYTES:
                 self.opening = {"layout": layout, "state": content}
-        return iterator  # type: ignore[no-any-return]
+        return iterator
 
     def memory(self) -> Memory:
         restarts_a_shuffle = any(
@@ -197,7 +197,7 @@ class TensorFlowArrays(Source):
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
         patches.set(self.epoch_iterator, "_distributed_dataset", Tap(self._dataset, open_pass))
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
+    def open(self, opening: Any = None) -> Any:
         self._choose_order(opening)
         return iter(self._dataset)
 
@@ -240,7 +240,7 @@ class TensorFlowArrays(Source):
 def _gathering(dataset: Any) -> Any:
     """Return the stage of Keras's data set that takes samples from the arrays, or None."""
     for stage in _stages(_undistributed(dataset)):
-        pair = getattr(getattr(stage, "_input_dataset", None), "_datasets", ())
+        pair: Any = getattr(getattr(stage, "_input_dataset", None), "_datasets", ())
         if len(pair) == 2 and hasattr(stage, "_map_func") and _is(pair[0], "FlatMapDataset"):
             return stage if hasattr(getattr(pair[1], "_input_dataset", None), "_tensors") else None
     return None

@@ -36,7 +36,7 @@ class DataLoaderSource(Source):
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
         patches.set(self.adapter, "_dataloader", Tap(self._loader, open_pass))
 
-    def open(self, opening: Any = None) -> Iterator[Any]:
+    def open(self, opening: Any = None) -> Any:
         return iter(self._loader)
 
     def prepare_to_seek(self) -> None:
@@ -120,7 +120,8 @@ class _SkippingOnce:
 
 def _datasets_in(loader: Any) -> dict[str, Any]:
     """Return the data set, those that it wraps as `Subset` does, and their transforms."""
-    found, name, dataset = {}, "dataset", loader.dataset
+    found: dict[str, Any] = {}
+    name, dataset = "dataset", loader.dataset
     while dataset is not None and len(found) < 16:
         found.update({name: dataset, f"{name}.transform": getattr(dataset, "transform", None)})
         name, dataset = f"{name}.dataset", getattr(dataset, "__dict__", {}).get("dataset")

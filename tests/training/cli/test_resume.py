@@ -22,7 +22,8 @@ def results(run_dir):
 
 @pytest.mark.slow
 def test_a_quick_part_of_the_crash_script():
-    result = run([sys.executable, ROOT / "benchmarks/crashes.py", "--writers=4", "--runs=2"])
+    counts = ["--writers=4", "--runs=2", "--fits=3", "--backends=tensorflow"]
+    result = run([sys.executable, ROOT / "benchmarks/crashes.py", *counts])
     assert result.returncode == 0, result.stdout + result.stderr
 
 
