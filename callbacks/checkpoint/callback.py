@@ -109,6 +109,14 @@ class CheckpointCallback(Callback):
         """Called before any other state is taken."""
         return {}
 
+    def _state_of(self, optimizer: Any) -> Any:
+        try:
+            return pack(optimizer.state_dict())
+        except TypeError as error:
+            name = type(optimizer).__name__
+            self.session.notices.warn(name, f"the state of {name} is not saved. {error}")
+            return None
+
     def _writing(self, write: Callable[[], None], path: Path, metadata: Logs) -> None:
         """Write a snapshot, on the background thread."""
         try:
@@ -158,7 +166,7 @@ class CheckpointCallback(Callback):
             "running_means": session.train_meter.get_state(),
             "random": global_states(),
             "optimizers_train": what_optimizers_train(self.model),
-            "torch_optimizers": [pack(each.state_dict()) for each in torch_optimizers(self.model)],
+            "torch_optimizers": [self._state_of(each) for each in torch_optimizers(self.model)],
             "arithmetic": arithmetic(self.model),
             "loop": None if session.own_loop is None else session.own_loop.identity,
             **more,

@@ -58,7 +58,8 @@ def restore_variables(model: Any, path: Path, metadata: Mapping[str, Any]) -> No
                     variables.assign(variable, file[variable_path(group, position)][...])
     states = unpack(metadata.get("torch_optimizers", []))
     for optimizer, state in zip(variables.torch_optimizers(model), states):
-        optimizer.load_state_dict(state)
+        if state is not None:
+            optimizer.load_state_dict(state)
 
 
 def _difference(model: Any, saved: Mapping[str, Any], groups: tuple[str, ...]) -> str | None:

@@ -20,7 +20,9 @@ def plain_logs(logs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain_value(value: Any) -> Any:
-    """Return a number as a float, an array of numbers as a list, and anything else as None."""
+    """Return a number as Python's own, an array of numbers as a list, and all else as None."""
+    if isinstance(value, (int, float)):
+        return value
     if isinstance(value, Real):
         return float(value)
     if not hasattr(value, "shape"):

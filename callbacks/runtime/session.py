@@ -284,7 +284,7 @@ class Session:
 
 @contextlib.contextmanager
 def aborting_on_error(model: Any) -> Iterator[None]:
-    """For a loop of our own: end the model's sessions, wherever in the loop an error is raised."""
+    """End the model's sessions, wherever in `fit` an error is raised."""
     try:
         yield
     except BaseException as error:

@@ -75,8 +75,9 @@ def _restore_csv(logger: Any, saved: bytes, epoch: int) -> None:
     firsts = firsts[1:] if firsts[:1] == ["epoch"] and not saved else firsts
     are_ours = firsts == [str(epoch + number) for number in range(len(firsts))]
     if not present or (present.startswith(saved) and are_ours):
+        logger.csv_file.close()
         Path(logger.filename).write_bytes(saved)
-        logger.csv_file.seek(0, os.SEEK_END)
+        logger.csv_file = Path(logger.filename).open("a")  # noqa: SIM115 - the logger closes it.
         logger.append_header = not saved
 
 

@@ -20,11 +20,14 @@ def source_of(epoch_iterator: Any) -> Source:
         UnsupportedLoop: If its adapter is of an unknown kind, or lacks what the source uses.
     """
     adapter = epoch_iterator.data_adapter
-    kind = _kind_for(epoch_iterator)
-    for name in kind.needs:
-        if not hasattr(adapter, name):
-            raise UnsupportedLoop(f"this Keras's {type(adapter).__name__} has no `{name}`")
-    return kind(epoch_iterator)
+    try:
+        kind = _kind_for(epoch_iterator)
+        for name in kind.needs:
+            if not hasattr(adapter, name):
+                raise UnsupportedLoop(f"this Keras's {type(adapter).__name__} has no `{name}`")
+        return kind(epoch_iterator)
+    except (AttributeError, TypeError) as error:  # Sources look inside other libraries' objects.
+        raise UnsupportedLoop(f"its input is not laid out as expected ({error})") from error
 
 
 def _kind_for(epoch_iterator: Any) -> type[Source]:

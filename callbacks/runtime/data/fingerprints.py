@@ -23,16 +23,22 @@ def fingerprint(batch: Any) -> str:
 def _sample(leaf: Any) -> bytes:
     if hasattr(leaf, "flat_values") or hasattr(leaf, "dense_shape"):  # TensorFlow's ragged, sparse.
         leaf = leaf.flat_values if hasattr(leaf, "flat_values") else leaf.values
+    shape = repr(tuple(getattr(leaf, "shape", ()))).encode()
+    try:
+        return shape + _values(leaf)
+    except (RuntimeError, TypeError):  # Such as an array that is sparse, or partly on other hosts.
+        return shape
+
+
+def _values(leaf: Any) -> bytes:
     if hasattr(leaf, "detach"):  # PyTorch's, whose types NumPy may lack.
-        values = leaf.detach().to_dense().reshape(-1)
-        values = values[:: _stride(len(values))].cpu()
-        return repr(tuple(leaf.shape)).encode() + bytes(values.double().numpy().tobytes())
+        flat = leaf.detach().reshape(-1)
+        return bytes(flat[:: _stride(len(flat))].cpu().double().numpy().tobytes())
     if not isinstance(leaf, (int, float, str, bytes)) and not hasattr(leaf, "__array__"):
-        return repr(getattr(leaf, "shape", None)).encode()
+        return b""
     array = np.asarray(leaf)
     values = array.flat[:: _stride(array.size)]
-    content = repr(values.tolist()).encode() if array.dtype == object else values.tobytes()
-    return repr(array.shape).encode() + content
+    return repr(values.tolist()).encode() if array.dtype == object else values.tobytes()
 
 
 def _stride(size: int) -> int:

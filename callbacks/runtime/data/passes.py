@@ -131,7 +131,7 @@ class Pass:
     def read(self, iterator: Iterator[Any]) -> Any:
         """Return the next item, or END."""
         source, reads = self._source, self._reads
-        read = _Read(self.index, len(self._events), source.state_of(iterator))
+        read = _Read(self.index, len(self._events), self._state_of(iterator))
         is_watched = source.draws_at_each_read or not (self.index or source.draws_in_background)
         if is_watched:
             with self._lock:
@@ -184,6 +184,12 @@ class Pass:
             "draws": self._source_needs(draws, last),
         }
         return record, states
+
+    def _state_of(self, iterator: Iterator[Any]) -> Any:
+        try:
+            return self._source.state_of(iterator)
+        except Exception:  # Keras would not have asked. A resume then reads up to the batch.
+            return None
 
     def _catch_up(self) -> None:
         """Where the graph reads the batches, all that is known of them is the last trained one."""

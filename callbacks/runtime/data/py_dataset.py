@@ -226,20 +226,21 @@ def _orders_in(dataset: Any) -> dict[str, tuple[Any, str]]:
     Beside each is a fingerprint of the other attributes of its length. If those differ in another
     process, they are shuffled along with it, and putting it back alone would mix the samples up.
     """
-    sized = {name: v for name, v in vars(dataset).items() if hasattr(v, "shape") or type(v) is list}
-    lengths = {name: (getattr(v, "shape", None) or [_length(v)])[0] for name, v in sized.items()}
-    orders = {name: np.array(value) for name, value in sized.items() if _is_permutation(value)}
+    attributes = vars(dataset)
+    orders = {name: np.array(value) for name, value in attributes.items() if _is_permutation(value)}
 
     def beside(order: Any) -> str:
-        names = sorted(n for n in sized.keys() - orders.keys() if lengths[n] == len(order))
-        heads = (sized[name][:_COMPARED_SAMPLES] for name in names)
-        return fingerprint([repr(h) if type(h) is list else h for h in heads])
+        others = (attributes[name] for name in sorted(attributes.keys() - orders.keys()))
+        heads = (each[:_COMPARED_SAMPLES] for each in others if _has_length(each, len(order)))
+        return fingerprint([repr(head) if isinstance(head, list) else head for head in heads])
 
     return {name: (order, beside(order)) for name, order in orders.items()}
 
 
-def _length(value: Any) -> int:
-    return len(value) if type(value) is list else 0
+def _has_length(value: Any, length: int) -> bool:
+    if isinstance(value, (list, tuple)):
+        return len(value) == length
+    return hasattr(value, "__array__") and tuple(getattr(value, "shape", ()))[:1] == (length,)
 
 
 def _is_permutation(value: Any) -> bool:

@@ -49,8 +49,8 @@ class GrainSource(Source):
         batches: Any = self.open()
         try:
             batches.set_state(state)
-        except ValueError:
-            # A DataLoader wants its source to have the same `repr`, which may hold an address.
+        except (KeyError, TypeError, ValueError):
+            # The pipeline has changed, or a DataLoader's source has an address in its `repr`.
             return None
         return Opened(batches)
 

@@ -97,7 +97,12 @@ class StatefulLoaderSource(DataLoaderSource):
         if state is None or self._workers_draw:
             return None
         self._loader.load_state_dict(state)
-        return Opened(iter(self._loader))
+        try:
+            return Opened(iter(self._loader))
+        except AssertionError:  # It is the state of another number of workers.
+            self._loader.load_state_dict({})
+            self._loader.next_iter_state = None
+            return None
 
     def state_of(self, batches: Iterator[Any]) -> Any:
         return copy.deepcopy(self._loader.state_dict())  # A data set may hand out its own dict.

@@ -334,3 +334,21 @@ def test_any_length_fusing_period_and_stop_point(seed):
     kinds = chance.permutation([after_executions, killed_after, after_executions])
     points = [chance.randint(1, executions + 2) if executions > 1 else 1 for _ in kinds]
     script.check(*(kind(at) for kind, at in zip(kinds, points)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "jax", reason="only there does Keras fetch one batch ahead")
+def test_a_batch_that_is_fetched_ahead_as_on_an_accelerator(monkeypatch):
+    from keras.src.backend.jax.trainer import JAXEpochIterator
+
+    fetch = JAXEpochIterator._get_iterator
+    monkeypatch.setattr(
+        JAXEpochIterator, "_get_iterator", lambda self: self._one_batch_ahead_iterator(fetch(self))
+    )
+
+    def make():
+        validation = {"validation_data": inputs.stream(augments=True), "validation_steps": 2}
+        data = inputs.py_dataset(reshuffles=True, augments=True)
+        return model_as_new(), {**data, **validation, "steps_per_epoch": 4, "epochs": 5}
+
+    Script(make).check(after_executions(2), at_epoch_end(), in_validation(3), after_executions(1))

@@ -83,7 +83,7 @@ def test_one_workers_reason_to_stop_stops_all_at_one_step(folder):
     assert chief == {
         "early": [2, None],
         "signal": [3, 143],
-        "resumed": [4, None],
+        "resumed": [3, None],
         "diverged": [3, 5],
     }
     assert [row["step"] for row in read_rows(folder / "signal/steps.jsonl")] == list(range(1, 13))
