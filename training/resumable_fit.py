@@ -93,7 +93,7 @@ def fit(
         "callbacks": callbacks,
         "validation_data": validation_data,
         "validation_steps": validation_steps,
-        "validation_batch_size": batch_size,
+        "validation_batch_size": batch_size if isinstance(validation_data, list | tuple) else None,
         "verbose": verbose,
     }
     with leaving_a_report(run.directory):

@@ -6,7 +6,7 @@ import logging
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 from ..core.differences import describe, differences
 from ..core.errors import BadInputError
@@ -59,6 +59,7 @@ class ResumeCallback(Callback):
         self._has_warned = False
         self._choice = Choice(None, {})
         self._first_epoch = 0
+        self._unread_input: Callable[[], Any] | None = None
         self._restore_again: Callable[[], None] | None = None
 
     def begin(self) -> None:
@@ -66,6 +67,7 @@ class ResumeCallback(Callback):
         if self.session.training:
             self._fits, self._first_epoch = self._fits + 1, 0
             self.session.after_hook(self._fall_back_if_needed)
+            self.session.after_hook(self._warn_of_unread_input)
             if not self._is_done:
                 self.session.after_hook(self._resume)
 
@@ -83,6 +85,17 @@ class ResumeCallback(Callback):
     def end(self, error: BaseException | None) -> None:
         self._patches.undo()
         self._restore_again = None
+        if self.session.training and self._first_epoch and not self.session.steps_trained:
+            self._unread_input = self._checkpoints.data.input_with_memory
+
+    def _warn_of_unread_input(self) -> None:
+        unread, present = self._unread_input, self._checkpoints.data.input_with_memory
+        if unread is not None and present is not None and unread() is present():
+            self._warn(
+                "an earlier call to `fit` was skipped, and did not read the input that this one "
+                "shares with it. So its order may differ from an unbroken run's. Make the input "
+                "anew for each call."
+            )
 
     def _fall_back_if_needed(self) -> None:
         reason = self._checkpoints.data.why_unsupported
@@ -144,7 +157,8 @@ class ResumeCallback(Callback):
     def _skip_this_fit(self) -> None:
         """A script may give one list to several calls, as in fine-tuning. This one had ended."""
         show(_console, f"Skipping fit number {self._fits}: the run has got to a later one")
-        start_at_epoch(self.model, sys.maxsize, self._patches)
+        self._first_epoch = sys.maxsize
+        start_at_epoch(self.model, self._first_epoch, self._patches)
         if getattr(self.model.optimizer, "use_ema", False):
             build_optimizer(self.model)  # `fit` ends by reading its averages.
 
@@ -182,7 +196,7 @@ class ResumeCallback(Callback):
         else:
             self._first_epoch = max(epoch, asked_for)
             self._checkpoints.resumed_from(path, position)
-            check_for_signal = self._signals.raise_if_received
+            check_for_signal = self._signals.stop_if_received
             self._checkpoints.data.resume(position, metadata.get("data"), check_for_signal)
             # The epoch's begin hooks will run a second time, and may lower the learning rate again.
             self._restore_again = None if position.closed else restore

@@ -56,10 +56,10 @@ class StopSignalsCallback(Callback):
         if self._may_stop():
             self.session.after_hook(self._stop_if_asked)
 
-    def raise_if_received(self) -> None:
-        """Stop at once, for a caller that has nothing to save. Workers stop only together."""
+    def stop_if_received(self) -> None:
+        """For long work between executions. Workers stop only together, and so not here."""
         if self.received is not None and self.session.cluster.size == 1:
-            raise error_for(self.received)
+            self._stop_if_asked()
 
     def _may_stop(self) -> bool:
         return self.received is not None or self.session.cluster.size > 1

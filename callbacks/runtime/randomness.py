@@ -55,19 +55,12 @@ def restore_global(states: Mapping[str, Any]) -> None:
 
 def generators_in(holders: Mapping[str, Any]) -> Generators:
     """Return the generators that some objects have as attributes, named `holder.attribute`."""
-    torch, found = sys.modules.get("torch"), {}
-    for holder_name, holder in holders.items():
-        for attribute, value in getattr(holder, "__dict__", {}).items():
-            name = f"{holder_name}.{attribute}"
-            if isinstance(value, np.random.Generator):
-                found[name] = _of_bit_generator(value.bit_generator)
-            elif isinstance(value, np.random.RandomState):
-                found[name] = _of_numpy(value)
-            elif type(value) is random.Random:
-                found[name] = _of_python(value)
-            elif torch is not None and isinstance(value, torch.Generator):
-                found[name] = _of_torch(value)
-    return found
+    return {
+        f"{name}.{attribute}": _of_attribute(holder, attribute)
+        for name, holder in holders.items()
+        for attribute, value in getattr(holder, "__dict__", {}).items()
+        if _of_any(value) is not None
+    }
 
 
 def of_tensorflow_variable(variable: Any) -> Generator:
@@ -99,6 +92,30 @@ def _global_generators() -> Generators:
         if global_generator is not None:
             found["tensorflow"] = of_tensorflow_variable(global_generator.state)
     return found
+
+
+def _of_attribute(holder: Any, attribute: str) -> Generator:
+    """The attribute is looked up at each use: a data set may make a new generator each epoch."""
+    first = _of_any(getattr(holder, attribute))
+    assert first is not None
+
+    def present() -> Generator:
+        return _of_any(getattr(holder, attribute, None)) or first
+
+    return Generator(
+        lambda: present().get(), lambda state: present().set(state), lambda: present().peek()
+    )
+
+
+def _of_any(value: Any) -> Generator | None:
+    if isinstance(value, np.random.Generator):
+        return _of_bit_generator(value.bit_generator)
+    if isinstance(value, np.random.RandomState):
+        return _of_numpy(value)
+    if type(value) is random.Random:
+        return _of_python(value)
+    is_torch = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator)
+    return _of_torch(value) if is_torch else None
 
 
 def _of_python(generator: Any) -> Generator:

@@ -124,3 +124,13 @@ def test_it_needs_no_tensorflow():
     assert result.returncode == 0, result.stderr
     assert read_json("run/summary.json")["resumes"]
     assert Path("run/report.html").exists()
+
+
+def test_a_model_whose_own_fit_takes_only_arrays():
+    class Picky(keras.Sequential):
+        def fit(self, x, *arguments, **named):
+            return super().fit(np.asarray(x, "float32"), *arguments, **named)
+
+    model = Picky([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    assert fit(model, X, Y, run_dir="run", verbose=0).epoch == [0]

@@ -54,8 +54,14 @@ def fit(
     hooks = _PacedHooks(model, callbacks, pacer, params)
     data = BatchesByStep(batches, steps_done, steps_per_epoch * epochs)
     with hooks.attached(), aborting_on_error(model):
-        model.fit(
-            data, epochs=epochs, steps_per_epoch=steps_per_epoch, callbacks=hooks, **validation
+        # Not a subclass's `fit`: keras-hub's, for one, takes only arrays and tf.data.
+        keras.Model.fit(
+            model,
+            data,
+            epochs=epochs,
+            steps_per_epoch=steps_per_epoch,
+            callbacks=hooks,
+            **validation,
         )
     return model.history
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import weakref
 from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
@@ -46,10 +47,13 @@ class DataPosition:
 
     Attributes:
         why_unsupported: Why the call cannot begin inside an epoch, or None if it can.
+        input_with_memory: A weak reference to the training input, unless that is arrays, which
+            give every call to `fit` the same.
     """
 
     def __init__(self, session: Session) -> None:
         self.why_unsupported: str | None = None
+        self.input_with_memory: Callable[[], Any] | None = None
         self._session = session
         self._training: Reader | None = None
         self._validation: Reader | None = None
@@ -67,6 +71,9 @@ class DataPosition:
         except UnsupportedLoop as reason:
             self.why_unsupported = str(reason)
             return
+        if self._training is not None and not _reads_arrays(self._iterator):
+            with contextlib.suppress(TypeError):  # Not every object allows it.
+                self.input_with_memory = weakref.ref(fit_variables.get("x"))
         if self._training is not None and self._training.source.can_show_batches:
             session.train_meter.extras.add(LAST_BATCH)
             self._training.source.last_trained_batch = session.train_meter.last_batch
@@ -111,7 +118,7 @@ class DataPosition:
         Args:
             position: The checkpoint's place in Keras's loop.
             packed: What `get_state` returned for it.
-            check_for_signal: Raises if the run should stop, while the data is being read again.
+            check_for_signal: Saves and raises if the run should stop. It is called as data is read.
         """
         session, self._check_for_signal = self._session, check_for_signal
         if session.own_loop is not None:
@@ -153,6 +160,11 @@ class DataPosition:
             return executions
         if saved is None or saved["kind"] != type(reader.source).__name__:
             if position.closed:
+                if iterator.steps_per_epoch or not _reads_arrays(iterator):
+                    self._warn(
+                        "the checkpoint does not say how far this input had been read, so it is "
+                        "read from its start."
+                    )
                 return executions
             self._warn(
                 "the checkpoint does not say in which order this input was being read. If it is "
@@ -224,7 +236,7 @@ class DataPosition:
     def _follow_validation(self, first_states: States, saved: Mapping[str, Any] | None) -> None:
         session = self._session
         iterator = session.model._eval_epoch_iterator
-        if type(iterator.data_adapter).__name__ == "ArrayDataAdapter":
+        if _reads_arrays(iterator):
             return  # Each validation is the same.
         try:
             reader = self._validation = Reader(iterator, lambda: session.steps_tested, True)
@@ -248,3 +260,7 @@ class DataPosition:
     def _warn(self, message: str) -> None:
         if self._session.cluster.is_chief:
             logger.warning("fitrig: %s", message)
+
+
+def _reads_arrays(epoch_iterator: Any) -> bool:
+    return type(epoch_iterator.data_adapter).__name__ == "ArrayDataAdapter"

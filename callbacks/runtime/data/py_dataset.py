@@ -240,7 +240,8 @@ def _orders_in(dataset: Any) -> dict[str, tuple[Any, str]]:
 def _has_length(value: Any, length: int) -> bool:
     if isinstance(value, (list, tuple)):
         return len(value) == length
-    return hasattr(value, "__array__") and tuple(getattr(value, "shape", ()))[:1] == (length,)
+    is_array = hasattr(type(value), "__array__")
+    return is_array and tuple(getattr(value, "shape", ()))[:1] == (length,)
 
 
 def _is_permutation(value: Any) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
 from fitrig.callbacks.runtime.data import position, replay
 from fitrig.callbacks.runtime.stack import BACKEND, keras
@@ -39,7 +40,7 @@ class Reshuffling(getattr(keras.utils, "PyDataset", object)):
 
     def __init__(self):
         super().__init__()
-        self.order = np.arange(12)
+        self.order, self.dtype = np.arange(12), np.float32
         self.on_epoch_end()
 
     def __getitem__(self, index):
@@ -352,3 +353,56 @@ def test_a_batch_that_is_fetched_ahead_as_on_an_accelerator(monkeypatch):
         return model_as_new(), {**data, **validation, "steps_per_epoch": 4, "epochs": 5}
 
     Script(make).check(after_executions(2), at_epoch_end(), in_validation(3), after_executions(1))
+
+
+def test_a_data_set_that_makes_a_new_generator_each_epoch(warnings_logged):
+    class Reseeding(inputs.Batches):
+        epoch = 0
+
+        def on_epoch_end(self):
+            self.epoch += 1
+            self.generator = np.random.default_rng(self.epoch)
+
+    Script(lambda: (model_as_new(), {"x": Reseeding(augments=True, seed=0)})).check(
+        after_executions(9)
+    )
+    assert complaints(warnings_logged) == []
+
+
+def test_a_signal_while_validation_data_is_read_again_saves_the_steps_before_it():
+    def script(signal_at=None):
+        def batches():
+            for number, batch in enumerate(inputs.stream()):
+                if number == signal_at:
+                    signal.raise_signal(signal.SIGTERM)
+                yield batch
+
+        validation = {"validation_data": batches(), "validation_steps": 5}
+        return Script(lambda: (model_as_new(), inputs.arrays(**validation)), checkpoint_every=0)
+
+    script().stop("run", after_executions(8))
+    with pytest.raises(SystemExit):
+        script(signal_at=2).run("run")
+    assert list(map(step_in_name, list_checkpoints(Path("run/checkpoints")))) == [8, 12]
+    assert weights_of(script().run("run")) == weights_of(script().run())
+
+
+def test_an_input_whose_place_is_not_known_is_named(warnings_logged):
+    Script(lambda: (model_as_new(), inputs.arrays())).stop("run", at_epoch_end())
+    Script(lambda: (model_as_new(), inputs.py_dataset())).run("run")
+    (warning,) = complaints(warnings_logged)
+    assert "does not say how far this input had been read" in warning
+
+
+def test_an_input_that_a_skipped_call_shares_with_the_next_is_named(warnings_logged):
+    def script(*stop):
+        model, data = model_as_new(), inputs.Batches()
+        callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "resume": True})
+        model.fit(data, verbose=0, callbacks=callbacks)
+        model.fit(data, verbose=0, callbacks=[*callbacks, *stop])
+
+    with pytest.raises(SystemExit):
+        script(after_executions(2))
+    assert complaints(warnings_logged) == []
+    script()
+    assert "did not read the input that this one shares" in complaints(warnings_logged)[0]
