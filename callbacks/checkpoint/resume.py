@@ -66,6 +66,7 @@ class ResumeCallback(Callback):
         # Other callbacks reset their state in this hook, so it is put back after all of them.
         if self.session.training:
             self._fits, self._first_epoch = self._fits + 1, 0
+            self._checkpoints.follow(self.session)
             self.session.after_hook(self._fall_back_if_needed)
             self.session.after_hook(self._warn_of_unread_input)
             if not self._is_done:

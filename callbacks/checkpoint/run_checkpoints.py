@@ -12,6 +12,7 @@ from ..core.periods import Period
 from ..core.positions import Position
 from ..core.run_directory import RunDirectory
 from ..runtime.data.position import DataPosition
+from ..runtime.session import Session
 from .callback import CheckpointCallback
 from .snapshots import NonFiniteStateError
 
@@ -34,6 +35,7 @@ class RunCheckpointCallback(CheckpointCallback):
         self.on_written: list[Callable[[Path, Logs], None]] = []
         self._directory = directory
         self._fits = 0
+        self._followed: Session | None = None
         self.saves_every_epoch = False
 
     @property
@@ -55,9 +57,14 @@ class RunCheckpointCallback(CheckpointCallback):
         super().begin()
         if self.session.training:
             self._fits += 1
-            self.saves_every_epoch = False
-            data = self.data = DataPosition(self.session)
-            self.session.at_close(lambda error: data.close())
+            self.follow(self.session)
+
+    def follow(self, session: Session) -> None:
+        """Begin to follow a call's data, unless a callback that stands earlier has asked for it."""
+        if session is not self._followed:
+            self._followed, self.saves_every_epoch = session, False
+            data = self.data = DataPosition(session)
+            session.at_close(lambda error: data.close())
 
     def resumed_from(self, path: Path, position: Position) -> None:
         """If the epoch turns out to have no steps left, its end then takes that file's place."""

@@ -272,16 +272,17 @@ def test_stop_training_at_the_step_of_a_checkpoint_still_ends_the_run():
     assert len(read_rows("run/steps.jsonl")) == 3
 
 
+def signalling(at_batch):
+    for number, batch in enumerate(inputs.stream()):
+        if number == at_batch:
+            signal.raise_signal(signal.SIGTERM)
+        yield batch
+
+
 def test_a_long_read_shows_its_progress_and_a_signal_ends_it(monkeypatch, warnings_logged):
     def script(signal_at=None):
-        def batches():
-            for number, batch in enumerate(inputs.stream()):
-                if number == signal_at:
-                    signal.raise_signal(signal.SIGTERM)
-                yield batch
-
         arguments = {"steps_per_epoch": 20, "epochs": 1, "shuffle": False}
-        return Script(lambda: (model_as_new(), {"x": batches(), **arguments}))
+        return Script(lambda: (model_as_new(), {"x": signalling(signal_at), **arguments}))
 
     script().stop("run", after_executions(10))
     monkeypatch.setattr(position, "_SECONDS_BETWEEN_LINES", -1)
@@ -371,13 +372,7 @@ def test_a_data_set_that_makes_a_new_generator_each_epoch(warnings_logged):
 
 def test_a_signal_while_validation_data_is_read_again_saves_the_steps_before_it():
     def script(signal_at=None):
-        def batches():
-            for number, batch in enumerate(inputs.stream()):
-                if number == signal_at:
-                    signal.raise_signal(signal.SIGTERM)
-                yield batch
-
-        validation = {"validation_data": batches(), "validation_steps": 5}
+        validation = {"validation_data": signalling(signal_at), "validation_steps": 5}
         return Script(lambda: (model_as_new(), inputs.arrays(**validation)), checkpoint_every=0)
 
     script().stop("run", after_executions(8))
