@@ -109,7 +109,8 @@ def kill_runs(
                 os.kill(child.pid, number)
                 child.join()
             if child.exitcode not in (0, -signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM):
-                sys.exit(f"LOST: a resume ended with {child.exitcode}")
+                Path(folders[-1], "weights").write_bytes(b"")  # It cannot resume, and so is lost.
+                break
             kills -= bool(child.exitcode)
             if BEGAN_AT.value >= 0:
                 if stopped_by is not None:
@@ -135,8 +136,10 @@ def show_kills(kills: int, seed: int) -> None:
             f"{statistics.mean(each):.1f} (at most {max(each)})" if each else ""
             for each in repeated.values()
         ]
+        lost = sum(not Path(each, "weights").stat().st_size for each in folders)
+        exact = f"{sum(same[: len(folders)])} of {len(folders)}"
         rows.append(
-            [BACKEND, name, count, f"{sum(same[: len(folders)])} of {len(folders)}", *costs]
+            [BACKEND, name, count, exact + f", {lost} unable to resume" * bool(lost), *costs]
         )
     repeats = [f"Steps repeated after {each}" for each in ("SIGKILL", "SIGTERM")]
     print_table(["Back end", "Callbacks", "Kills", "Runs with stock's weights", *repeats], rows)

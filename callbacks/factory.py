@@ -73,8 +73,7 @@ class CallbackFactory:
         warn_of_near_misses(values)
         settings = RunSettings.read(values)
         directory = RunDirectory(settings.run_dir)
-        if not (settings.resume and directory.holds_run):
-            directory.refuse_if_used()
+        directory.will_resume(settings.resume)  # A folder that cannot be used is refused at once.
         config = without_secrets(plain(values))
         return [
             RunSummaryCallback(directory, config, settings.resume),
@@ -238,14 +237,14 @@ def _writing(
     period = settings.log_every
     callbacks: list[Callback] = []
     if settings.per_step:
-        callbacks.append(StepsFileCallback(settings.per_step, directory.steps))
-    callbacks.append(JsonLinesCallback(period, directory.metrics))
+        callbacks.append(StepsFileCallback(settings.per_step, directory))
+    callbacks.append(JsonLinesCallback(period, directory))
     if settings.tensorboard:
-        callbacks.append(TensorBoardCallback(period, directory.tensorboard))
+        callbacks.append(TensorBoardCallback(period, directory))
     if console:
         callbacks.append(RunLoggingCallback(period))
     if settings.wandb:
-        callbacks.append(RunWandbCallback(period, config, directory.wandb_id))
+        callbacks.append(RunWandbCallback(period, config, directory))
     return callbacks
 
 
@@ -261,7 +260,7 @@ def _safeguarding(
     if monitored:
         monitor = MonitorCallback(directory, settings)
         checkpoints.on_written.append(monitor.judge)
-        resume.on_resumed.append(monitor.judge)
+        resume.on_resumed.append(monitor.catch_up)
         callbacks.append(monitor)
     return [resume, *callbacks] if settings.resume else callbacks
 

@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 import keras
 
+from ..callbacks.checkpoint.hdf5 import open_hdf5
 from .compression.preparing import compressed
 from .config.schema import Config
 from .data.batches import evaluation_batches
@@ -63,7 +64,7 @@ def _build(config: ModelConfig, signature: Signature) -> keras.Model:
 def _holds_ranges(checkpoint: Path) -> bool:
     if not h5py.is_hdf5(checkpoint):
         return False
-    with h5py.File(checkpoint, "r") as file:
+    with open_hdf5(checkpoint) as file:
         return bool(file.visit(lambda name: name.endswith("/quantized") or None))
 
 

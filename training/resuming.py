@@ -12,6 +12,7 @@ from typing import Any
 from ..callbacks.checkpoint.choice import Metadata, choose_checkpoint
 from ..callbacks.core.differences import describe, differences
 from ..callbacks.core.errors import BadInputError
+from ..callbacks.core.messages import logger
 from ..callbacks.core.run_directory import RunDirectory
 from ..callbacks.core.run_settings import is_wandb_trial
 from .config.loading import DEFAULT_RECIPE, load_config
@@ -46,7 +47,7 @@ def find_run(
             (os.fspath(text) for key, text in flags if key in ("run_dir", "run-dir")), None
         )
         source = source if source and RunDirectory(source).config.exists() else None
-    if source is not None and RunDirectory(source).holds_run:
+    if source is not None and RunDirectory(source).holds_any_run:
         source = str(RunDirectory(source).config)
     config = load_config(source or DEFAULT_RECIPE, flags)
     if is_wandb_trial() and not any(key in ("run_dir", "run-dir") for key, _ in flags):
@@ -55,7 +56,7 @@ def find_run(
         return config, RunDirectory(config.run_dir)
     if source is not None and Path(source).name == "config.yml":
         around = RunDirectory(Path(source).parent)
-        if around.holds_run:
+        if around.holds_any_run:
             return config, around
     return config, _newest_run_like(config) or RunDirectory()
 
@@ -64,10 +65,16 @@ def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) 
     """Return where the run goes on. Raise if this config or this data would not have led there."""
 
     def objection(_: Metadata) -> str | None:
-        if changes := _changes(config, directory):
+        summary = directory.surviving_summary()
+        if not directory.config.exists():
+            logger.warning("fitrig: config.yml is missing, so changes to it cannot be checked.")
+        elif changes := _changes(config, directory):
             return f"the result would change, because {describe(changes)}"
-        is_same = directory.read_summary().get("data_fingerprint") == data.fingerprint
-        return None if is_same else "its data has changed"
+        if summary is None or summary.get("run_id") is None:
+            logger.warning("fitrig: with summary.json lost, changes to the data cannot be checked.")
+        elif summary.get("data_fingerprint") != data.fingerprint:
+            return "its data has changed"
+        return None
 
     return choose_checkpoint(directory, objection).checkpoint
 

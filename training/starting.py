@@ -85,18 +85,16 @@ def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
 
 
 def _claim(config: Config, directory: RunDirectory) -> None:
-    if config.callbacks.resume and directory.holds_run:
+    if directory.will_resume(config.callbacks.resume):
         directory.lock()
-    else:
-        directory.refuse_if_used()
 
 
 def _threads(
     config: Config, directory: RunDirectory, placement: Placement, given: int | None = None
 ) -> int:
     """Return this worker's share of the cores or, for an exact resume, what the run had."""
-    is_resumed = config.callbacks.resume and directory.holds_run
-    before = directory.read_summary().get("hardware", {}) if is_resumed else {}
+    summary = directory.surviving_summary() if config.callbacks.resume else None
+    before = (summary or {}).get("hardware", {})
     if before.get("workers") == placement.size:
         return int(before["threads"])
     return given or max(1, available_cores() // len(placement.neighbours))

@@ -65,6 +65,7 @@ class CheckpointCallback(Callback):
 
     def begin(self) -> None:
         self.is_due, self._saved_step, self._saved = False, None, None
+        self._writer = BackgroundWriter()  # A forked child would wait for its parent's thread.
         if self.session.training:
             self._trigger.check(self.session.progress)
             if self._writes():

@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from ..core.errors import BadInputError
 from ..core.run_directory import RunDirectory
-from .format import DamagedCheckpointError, read_metadata, verify
+from .format import DamagedCheckpointError, verify
 from .names import list_checkpoints
 
 Metadata = Mapping[str, Any]
@@ -43,17 +43,21 @@ def choose_checkpoint(
 
     Raises:
         BadInputError: If there is an objection.
+        OSError: If a checkpoint cannot be read. It may well be whole, and so is not passed over.
     """
     passed_over: dict[Path, str] = {}
     chosen: tuple[Path, Metadata] | None = None
     for path in reversed(list_checkpoints(directory.checkpoints)):
         try:
-            metadata = read_metadata(path) if verify(path) else None
+            whole = verify(path)
         except DamagedCheckpointError as error:
             passed_over[path] = f"{error}. It is passed over."
             continue
-        if metadata is None:
+        except OSError as error:
+            raise unreadable(directory, path, error) from error
+        if whole is None:
             continue
+        metadata = whole.metadata
         if chosen is not None and not _is_near(metadata, chosen[1]):
             break
         if not metadata["resumable"]:
@@ -73,6 +77,15 @@ def choose_checkpoint(
     newer = list_checkpoints(directory.checkpoints)
     newer = newer[newer.index(chosen[0]) + 1 :]
     return Choice(chosen[0], {path: why for path, why in passed_over.items() if path in newer})
+
+
+def unreadable(directory: RunDirectory, path: Path, error: OSError) -> OSError:
+    """Return the error that stops a resume, with the `errno` of its cause."""
+    message = (
+        f"Cannot resume {directory.name}: {path.name} cannot be read ({error.strerror or error}). "
+        "Nothing has been changed"
+    )
+    return OSError(error.errno, message) if error.errno else OSError(message)
 
 
 def resumes_exactly(metadata: Metadata) -> bool:

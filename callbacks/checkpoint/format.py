@@ -5,16 +5,15 @@ docs/checkpoints.md describes the format.
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import json
-import mmap
+import os
 import zlib
 from pathlib import Path
-from typing import Any, Callable
-
-import h5py
+from typing import IO, Any, Callable, NamedTuple
 
 from ..core.errors import BadInputError
+from .hdf5 import open_hdf5
 
 FORMAT_VERSION = 1
 GROUP = "fitrig"
@@ -25,9 +24,20 @@ CHECKSUM = f"{GROUP}/checksum"
 _MARK = b"\x89fitrig checksum crc32:"
 BLANK_CHECKSUM = _MARK + b"00000000"
 
+_BYTES_AT_ONCE = 2**18
+# How h5py meets bytes that make no sense.
+_PARSE_ERRORS = (OSError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)
+
 
 class DamagedCheckpointError(OSError):
-    """A checkpoint is not as it was written."""
+    """A checkpoint has been read, and is not as it was written."""
+
+
+class Verified(NamedTuple):
+    """What a checkpoint holds, of which every byte has been checked."""
+
+    checksum: str
+    metadata: dict[str, Any]
 
 
 def checksum_of(content: Any, offset: int) -> bytes:
@@ -38,45 +48,53 @@ def checksum_of(content: Any, offset: int) -> bytes:
     return _MARK + b"%08x" % crc
 
 
-def verify(path: Path) -> str | None:
-    """Check every byte of a checkpoint. Return its checksum, or None if fitrig did not write it.
+def verify(path: Path) -> Verified | None:
+    """Check every byte of a checkpoint. Return None if fitrig did not write it.
 
     Raises:
-        DamagedCheckpointError: If it is damaged or cannot be read.
+        DamagedCheckpointError: If its bytes are wrong.
+        OSError: If it cannot be read, which says nothing about its bytes.
         BadInputError: If it has a newer format.
     """
-    stored = _stored_checksum(path, check=True)
-    try:
-        is_ours = read_metadata(path) is not None
-    except OSError as error:
-        raise DamagedCheckpointError(f"{path.name} is damaged: {error}") from None
-    if not stored and (is_ours or stored is not None):
+    with path.open("rb") as file:
+        offset, stored = _find_checksum(file)
+        is_whole = bool(stored) and stored == _checksum_of_file(file, offset)
+    if not is_whole:
+        if read_metadata(path) is None and not stored:
+            return None
         raise DamagedCheckpointError(f"{path.name} is damaged: its checksum does not match")
-    return stored
+    try:
+        metadata = read_metadata(path)
+    except DamagedCheckpointError as error:
+        raise OSError(f"{path.name} is whole, but HDF5 failed: {error.__cause__}") from None
+    if metadata is None:
+        raise OSError(f"{path.name} is whole, but HDF5 did not find its metadata")
+    return Verified(_digits(stored), metadata)
 
 
 def stored_checksum(path: Path) -> str | None:
     """Return the checksum that a file claims to have, without reading the rest of it."""
-    return _stored_checksum(path, check=False)
+    with path.open("rb") as file:
+        return _digits(_find_checksum(file)[1]) or None
 
 
 def read_metadata(path: Path) -> dict[str, Any] | None:
-    """Return a checkpoint's metadata, or None if fitrig did not write it.
+    """Return a checkpoint's metadata, unchecked, or None if fitrig did not write it.
 
-    Raises:
-        OSError: If it cannot be read.
-        BadInputError: If it has a newer format.
+    It raises what `verify` does.
     """
     try:
-        with h5py.File(path, "r") as file:
+        with open_hdf5(path) as file:
             if GROUP not in file or "format_version" not in file[GROUP].attrs:
                 return None
             version = int(file[GROUP].attrs["format_version"])
             if version <= FORMAT_VERSION:
                 metadata: dict[str, Any] = json.loads(file[METADATA][()].tobytes())
                 return metadata
-    except (KeyError, RuntimeError, TypeError, ValueError) as error:  # How h5py meets damage.
-        raise OSError(str(error)) from None
+    except _PARSE_ERRORS as error:
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):  # That is a wild offset.
+            raise
+        raise DamagedCheckpointError(f"{path.name} is damaged: {error}") from error
     raise BadInputError(
         f"{path} has checkpoint format {version}, and this fitrig reads up to {FORMAT_VERSION}. "
         "Upgrade fitrig."
@@ -92,13 +110,25 @@ def _fastest_crc32() -> Callable[..., int]:
     return zlib_ng.crc32
 
 
-def _stored_checksum(path: Path, check: bool) -> str | None:
-    """Return the checksum; None if there is none, and "" if it is checked and wrong."""
-    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:  # noqa: SIM117
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            offset = content.rfind(_MARK)
-            if offset >= 0:
-                stored = content[offset : offset + len(BLANK_CHECKSUM)]
-                wrong = check and stored != checksum_of(content, offset)
-                return "" if wrong else stored[len(_MARK) :].decode("ascii", "replace")
-    return None
+def _checksum_of_file(file: IO[bytes], offset: int) -> bytes:
+    """Return `checksum_of` a file's content, which is read a piece at a time."""
+    crc32, crc = _fastest_crc32(), 0
+    for start, stop in ((0, offset), (offset + len(BLANK_CHECKSUM), file.seek(0, os.SEEK_END))):
+        file.seek(start)
+        for at in range(start, stop, _BYTES_AT_ONCE):
+            crc = crc32(file.read(min(_BYTES_AT_ONCE, stop - at)), crc)
+    return _MARK + b"%08x" % crc
+
+
+def _find_checksum(file: IO[bytes]) -> tuple[int, bytes]:
+    """Return the offset of the last mark, and the mark with its digits; b"" if there is none."""
+    for end in range(file.seek(0, os.SEEK_END), 0, -_BYTES_AT_ONCE):
+        start = file.seek(max(end - _BYTES_AT_ONCE, 0))
+        found = file.read(end - start + len(_MARK) - 1).rfind(_MARK)
+        if found >= 0:
+            return file.seek(start + found), file.read(len(BLANK_CHECKSUM))
+    return 0, b""
+
+
+def _digits(checksum: bytes) -> str:
+    return checksum[len(_MARK) :].decode("ascii", "replace")

@@ -6,18 +6,23 @@ background thread one write, during which it does not hold Python's lock.
 
 from __future__ import annotations
 
+import math
 import mmap
+import os
 from pathlib import Path
 from typing import Any, Mapping, Tuple
 
 import h5py
 import numpy as np
 
-from ..core.files import scratch_beside, write_large
+from ..core.files import write_large
 from .format import BLANK_CHECKSUM, CHECKSUM, FORMAT_VERSION, GROUP, METADATA, checksum_of
 
 # The shape and the NumPy type of each dataset, by its path.
 Shapes = Mapping[str, Tuple[Tuple[int, ...], Any]]
+
+# Far more than HDF5 needs for a group or a dataset. Memory that is never touched costs nothing.
+_BYTES_AN_OBJECT = 4096
 
 
 class FileImage:
@@ -27,19 +32,17 @@ class FileImage:
         arrays: Each dataset, as an array on those bytes.
     """
 
-    def __init__(
-        self, groups: Mapping[str, Mapping[str, Any]], shapes: Shapes, room: int, folder: Path
-    ) -> None:
+    def __init__(self, groups: Mapping[str, Mapping[str, Any]], shapes: Shapes, room: int) -> None:
         """Lay out the groups and datasets, with `room` bytes for the metadata."""
         self.shapes = shapes
         self.room = room
-        with scratch_beside(folder / "layout.h5") as path:
-            with h5py.File(path, "w") as file:
-                for name, attributes in groups.items():
-                    file.require_group(name).attrs.update(attributes)
-                offsets = add_datasets(file, shapes, room)
-            self._bytes = mmap.mmap(-1, path.stat().st_size)
-            _read_around(path, self._bytes, sorted(_extents(shapes, offsets)))
+        values = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
+        objects = 16 + sum(1 + name.count("/") for name in (*groups, *shapes))
+        self._bytes = _MemoryFile(-1, values + room + objects * _BYTES_AN_OBJECT + len(str(groups)))
+        with h5py.File(self._bytes, "w") as file:
+            for name, attributes in groups.items():
+                file.require_group(name).attrs.update(attributes)
+            offsets = add_datasets(file, shapes, room)
         self.arrays = {
             name: np.ndarray(shape, dtype, self._bytes, offsets[name])
             for name, (shape, dtype) in shapes.items()
@@ -52,7 +55,7 @@ class FileImage:
     def write(self, path: Path) -> None:
         """Add the checksum, and write the file."""
         at = self._checksum_at
-        with memoryview(self._bytes) as content:
+        with memoryview(self._bytes)[: self._bytes.length] as content:
             content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content, at)
             write_large(path, content)
 
@@ -83,19 +86,23 @@ def add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:
     return offsets
 
 
-def _extents(shapes: Shapes, offsets: Mapping[str, int]) -> list[tuple[int, int]]:
-    return [
-        (offsets[name], offsets[name] + int(np.prod(shape, dtype=np.int64)) * dtype.itemsize)
-        for name, (shape, dtype) in shapes.items()
-    ]
+class _MemoryFile(mmap.mmap):
+    """Memory that HDF5 takes for a file, which is as long as the part that is in use."""
 
+    length = 0
 
-def _read_around(path: Path, target: mmap.mmap, holes: list[tuple[int, int]]) -> None:
-    """Read HDF5's own structures, which lie between the datasets."""
-    at, size = 0, len(target)
-    with path.open("rb") as file:
-        for start, stop in [*holes, (size, size)]:
-            if start > at:
-                file.seek(at)
-                target[at:start] = file.read(start - at)
-            at = max(at, stop)
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> Any:  # type: ignore[override]
+        if whence == os.SEEK_END:
+            return super().seek(self.length + offset)
+        return super().seek(offset + self.tell() * (whence == os.SEEK_CUR))
+
+    def write(self, content: Any) -> int:
+        written = super().write(content)
+        self.length = max(self.length, self.tell())
+        return written
+
+    def truncate(self, length: int) -> None:
+        self.length = length
+
+    def flush(self, *_: Any) -> None:
+        """There is no file behind it."""

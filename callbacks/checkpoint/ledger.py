@@ -1,19 +1,18 @@
-"""validation.jsonl, and the deleting of checkpoints that it justifies."""
+"""validation.jsonl."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
-from typing import Any, Collection, ContextManager, Dict, Iterable, Mapping
+from typing import Any, ContextManager, Dict, Iterable, Mapping
 
 from ..core import strict_json
-from ..core.files import append_text, read_rows, write_text
+from ..core.files import write_bytes
+from ..core.line_logs import append_text, parse_row, read_lines
 from ..core.locks import FileLock, taking_turns
+from ..core.messages import Notices
 from ..core.run_directory import RunDirectory
-from .format import read_metadata
-from .names import list_checkpoints, step_in_name
-from .retention import Retention
+from ..core.set_aside import SetAside
 
 Row = Dict[str, Any]
 
@@ -27,15 +26,19 @@ class Ledger:
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
+        self._notices = Notices()
         self.follower = FileLock(directory.private / "follower_lock")
 
     def rows(self) -> list[Row]:
         """Return the last row of each checkpoint, in order of step."""
-        return _latest(read_rows(self._directory.validation))
+        return _latest(row for _, row in self._read() if row)
 
     def rows_of_fit(self) -> list[Row]:
         """Return `rows` as if no sweep had added any. A sweep may have used other data."""
-        return _latest(row for row in read_rows(self._directory.validation) if not _is_swept(row))
+        return _latest(row for _, row in self._read() if row and not _is_swept(row))
+
+    def swept_steps(self) -> set[int]:
+        return {row["step"] for row in self.rows() if _is_swept(row)}
 
     def name_of(self, checkpoint: Path) -> str:
         return Path(os.path.relpath(checkpoint, self._directory.path)).as_posix()
@@ -48,45 +51,45 @@ class Ledger:
             append_text(self._directory.validation, strict_json.dumps(row) + "\n", mend=True)
         return row
 
-    def forget_after(self, step: int) -> None:
-        """Drop the rows of a future that a resumed run is about to train again."""
+    def set_aside_after(self, step: int, aside: SetAside) -> None:
+        """Take out garbled rows, and those after a step, which a resumed run trains again."""
+        path = self._directory.validation
+        kept: list[bytes] = []
+        taken: list[bytes] = []
         with self._writing():
-            rows = read_rows(self._directory.validation)
-            kept = [row for row in rows if (row.get("step") or 0) <= step]
-            if len(kept) < len(rows):
-                text = "".join(f"{strict_json.dumps(row)}\n" for row in kept)
-                write_text(self._directory.validation, text)
+            for line, row in self._read():
+                (kept if row and (row["step"] or 0) <= step else taken).append(line)
+            if taken:
+                aside.add(path.name, b"".join(taken))
+                write_bytes(path, b"".join(kept))
 
-    def prune(
-        self, retention: Retention, scores: Mapping[int, float], mode: str, spared: Collection[int]
-    ) -> None:
-        """Delete this run's own checkpoints that are neither kept nor spared."""
-        if not retention:
-            return
-        own = {
-            step_in_name(path) or 0: path
-            for path in list_checkpoints(self._directory.checkpoints)
-            if self._is_own(path)
-        }
-        doomed = own.keys() - retention.kept(list(own), scores, mode) - set(spared)
-        if doomed and self.follower.is_held():
-            doomed &= {row["step"] for row in self.rows() if _is_swept(row)}
-        for step in doomed:
-            own[step].unlink(missing_ok=True)
+    def _read(self) -> list[tuple[bytes, Row | None]]:
+        """Return each line with its row. A line with no end may be on its way to the disk."""
+        path = self._directory.validation
+        lines = [(line, _row_of(line)) for line in read_lines(path)]
+        for number, (line, row) in enumerate(lines, start=1):
+            if row is None and line.strip() and line.endswith(b"\n"):
+                self._notices.warn(
+                    "garbled",
+                    f"line {number} of {path.name} is garbled, and is left out. A checkpoint that "
+                    "is still there gets its row again at the next resume or sweep.",
+                )
+        return lines
 
     def _writing(self) -> ContextManager[None]:
+        self._directory.check_ownership()
         return taking_turns(self._directory.private / "ledger_lock")
 
-    def _is_own(self, path: Path) -> bool:
-        with contextlib.suppress(OSError, ValueError):
-            metadata = read_metadata(path) or {}
-            is_named_so = metadata.get("step") == step_in_name(path) and not path.is_symlink()
-            return is_named_so and metadata.get("run_id") == self._directory.run_id
-        return False
+
+def _row_of(line: bytes) -> Row | None:
+    row = parse_row(line) or {}
+    has_place = isinstance(row.get("checkpoint"), str) and "step" in row
+    has_result = isinstance(row.get("metrics"), dict) or "error" in row
+    return row if has_place and has_result and isinstance(row["step"] or 0, int) else None
 
 
 def _latest(rows: Iterable[Row]) -> list[Row]:
-    latest = {row["checkpoint"]: row for row in rows if "checkpoint" in row and "step" in row}
+    latest = {row["checkpoint"]: row for row in rows}
     # Files that fitrig did not write have only an epoch. An average follows its last member.
     clock = "epoch" if any(row["step"] is None for row in latest.values()) else "step"
     return sorted(latest.values(), key=lambda row: (row.get(clock) or 0, "averaged" in row))

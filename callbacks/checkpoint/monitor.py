@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
+
+import numpy as np
 
 from ..core.errors import BadInputError, did_you_mean
 from ..core.executions import Logs
@@ -11,82 +14,149 @@ from ..core.run_directory import RunDirectory
 from ..core.run_settings import RunSettings
 from ..core.targets import best_first
 from ..runtime.callback import Callback
+from ..runtime.logs import epoch_numbers
 from .choice import resumes_exactly
-from .format import stored_checksum
+from .encoding import decode
+from .format import stored_checksum, verify
 from .ledger import Ledger, Row
+from .pruning import Pruner, own_checkpoints
 from .retention import Retention
 
 
 class MonitorCallback(Callback):
     """Keeps validation.jsonl and the summary's `best`, and deletes what retention lets go.
 
-    Only a checkpoint at an epoch's end has a score, and only if that epoch logged `monitor`.
+    Only a checkpoint at an epoch's end has a score, and only if that epoch logged `monitor`. A
+    monitor with a value for each class is judged by their mean.
     """
 
     def __init__(self, directory: RunDirectory, settings: RunSettings) -> None:
         super().__init__()
         self._directory = directory
-        self._ledger = Ledger(directory)
         self._monitor = settings.monitor or "val_loss"
+        self._is_validated = self._monitor.startswith("val_")
+        self._metric = self._monitor[4:] if self._is_validated else self._monitor
         self._mode = settings.monitor_mode
         self._is_asked_for = settings.monitor is not None or settings.keep_best is not None
         self._retention = Retention(settings.keep_last, settings.keep_best)
-        self._rows: dict[int, Row] | None = None
-        self._resume_point: list[int] = []
         self._was_absent = False
+        self._begin_run()
+
+    def _begin_run(self) -> None:
+        self._ledger = Ledger(self._directory)
+        self._pruner = Pruner(self._directory, self._retention)
+        self._rows: dict[int, Row] = {}
+        self._scores: dict[int, float] = {}
+        self._best: int | None = None
+        self._epoch_ends: set[int] = set()
+        self._resume_point: set[int] = set()
 
     def begin(self) -> None:
-        self._rows, self._was_absent = None, False
+        self._was_absent = False
+        if self.session.training and self.session.fit_number == 1:
+            self._begin_run()
 
     def after_epoch(self, logs: Logs) -> None:
         monitor = self._monitor
-        if monitor in logs or not self._is_asked_for:
+        if not self._is_asked_for:
             return
-        validated = any(key.startswith("val_") for key in logs)
-        if monitor.startswith("val_") and not validated:
+        if monitor in logs:
+            self._check(logs[monitor])
+        elif self._is_validated and not any(key.startswith("val_") for key in logs):
             self._was_absent = True  # With `validation_freq`, a later epoch may have it.
-            return
-        raise BadInputError(
-            f"monitor is {monitor!r}, and an epoch logs {', '.join(logs)}."
-            + did_you_mean(monitor, logs)
-        )
+        else:
+            raise BadInputError(
+                f"monitor is {monitor!r}, and an epoch logs {', '.join(logs)}."
+                + did_you_mean(monitor, logs)
+            )
 
     def end(self, error: BaseException | None) -> None:
-        if (
-            error is None
-            and self._was_absent
-            and self.session.cluster.is_chief
-            and not self._scores()
-        ):
-            message = f"no checkpoint has a value of {self._monitor!r}, so none is the best."
-            self.session.notices.warn("monitor", f"{message} Does `fit` have validation data?")
+        if error is None and self._was_absent and not self._scores:
+            self._warn(
+                f"no checkpoint has a value of {self._monitor!r}, so none is the best. "
+                "Does `fit` have validation data?"
+            )
 
     def judge(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        """Take in a checkpoint that has been written, or from which the run resumes."""
-        if self._rows is None:
-            self._rows = {row["step"]: row for row in self._ledger.rows_of_fit()}
-        step, position = metadata["step"], metadata["position"]
-        logs = position["logs"] if position["closed"] else {}
-        fields = {"metrics": {k[4:]: v for k, v in logs.items() if k.startswith("val_")}}
-        if self._monitor in logs and not self._monitor.startswith("val_"):
-            fields["training"] = {self._monitor: logs[self._monitor]}
-        fingerprint = stored_checksum(path)
-        if any(fields.values()) and self._rows.get(step, {}).get("fingerprint") != fingerprint:
-            self._rows[step] = self._ledger.add(path, metadata, fingerprint=fingerprint, **fields)
-        scores = self._scores()
-        ranking = best_first(scores.values(), self._mode)
-        if ranking:
-            metric = self._monitor[4:] if self._monitor.startswith("val_") else self._monitor
-            self._directory.update_summary(
-                judged_by={"metric": metric, "mode": self._mode, "target": None},
-                best=self._rows[list(scores)[ranking[0]]],
-            )
-        if resumes_exactly(metadata):
-            self._resume_point = [step]
-        self._ledger.prune(self._retention, scores, self._mode, spared=self._resume_point)
+        """Take in a checkpoint that has just been written."""
+        step, fields = metadata["step"], self._fields_of(metadata)
+        self._note(path, metadata)
+        if any(fields.values()):
+            row = self._ledger.add(path, metadata, fingerprint=stored_checksum(path), **fields)
+            self._add_score(row)
+            rivals = [step] if self._best is None else [self._best, step]
+            if step == self._best or self._best_of(rivals) == step:
+                self._record_best(self._scores if step == self._best else rivals)
+        self._prune(metadata)
 
-    def _scores(self) -> dict[int, float]:
-        validated = self._monitor.startswith("val_")
-        part, key = ("metrics", self._monitor[4:]) if validated else ("training", self._monitor)
-        rows = sorted((self._rows or {}).items())
-        return {step: float(row[part][key]) for step, row in rows if key in row.get(part, ())}
+    def catch_up(self, resumed_from: Path, resumed: Mapping[str, Any]) -> None:
+        """Take in a run that is resumed. A checkpoint that has lost its row gets it again."""
+        for row in self._ledger.rows_of_fit():
+            self._add_score(row)
+        for path, metadata in own_checkpoints(self._directory):
+            fields, row = self._fields_of(metadata), self._rows.get(metadata["step"], {})
+            is_missing = any(values.keys() - row.get(part, {}) for part, values in fields.items())
+            with contextlib.suppress(OSError):  # Without its row, it must not be deleted either.
+                if is_missing and metadata["resumable"] and (whole := verify(path)):
+                    row = self._ledger.add(path, metadata, fingerprint=whole.checksum, **fields)
+                    self._add_score(row)
+                self._note(path, metadata)
+        self._record_best(self._scores)
+        self._prune(resumed)
+
+    def _check(self, value: Any) -> None:
+        number = epoch_numbers({"": value}).get("")
+        if number is None:
+            raise BadInputError(
+                f"monitor is {self._monitor!r}, which is neither a number nor a number for each "
+                f"class, but {value!r:.80}."
+            )
+        if isinstance(number, list) and len(number) > 1:
+            self._warn(f"{self._monitor} has {len(number)} values. Their mean is what is judged.")
+
+    def _fields_of(self, metadata: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """Return the `metrics` of a checkpoint's row and, for a monitor of training, `training`."""
+        position = metadata["position"]
+        logs = dict(decode(position["logs"], [].__getitem__)) if position["closed"] else {}
+        if isinstance(logs.get(self._monitor), list):
+            logs[self._monitor] = float(np.mean(logs[self._monitor]))
+        validated = {key[4:]: value for key, value in logs.items() if key.startswith("val_")}
+        fields = {"metrics": {k: v for k, v in validated.items() if not isinstance(v, list)}}
+        if self._monitor in logs and not self._is_validated:
+            fields["training"] = {self._monitor: logs[self._monitor]}
+        return fields
+
+    def _note(self, path: Path, metadata: Mapping[str, Any]) -> None:
+        self._pruner.add(path, metadata)
+        if metadata["position"]["closed"]:
+            self._epoch_ends.add(metadata["step"])
+
+    def _add_score(self, row: Row) -> None:
+        self._rows[row["step"]] = row
+        values = row.get("metrics" if self._is_validated else "training", {})
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            self._scores[row["step"]] = float(values[self._metric])
+
+    def _best_of(self, steps: Iterable[int]) -> int | None:
+        scored = sorted(step for step in steps if step in self._scores)
+        ranking = best_first((self._scores[step] for step in scored), self._mode)
+        return scored[ranking[0]] if ranking else None
+
+    def _record_best(self, steps: Iterable[int]) -> None:
+        self._best = self._best_of(steps)
+        if self._best is not None:
+            self._directory.update_summary(
+                judged_by={"metric": self._metric, "mode": self._mode, "target": None},
+                best=self._rows[self._best],
+            )
+
+    def _prune(self, newest: Mapping[str, Any]) -> None:
+        if resumes_exactly(newest):
+            self._resume_point = {newest["step"]}
+        # With no score at all, any of them may be the best.
+        unjudged = self._epoch_ends if self._is_asked_for and self._best is None else set()
+        self._pruner.prune(self._scores, self._mode, self._resume_point | unjudged)
+
+    def _warn(self, message: str) -> None:
+        if self.session.cluster.is_chief:
+            self.session.notices.warn(message, message)

@@ -29,6 +29,9 @@ def step_in_name(path: Path) -> int | None:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Return the files in a folder that are named as fitrig names them, in order of step."""
-    paths = folder.iterdir() if folder.is_dir() else ()
+    try:
+        paths = list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
     steps = ((step_in_name(path), path) for path in paths)
     return [path for _, path in sorted(pair for pair in steps if pair[0] is not None)]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-import h5py
-
 from ..core.errors import BadInputError
 from ..runtime import variables
 from ..runtime.foreign_state import unpack
+from ..runtime.metrics import reset_unbuilt_loss
 from ..runtime.resuming import build_optimizer, build_optimizers
 from ..runtime.stack import IS_KERAS_2, keras
 from .encoding import decode
+from .hdf5 import load_weights, open_hdf5
 from .snapshots import array_path, variable_path
 
 # Metrics start each epoch at zero, and the others may not have been made yet.
@@ -21,7 +21,7 @@ _ESSENTIAL = ("model", "optimizer")
 
 def decoded(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return the metadata with its arrays and non-finite numbers."""
-    with h5py.File(path, "r") as file:
+    with open_hdf5(path) as file:
         result: dict[str, Any] = decode(dict(metadata), lambda i: file[array_path(i)][...])
         return result
 
@@ -48,14 +48,16 @@ def make_variables(
 
 def restore_variables(model: Any, path: Path, metadata: Mapping[str, Any]) -> None:
     """Load what Keras saves, and then what it leaves out."""
-    model.load_weights(str(path))
-    with h5py.File(path, "r") as file:
+    load_weights(model, path)
+    with open_hdf5(path) as file:
         for group, members in variables.state_variables(model).items():
             if _shapes(members) != metadata["variables"].get(group):
                 continue
             for position, variable in enumerate(members):
                 if variable_path(group, position) in file:
                     variables.assign(variable, file[variable_path(group, position)][...])
+    if metadata["position"]["closed"]:
+        reset_unbuilt_loss(model)
     states = unpack(metadata.get("torch_optimizers", []))
     for optimizer, state in zip(variables.torch_optimizers(model), states):
         if state is not None:

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import logging
 import sys
-from datetime import datetime
 from pathlib import Path
 from typing import Any, Callable
 
 from ..core.differences import describe, differences
 from ..core.errors import BadInputError
 from ..core.executions import Logs
-from ..core.files import remove_partials
 from ..core.messages import logger, show
 from ..core.positions import Position
 from ..core.run_directory import RunDirectory
+from ..core.set_aside import SetAside
 from ..runtime.callback import Callback
 from ..runtime.environment import arithmetic
+from ..runtime.optimizers import parts_of
 from ..runtime.patches import Patches
 from ..runtime.randomness import restore_global
 from ..runtime.resuming import build_optimizer, data_of_fit, start_at_epoch, trace_step
 from ..runtime.stack import IS_KERAS_2, KERAS_VERSION
-from .choice import Choice, Metadata, choose_checkpoint
+from .choice import Choice, Metadata, choose_checkpoint, unreadable
 from .format import read_metadata
-from .ledger import Ledger
 from .restoring import decoded, make_variables, restore_variables
+from .rewinding import rewind, start_again
 from .run_checkpoints import RunCheckpointCallback
 from .signals import StopSignalsCallback
 from .states import restore_callbacks
@@ -35,8 +35,8 @@ _console = logging.getLogger("logging_callback")
 class ResumeCallback(Callback):
     """Restores the run's newest whole checkpoint, if there is one, and has `fit` begin there.
 
-    Checkpoints that are passed over are moved to `checkpoints/set_aside/`, and the logs are cut
-    back to where they stood.
+    Checkpoints that are passed over are moved to `checkpoints/set_aside/`, and the rows that the
+    logs have gained since to `set_aside/`.
 
     Attributes:
         on_resumed: Called with the checkpoint and its metadata.
@@ -54,7 +54,6 @@ class ResumeCallback(Callback):
         self._checkpoints = checkpoints
         self._signals = signals
         self._patches = Patches()
-        self._fits = 0
         self._is_done = False
         self._has_warned = False
         self._choice = Choice(None, {})
@@ -65,7 +64,9 @@ class ResumeCallback(Callback):
     def begin(self) -> None:
         # Other callbacks reset their state in this hook, so it is put back after all of them.
         if self.session.training:
-            self._fits, self._first_epoch = self._fits + 1, 0
+            self._first_epoch = 0
+            if self.session.fit_number == 1:
+                self._is_done, self._unread_input = False, None
             self._checkpoints.follow(self.session)
             self.session.after_hook(self._fall_back_if_needed)
             self.session.after_hook(self._warn_of_unread_input)
@@ -112,32 +113,24 @@ class ResumeCallback(Callback):
         cluster = self.session.cluster
         name = cluster.from_chief(self._choose)
         found = None if name is None else self._read(name)
-        if found is not None and found[1].get("fit", 1) > self._fits:
+        if found is not None and self._is_of_a_later_fit(found[1]):
             self._skip_this_fit()
             return
         for reason in self._choice.passed_over.values():
             self._warn(reason)
+        directory, passed_over = self._directory, list(self._choice.passed_over)
+        # Nothing in the run changes until the checkpoint has been found to suit the model.
         if found is not None:
-            self._restore(*found)
-        elif cluster.is_chief and (self._choice.passed_over or self._directory.log_sizes()):
-            self._warn(f"{self._directory.name} has no checkpoint to resume from. Starting again.")
-        self._is_done = True
-        if not cluster.is_chief:
-            return
-        # Nothing on disk changes until the checkpoint has been found to suit the model.
-        self._set_aside(list(self._choice.passed_over))
-        remove_partials(self._directory.path, self._directory.checkpoints)
-        Ledger(self._directory).forget_after(0 if found is None else found[1]["step"])
-        self._directory.cut_logs({} if found is None else found[1].get("log_sizes", {}))
-        self._directory.update_summary(steps=self.session.progress.step)
-        if found is None:
-            self._directory.update_summary(best=None, test=None)
-            return
-        now = datetime.now().astimezone().isoformat(timespec="seconds")
-        earlier = self._directory.read_summary().get("resumes", [])
-        self._directory.update_summary(resumes=[*earlier, {"step": found[1]["step"], "time": now}])
-        for listener in self.on_resumed:
-            listener(*found)
+            aside = SetAside(directory.set_aside, found[1]["step"])
+            self._restore(*found, aside)
+            if cluster.is_chief:
+                rewind(directory, found[1], passed_over, aside)
+        elif cluster.is_chief:
+            start_again(directory, passed_over)
+        self._is_done, directory.as_found = True, {}
+        if found is not None and cluster.is_chief:
+            for listener in self.on_resumed:
+                listener(*found)
 
     def _choose(self) -> str | None:
         inside_epochs = self._checkpoints.data.why_unsupported is None
@@ -151,16 +144,22 @@ class ResumeCallback(Callback):
                 f"Keras {wrote} wrote it, and keeps an optimizer's state in another way than Keras "
                 f"{KERAS_VERSION} does. Resume it there"
             )
-        if loop is None or metadata["loop"] is None or metadata.get("fit", 1) > self._fits:
+        if loop is None or metadata["loop"] is None or self._is_of_a_later_fit(metadata):
             return None
         return describe(differences(metadata["loop"], loop.identity))
 
+    def _is_of_a_later_fit(self, metadata: Metadata) -> bool:
+        return bool(metadata.get("fit", 1) > self.session.fit_number)
+
     def _skip_this_fit(self) -> None:
         """A script may give one list to several calls, as in fine-tuning. This one had ended."""
-        show(_console, f"Skipping fit number {self._fits}: the run has got to a later one")
+        show(
+            _console,
+            f"Skipping fit number {self.session.fit_number}: the run has got to a later one",
+        )
         self._first_epoch = sys.maxsize
         start_at_epoch(self.model, self._first_epoch, self._patches)
-        if getattr(self.model.optimizer, "use_ema", False):
+        if any(getattr(each, "use_ema", False) for each in parts_of(self.model.optimizer)):
             build_optimizer(self.model)  # `fit` ends by reading its averages.
 
     def _read(self, name: str) -> tuple[Path, Logs]:
@@ -168,19 +167,22 @@ class ResumeCallback(Callback):
         if cluster.sum([not path.exists()])[0]:
             message = f"Not every worker can see {path}. To resume, they need a shared file system."
             cluster.raise_together(BadInputError(message))
-        return path, decoded(path, read_metadata(path) or {})
+        try:
+            return path, decoded(path, read_metadata(path) or {})
+        except OSError as error:
+            raise unreadable(self._directory, path, error) from error
 
-    def _restore(self, path: Path, metadata: Logs) -> None:
+    def _restore(self, path: Path, metadata: Logs, aside: SetAside) -> None:
         session, model = self.session, self.model
         position, recorded = Position(**metadata["position"]), metadata["arithmetic"]
         now = {key: value for key, value in arithmetic(model).items() if key in recorded}
         if changes := differences(recorded, now):
             self._warn(f"results may differ in their last bits: {describe(changes)}.")
-        epoch = position.epoch + position.closed
+        epoch, records = position.epoch + position.closed, self._records(metadata)
 
         def restore() -> None:
             restore_variables(model, path, metadata)
-            restore_callbacks(session.callbacks, metadata["callbacks"], epoch)
+            restore_callbacks(session.callbacks, metadata["callbacks"], records, epoch, aside.add)
             restore_global(metadata["random"])
             if not position.closed and "running_means" in metadata:
                 session.train_meter.set_state(metadata["running_means"])
@@ -205,11 +207,15 @@ class ResumeCallback(Callback):
         if session.cluster.is_chief:
             show(_console, f"Resuming from {path.name}")
 
-    def _set_aside(self, paths: list[Path]) -> None:
-        folder = self._directory.checkpoints / "set_aside"
-        for path in paths:
-            folder.mkdir(exist_ok=True)
-            path.replace(folder / path.name)
+    def _records(self, metadata: Logs) -> dict[str, Any]:
+        size = metadata.get("log_sizes", {}).get(self._directory.history.name, 0)
+        records, is_whole = self._checkpoints.history.load(metadata["step"], size)
+        if not is_whole:
+            self._warn(
+                f"{self._directory.name}/.fitrig/history.jsonl is missing or damaged, so `History` "
+                "lacks some of the earlier epochs. metrics.jsonl has the run's rows."
+            )
+        return records
 
     def _warn(self, message: str) -> None:
         if self.session.cluster.is_chief:

@@ -14,6 +14,7 @@ from ..core.run_directory import RunDirectory
 from ..runtime.data.position import DataPosition
 from ..runtime.session import Session
 from .callback import CheckpointCallback
+from .history import HistoryLog
 from .snapshots import NonFiniteStateError
 
 
@@ -25,16 +26,17 @@ class RunCheckpointCallback(CheckpointCallback):
     Attributes:
         on_written: Called, on the background thread, with each new file and its metadata.
         data: Where the present call to `fit` stands in its data.
+        history: Where that call's `History` is kept.
         saves_every_epoch: Whether that call also saves at each epoch's end.
     """
 
     data: DataPosition
+    history: HistoryLog
 
     def __init__(self, period: Period, directory: RunDirectory) -> None:
         super().__init__(period, 0, directory.checkpoints)
         self.on_written: list[Callable[[Path, Logs], None]] = []
         self._directory = directory
-        self._fits = 0
         self._followed: Session | None = None
         self.saves_every_epoch = False
 
@@ -54,15 +56,16 @@ class RunCheckpointCallback(CheckpointCallback):
         self._writer.wait()
 
     def begin(self) -> None:
+        self.checkpoint_dir = self._directory.checkpoints
         super().begin()
         if self.session.training:
-            self._fits += 1
             self.follow(self.session)
 
     def follow(self, session: Session) -> None:
         """Begin to follow a call's data, unless a callback that stands earlier has asked for it."""
         if session is not self._followed:
             self._followed, self.saves_every_epoch = session, False
+            self.history = HistoryLog(self._directory, session.fit_number)
             data = self.data = DataPosition(session)
             session.at_close(lambda error: data.close())
 
@@ -103,19 +106,22 @@ class RunCheckpointCallback(CheckpointCallback):
         return self.session.is_ending or self.saves_every_epoch
 
     def _more_metadata(self, position: Position) -> dict[str, Any]:
+        self._directory.check_ownership()
         self.session.flush_logs()
+        self.history.save(self.session.callbacks, self.session.progress.step)
         self.data.undo_validation()
         return {
             "run_id": self._directory.run_id,
-            "fit": self._fits,
+            "fit": self.session.fit_number,
             "log_sizes": self._directory.log_sizes(),
             "data": self.data.get_state(position.closed),
         }
 
     def _writing(self, write: Callable[[], None], path: Path, metadata: Logs) -> None:
         # The checkpoint says how long the logs were, so they must reach the disk before it does.
-        for log in (self._directory.metrics, self._directory.steps):
+        for log in self._directory.logs:
             sync(log)
+        self._directory.check_ownership()
         try:
             write()
         except NonFiniteStateError as error:

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import signal
-import threading
-from types import FrameType
-from typing import Any
 
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
-from ..core.stop_signals import STOP_SIGNALS, error_for
+from ..core.stop_signals import StopHandler, error_for
 from ..runtime.callback import Callback
 from ..runtime.session import end_abandoned
 from .run_checkpoints import RunCheckpointCallback
-
-_blocked_before_fork = threading.local()
 
 
 class StopSignalsCallback(Callback):
     """On SIGTERM, SIGUSR1 or Ctrl-C, saves at the end of the execution, and then raises.
 
     Ctrl-C raises `KeyboardInterrupt`, and the others `SystemExit` with 128 plus their number, so
-    that a stopped run never looks finished. A second Ctrl-C does not wait for the save. Python
-    allows handlers only on the main thread, so elsewhere none is installed.
+    that a stopped run never looks finished. A second Ctrl-C does not wait for the save.
 
     Attributes:
         received: The signal that this process has got.
@@ -33,17 +26,15 @@ class StopSignalsCallback(Callback):
     def __init__(self, checkpoints: RunCheckpointCallback) -> None:
         super().__init__()
         self._checkpoints = checkpoints
-        self._earlier: dict[int, Any] = {}
+        self._handler = StopHandler(self._handle)
         self.received: int | None = None
         self.agreed: int | None = None
 
     def begin(self) -> None:
         self.received = self.agreed = None
-        if self.session.training and threading.current_thread() is threading.main_thread():
+        if self.session.training:
             self.session.at_close(self._close)
-            # A handler that C code has installed cannot be put back.
-            numbers = [number for number in STOP_SIGNALS if signal.getsignal(number) is not None]
-            self._earlier = {number: signal.signal(number, self._handle) for number in numbers}
+            self._handler.install()
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         if self._may_stop() and not self._epoch_end_is_next():
@@ -71,11 +62,11 @@ class StopSignalsCallback(Callback):
             self.session.epoch_is_trained and call.variables.get("validation_data", False) is None
         )
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int) -> None:
         if not self.session.is_open or self.session.call.has_returned:
             end_abandoned()
-            self._put_back()
-            signal.raise_signal(number)
+            self._handler.remove()
+            self._handler.pass_on(number)
         elif self.received is None:
             self.received = number
         elif number == signal.SIGINT:
@@ -94,37 +85,6 @@ class StopSignalsCallback(Callback):
         cluster.raise_together(error_for(number))
 
     def _close(self, error: BaseException | None) -> None:
-        self._put_back()
+        self._handler.remove()
         if error is None and self.received is not None:  # It came as the run was ending.
             raise error_for(self.received)
-
-    def _put_back(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            while self._earlier:
-                number, handler = self._earlier.popitem()
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, handler)
-
-
-def _before_fork() -> None:
-    # A signal that reached the child before its handlers are put back would be lost.
-    _blocked_before_fork.signals = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-
-
-def _after_fork() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, _blocked_before_fork.signals)
-
-
-def _in_forked_child() -> None:
-    """A data loader ends its workers with SIGTERM, and waits for ever if they take it as ours."""
-    for number in STOP_SIGNALS:
-        owner = getattr(signal.getsignal(number), "__self__", None)
-        if isinstance(owner, StopSignalsCallback):
-            signal.signal(number, owner._earlier.get(number, signal.SIG_DFL))
-    _after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child
-    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import mmap
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
@@ -11,12 +10,13 @@ from typing import Any, Callable, Mapping, NamedTuple
 import h5py
 import numpy as np
 
-from ..core.files import replacing
+from ..core.files import replacing, write_large
 from ..runtime import variables
 from ..runtime.stack import IS_KERAS_2
 from ..runtime.stock_layout import StockLayout, stock_layout
 from .encoding import encode
 from .format import BLANK_CHECKSUM, CHECKSUM, GROUP, METADATA, checksum_of
+from .hdf5 import saved_weights
 from .image import FileImage, Shapes, add_datasets
 
 _SLICE = 2**20
@@ -82,7 +82,7 @@ class Snapshots:
             return written.result
         if self._image is None or self._image.shapes != shapes or self._image.room < len(text):
             self._image = None  # Let go of the old one first.
-            self._image = FileImage(plan.groups, shapes, 2 * len(text), path.parent)
+            self._image = FileImage(plan.groups, shapes, 2 * len(text))
         image, checked = self._image, plan.checked
         for name, values in zip(sources, variables.views(sources.values())):
             np.copyto(image.arrays[name], values)
@@ -146,16 +146,14 @@ def _write_now(
     _check(plan.checked, lambda name: variables.view(sources[name]))
     own = {name: variables.view(v) for name, v in sources.items() if name.startswith(f"{GROUP}/")}
     shapes: Shapes = {name: (array.shape, array.dtype) for name, array in own.items()}
+    content = saved_weights(model, path)
+    with h5py.File(content, "a") as file:
+        offsets = add_datasets(file, shapes, len(text))
+    parts = {**{name: array.tobytes() for name, array in own.items()}, METADATA: text}
+    for name, part in {**parts, CHECKSUM: BLANK_CHECKSUM}.items():
+        content.seek(offsets[name])
+        content.write(part)
+    whole, at = content.getbuffer(), offsets[CHECKSUM]
+    whole[at : at + len(BLANK_CHECKSUM)] = checksum_of(whole, at)
     with replacing(path) as partial:
-        model.save_weights(str(partial))
-        with h5py.File(partial, "a") as file:
-            offsets = add_datasets(file, shapes, len(text))
-        parts = {**{name: array.tobytes() for name, array in own.items()}, METADATA: text}
-        with partial.open("r+b") as raw:
-            for name, part in parts.items():
-                raw.seek(offsets[name])
-                raw.write(part)
-            raw.flush()
-            with mmap.mmap(raw.fileno(), 0) as content:
-                at = offsets[CHECKSUM]
-                content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content, at)
+        write_large(partial, whole)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Sequence
+from typing import Any, Container, Dict, Sequence
 
 from .readings import Reading
 
 Logs = Dict[str, Any]
+
+
+def is_among(key: str, keys: Container[str]) -> bool:
+    """Return whether a key is one of these, or is of the form `<one of these>/<name>`."""
+    return key in keys or str(key).partition("/")[0] in keys
 
 
 class Execution:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
 import uuid
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Mapping
 
 from . import strict_json
+from .claims import Claim
 from .errors import BadInputError, DivergedError
-from .files import cut_lines, write_text
-from .locks import FileLock, taking_turns
+from .files import read_if_present, write_bytes, write_text
+from .locks import taking_turns
+from .messages import logger
 from .yaml_text import to_yaml
 
 FORMAT_VERSION = 1
@@ -35,12 +39,24 @@ _EMPTY_SUMMARY = {
 }
 
 
+class NoSummaryError(BadInputError):
+    """A folder's summary.json is missing, or is not one of fitrig's."""
+
+
 class RunDirectory:
-    """Names a run's files, and keeps a second trainer out. Nothing is written before `open`."""
+    """Names a run's files, and keeps a second trainer out. Nothing is written before `open`.
+
+    Attributes:
+        as_found: While a resume may still be refused, what the files held that `open` replaces.
+            None stands for a file that was missing.
+        rebuilt_summary: Whether `open` found no usable summary in the run that it took up.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        if path is None:
-            path = Path("runs") / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
+        self._is_named = path is not None
+        self._move_to(_new_path() if path is None else path)
+
+    def _move_to(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
         # Absolute, so that a change of the working directory cannot split the run in two.
         self.path = Path(path).expanduser().absolute()
@@ -51,15 +67,34 @@ class RunDirectory:
         self.summary = self.path / "summary.json"
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
+        self.set_aside = self.path / "set_aside"
         self.assets = self.path / "assets"
         self.class_names = self.assets / "class_names.json"
         self.export = self.path / "export"
         self.tensorboard = self.path / "tensorboard"
         self.private = self.path / ".fitrig"
         self.wandb_id = self.private / "wandb_id"
-        self._as_found: dict[Path, str] = {}
-        self._run_id: str | None = None
-        self._lock = FileLock(self.private / "lock")
+        self.config_copy = self.private / "config.json"
+        self.history = self.private / "history.jsonl"
+        # Those that a resume cuts back to its checkpoint.
+        self.logs = (self.metrics, self.steps, self.history)
+        self.as_found: dict[Path, bytes | None] = {}
+        self.rebuilt_summary = False
+        self._last_summary: Mapping[str, Any] = {}
+        self._claim = Claim(self.private, self.name)
+
+    def for_another_run(self) -> None:
+        """If fitrig chose the folder's name, choose a new one."""
+        if not self._is_named:
+            self._move_to(_new_path())
+
+    def will_resume(self, resume: bool) -> bool:
+        """Return whether `open` would take up a run. Raise if it could not start one either."""
+        if resume and self.holds_any_run:
+            self.surviving_summary()
+            return True
+        self.refuse_if_used()
+        return False
 
     def refuse_if_used(self) -> None:
         """Raise unless a new run can be written here with nothing overwritten."""
@@ -79,72 +114,91 @@ class RunDirectory:
 
     def lock(self) -> None:
         """Make the folder and become its only trainer."""
-        try:
-            self.private.mkdir(parents=True, exist_ok=True)
-            locked = self._lock.acquire()
-        except OSError as error:
-            raise BadInputError(
-                f"Cannot write to the run directory {self.name}: {error.strerror}."
-            ) from error
-        if not locked:
-            raise BadInputError(f"{self.name} is in use by a run that is still going.")
+        self._claim.take()
 
     def unlock(self) -> None:
-        self._lock.release()
+        self._claim.give_up()
+
+    def check_ownership(self) -> None:
+        """Raise if this is a trainer that has lost the folder. Each write is preceded by this."""
+        self._claim.check()
 
     @property
     def holds_run(self) -> bool:
         return self.summary.exists()
 
     @property
+    def holds_any_run(self) -> bool:
+        """Whether it holds a run, even one that has lost its summary."""
+        return self.holds_run or self._holds_remains()
+
+    @property
     def is_live(self) -> bool:
         """Whether a trainer is at work here. Where files cannot be locked, the status must tell."""
-        held = self._lock.is_held()
+        held = self._claim.lock.is_held()
         return self.read_summary().get("status") == "running" if held is None else held
 
     @property
     def run_id(self) -> str | None:
         """What marks the checkpoints that this run wrote."""
-        if self._run_id is None:
-            self._run_id = self.read_summary().get("run_id")
-        return self._run_id
+        return (self._last_summary or self.read_summary()).get("run_id")
+
+    @staticmethod
+    def new_run_id() -> str:
+        return uuid.uuid4().hex
 
     def open(self, config: Mapping[str, Any], resume: bool = False) -> None:
         """Lock the folder, and start a new run or, with `resume`, take up the one it holds."""
-        if not (resume and self.holds_run):
-            self.refuse_if_used()
+        self.will_resume(resume)
         self.lock()
         try:
-            if resume and self.holds_run:
-                found = (path for path in (self.summary, self.config) if path.exists())
-                self._as_found = {path: path.read_text("utf-8") for path in found}
-                self.update_summary(status="running", stopped_early=None, diverged_at=None)
+            if self.will_resume(resume):  # Another trainer may have come and gone in between.
+                self._take_up()
             else:
-                self.refuse_if_used()  # Another trainer may have come and gone in between.
-                self._run_id = uuid.uuid4().hex
-                self._write_summary({**_EMPTY_SUMMARY, "run_id": self._run_id})
+                self.history.unlink(missing_ok=True)  # `rm run/*` leaves it behind.
+                self._write_summary({**_EMPTY_SUMMARY, "run_id": self.new_run_id()})
             write_text(self.config, to_yaml(config))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.back_out()
+            self.unlock()
+            raise
+
+    def reopen(self, step: int) -> None:
+        """Lock the folder again, to carry on from this step with the run that was closed."""
+        left = self._last_summary
+        try:
+            self.lock()
+            found = self.surviving_summary() or {}
+            if found.get("run_id") != left.get("run_id") or found.get("steps") not in (
+                left.get("steps"),
+                step,
+            ):
+                raise BadInputError(
+                    f"{self.name} has been deleted, replaced or trained by others since these "
+                    "callbacks last wrote to it. Make a new list of callbacks."
+                )
         except BaseException:
             self.unlock()
             raise
 
-    def back_out(self) -> bool:
-        """Leave a run that `open` took up as it was found. Return whether there was one."""
-        found, self._as_found = self._as_found, {}
-        for path, text in found.items():
-            write_text(path, text)
-        if found:
+    def back_out(self) -> None:
+        """Put back the files that `open` has replaced, and unlock the folder."""
+        found, self.as_found = self.as_found, {}
+        try:
+            self.check_ownership()
+            for path, content in found.items():
+                path.unlink(missing_ok=True) if content is None else write_bytes(path, content)
+        finally:
             self.unlock()
-        return bool(found)
+
+    def start_again(self) -> None:
+        """Make the summary that of a new run, on the same machine and the same data."""
+        self.update_summary(**_EMPTY_SUMMARY, samples=None, run_id=self.new_run_id())
 
     def log_sizes(self) -> dict[str, int]:
         """Return how many bytes each log holds."""
-        return {log.name: log.stat().st_size for log in (self.metrics, self.steps) if log.exists()}
-
-    def cut_logs(self, sizes: Mapping[str, int]) -> None:
-        """Put the logs back to what `log_sizes` gave."""
-        for log in (self.metrics, self.steps):
-            cut_lines(log, sizes.get(log.name, 0))
+        return {log.name: log.stat().st_size for log in self.logs if log.exists()}
 
     def close(self, error: BaseException | None, **fields: Any) -> None:
         """Record how the run ended, and unlock the folder."""
@@ -152,20 +206,24 @@ class RunDirectory:
             # The score makes a search look elsewhere.
             fields.update(diverged_at=error.step, optimization_metric=0.0)
         try:
-            self.update_summary(status=_status_after(error), **fields)
+            if not self._claim.is_inherited:
+                self.update_summary(status=_status_after(error), **fields)
         finally:
             self.unlock()
 
     def read_summary(self) -> dict[str, Any]:
         """Return summary.json, refusing a folder that this version cannot read."""
         try:
-            summary = json.loads(self.summary.read_text(encoding="utf-8"))
+            summary = json.loads(self.summary.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
-            raise BadInputError(f"{self.name} is not a run: it has no summary.json.") from None
+            raise NoSummaryError(f"{self.name} is not a run: it has no summary.json.") from None
         except (OSError, ValueError) as error:
-            raise BadInputError(f"Cannot read {self.name}/summary.json: {error}.") from error
+            kind = BadInputError if isinstance(error, OSError) else NoSummaryError
+            raise kind(f"Cannot read {self.name}/summary.json: {error}.") from error
         if not isinstance(summary, dict) or not isinstance(summary.get("format_version"), int):
-            raise BadInputError(f"{self.name} is not a run: fitrig did not write its summary.json.")
+            raise NoSummaryError(
+                f"{self.name} is not a run: fitrig did not write its summary.json."
+            )
         if summary["format_version"] > FORMAT_VERSION:
             raise BadInputError(
                 f"{self.name} has run format {summary['format_version']}, and this fitrig reads "
@@ -173,14 +231,49 @@ class RunDirectory:
             )
         return summary
 
+    def surviving_summary(self) -> dict[str, Any] | None:
+        """Return summary.json, or None if this is a run that has lost it."""
+        try:
+            return self.read_summary()
+        except NoSummaryError:
+            if self.holds_run and not self._holds_remains():
+                raise
+            return None
+
     def update_summary(self, **fields: Any) -> None:
         """Change some fields of summary.json and keep the others."""
+        self.check_ownership()
         # The checkpoint writer's thread, and a validation beside the run, write here too.
         with taking_turns(self.private / "summary_lock"):
-            self._write_summary({**self.read_summary(), **fields})
+            was_deleted = self._claim.is_taken and self._last_summary and not self.holds_run
+            before = self._last_summary if was_deleted else self.read_summary()
+            self._write_summary({**before, **fields})
+
+    def _take_up(self) -> None:
+        replaced = (self.summary, self.config, self.config_copy)
+        summary, found = self.surviving_summary(), {p: read_if_present(p) for p in replaced}
+        self.as_found, self.rebuilt_summary = found, summary is None
+        if summary is not None:
+            self.update_summary(status="running", stopped_early=None, diverged_at=None)
+            return
+        logger.warning(
+            "fitrig: %s/summary.json is missing or damaged, and is rebuilt. Its list of earlier "
+            "resumes is lost, and so are the results of a sweep, until that is run again.",
+            self.name,
+        )
+        self._write_summary({**_EMPTY_SUMMARY, "run_id": None})  # A checkpoint will tell.
+
+    def _holds_remains(self) -> bool:
+        """Return whether files other than the summary show that fitrig has trained here."""
+        written = (self.summary, self.config, self.metrics, self.steps, self.validation)
+        if self._claim.has_been_taken and any(path.exists() for path in written):
+            return True
+        names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else ()
+        return any(fnmatch(name, f"step_{'[0-9]' * 8}*.h5") for name in names)
 
     def _write_summary(self, summary: Mapping[str, Any]) -> None:
         write_text(self.summary, strict_json.dumps(summary, indent=2) + "\n")
+        self._last_summary = summary
 
     def _ended_before_a_step(self) -> bool:
         try:
@@ -188,6 +281,10 @@ class RunDirectory:
         except BadInputError:
             return False
         return summary.get("steps") == 0 and summary.get("status") in ("failed", "interrupted")
+
+
+def _new_path() -> Path:
+    return Path("runs") / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
 
 
 def _status_after(error: BaseException | None) -> str:

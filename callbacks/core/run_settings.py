@@ -14,6 +14,8 @@ from .messages import logger
 from .periods import Period
 from .targets import check_mode, infer_mode
 
+DEFAULT_PER_STEP = ("loss", "lr")
+
 
 @dataclass(frozen=True)
 class Switches:
@@ -70,7 +72,7 @@ class RunSettings:
             monitor=hyperparams.get("monitor"),
             monitor_mode=_monitor_mode(hyperparams),
             resume=switch(hyperparams, "resume"),
-            per_step=_names(hyperparams, "per_step", default=("loss", "lr")),
+            per_step=_names(hyperparams, "per_step", DEFAULT_PER_STEP),
             flops_per_sample=_positive(hyperparams, "flops_per_sample"),
             peak_flops=_positive(hyperparams, "peak_flops"),
             tensorboard=switch(hyperparams, "tensorboard"),

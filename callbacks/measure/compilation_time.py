@@ -28,6 +28,10 @@ class CompilationTimeCallback(Callback):
         self.seconds: float | None = None
         self._for_evaluation: Logs = {}
 
+    def begin(self) -> None:
+        if self.has_another_model:
+            self.seconds = None
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         if self.seconds is not None:
             return

@@ -7,7 +7,7 @@ from typing import Sequence
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Peak
 from ..runtime.callback import Callback
-from ..runtime.taps import GRADIENT_NORM
+from ..runtime.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 
 
 class StepValuesCallback(Callback):
@@ -17,6 +17,7 @@ class StepValuesCallback(Callback):
     |---|---|
     | `loss_max` | The greatest loss of a step |
     | `grad_norm` | If asked for: the L2 norm of a step's gradients, unscaled and before clipping |
+    | `grad_norm/<name>` | With several optimizers: that of each one's own gradients |
     """
 
     def __init__(self, per_step: Sequence[str]) -> None:
@@ -37,6 +38,14 @@ class StepValuesCallback(Callback):
             if losses:
                 execution.publish(logs, "loss_max", Peak(losses))
         if self._gradient_norm:
-            norms = self.session.train_meter.optimizer_column(GRADIENT_NORM)
-            if norms is not None:
-                execution.publish(logs, GRADIENT_NORM, Mean(norms, [1.0] * len(norms)))
+            self._publish_norm(execution, logs, GRADIENT_NORM)
+            for key in [key for key in logs if key.startswith(f"{LEARNING_RATE}/")]:
+                self._publish_norm(execution, logs, GRADIENT_NORM + key[len(LEARNING_RATE) :])
+
+    def _publish_norm(self, execution: Execution, logs: Logs, key: str) -> None:
+        meter = self.session.train_meter
+        updates = meter.optimizer_updates(key)
+        if updates is None and logs.get(LEARNING_RATE) is not None:  # It names the compiled one.
+            updates = meter.optimizer_updates(GRADIENT_NORM)
+        if updates is not None and any(updates[1]):
+            execution.publish(logs, key, Mean(*updates))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ..core.executions import Execution, Logs
+from ..core.progress import Progress
 from .callback_lists import HOOKS, ListWatch
 from .clusters import cluster_of
 from .patches import Patches
@@ -20,6 +21,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         requires: The keys that it reads. It must stand after whatever provides them.
         on_progress_bar: Whether Keras's progress bar shows the keys that it provides.
         chief_only: Whether it does nothing on any worker but the chief.
+        has_another_model: In `begin`, whether its last `fit` trained another model than this one.
     """
 
     provides: Sequence[str] = ()
@@ -34,7 +36,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._watch: ListWatch | None = None
         self._session: Session | None = None
         self._leads = False
-        self.is_idle = False
+        self.is_idle = self.has_another_model = False
+        self._trained: Progress | None = None
         self._idle_hooks = Patches()
 
     @property
@@ -141,5 +144,9 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._leads = session.is_led_by(self)
         if self._watch is not None and not self.on_progress_bar:
             self._watch.hidden_keys.update(set(self.provides) - set(self.requires))
+        is_fit = training and session.model is not None
+        self.has_another_model = is_fit and self._trained not in (None, session.progress)
         self.begin()
+        if is_fit:
+            self._trained = session.progress  # It stands for the model, and does not keep it alive.
         return session

@@ -10,6 +10,7 @@ import sys
 import time
 from typing import Any, Callable
 
+from ..core.executions import is_among
 from .call_frames import stack_of
 from .patches import Patches
 from .stack import keras
@@ -38,6 +39,7 @@ class ListWatch:
         hidden_keys: Keys of the logs that Keras's progress bar is not shown.
         seconds: Time spent in the hooks of training's epochs and batches, once they return.
         step_logs: What the train function last returned, before any callback changed it.
+        epoch_keys: The keys that the latest epoch's logs had before any callback saw them.
         gap_seconds: Time between the end of the hook before and the start of the latest one.
     """
 
@@ -60,6 +62,7 @@ class ListWatch:
         self.seconds = 0.0
         self.gap_seconds = 0.0
         self.step_logs: Any = None
+        self.epoch_keys: set[str] = set()
         self._left_at = time.perf_counter()
         self._list = callback_list
         callback_list._fitrig_watch = self
@@ -91,6 +94,8 @@ class ListWatch:
             self.gap_seconds = entered - self._left_at
             if ends_execution:
                 self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
+            elif name == "on_epoch_end":
+                self.epoch_keys = set((args[1] if len(args) > 1 else kwargs.get("logs")) or ())
             try:
                 hook(*args, **kwargs)
                 while self.afterwards:
@@ -112,7 +117,7 @@ class ListWatch:
         def shown(value: Any) -> Any:
             if not isinstance(value, dict):
                 return value
-            return {key: item for key, item in value.items() if key not in self.hidden_keys}
+            return {key: item for key, item in value.items() if not is_among(key, self.hidden_keys)}
 
         def filtered(*args: Any, **kwargs: Any) -> None:
             hook(*map(shown, args), **{name: shown(value) for name, value in kwargs.items()})

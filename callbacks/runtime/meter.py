@@ -102,9 +102,14 @@ class Meter:
         if self._since is not None:
             self._since += seconds
 
-    def optimizer_column(self, key: str, part: str = "value") -> list[float] | None:
+    def optimizer_column(self, key: str) -> list[float] | None:
         """Return what each step of the last execution recorded of the optimizer, if anything."""
-        return self._table.get((OPTIMIZER_PREFIX + key, part))
+        return self._table.get((OPTIMIZER_PREFIX + key, "value"))
+
+    def optimizer_updates(self, key: str) -> tuple[list[float], list[float]] | None:
+        """Return, for each step, the total of a key over its updates, and their number."""
+        totals = self._table.get((OPTIMIZER_PREFIX + key, "total"))
+        return None if totals is None else (totals, self._table[OPTIMIZER_PREFIX + key, "count"])
 
     def last_batch(self) -> Any:
         """Return the tensors of the latest step's batch, if `extras` asks for them."""

@@ -34,6 +34,13 @@ def all_metrics(model: Any) -> list[Any]:
     return [metric for metric in found.values() if isinstance(metric, keras.metrics.Metric)]
 
 
+def reset_unbuilt_loss(model: Any) -> None:
+    """At an epoch's start, Keras 2.6 does not reset the mean of a loss that is not built yet."""
+    is_unbuilt = IS_KERAS_2 and model.compiled_loss and not is_built(model.compiled_loss)
+    if is_unbuilt and type(model).metrics is keras.Model.metrics:
+        model.compiled_loss._loss_metric.reset_state()
+
+
 def output_losses(model: Any) -> list[Any]:
     """Return the mean of each output's loss, which Keras 3 keeps where there are several."""
     return list(getattr(getattr(model, "_compile_loss", None), "metrics", ()))

@@ -34,6 +34,18 @@ def parts_of(optimizer: Any) -> list[Any]:
     return [*chain, *getattr(chain[-1], "optimizers", ())] if chain else []
 
 
+def updaters_of(optimizer: Any) -> list[Any]:
+    """Return the innermost optimizer or, if that is a `MultiOptimizer`, its parts."""
+    inner = innermost(optimizer)
+    return [] if inner is None else list(getattr(inner, "optimizers", [inner]))
+
+
+def single(optimizer: Any) -> Any:
+    """Return the innermost optimizer, or None if that is a `MultiOptimizer`."""
+    inner = innermost(optimizer)
+    return None if hasattr(inner, "optimizers") else inner
+
+
 def schedule_variables(optimizer: Any) -> Iterator[Any]:
     """Yield the variables that its learning rate schedules hold themselves."""
     for each in parts_of(optimizer):
@@ -61,7 +73,9 @@ def last_learning_rate(optimizer: Any) -> float | None:
 
     This evaluates a schedule on the host, which costs more than a small model's whole step.
     """
-    inner = innermost(optimizer)
+    inner = single(optimizer)
+    if hasattr(inner, "param_groups"):  # PyTorch's own.
+        return float(inner.param_groups[0]["lr"])
     rate = getattr(inner, "learning_rate" if IS_KERAS_2 else "_learning_rate", None)
     if rate is None:
         return None

@@ -9,9 +9,10 @@ import numpy as np
 from . import metrics, optimizers
 from .devices import device
 from .devices.base import Tensor
+from .optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 from .rings import Ring
 from .stack import BACKEND
-from .taps import GRADIENT_NORM, LEARNING_RATE, LOSS_SCALE, Heard, LayerTap, Taps
+from .taps import LOSS_SCALE, Heard, LayerTap, Taps
 from .taps_outside import OutsideTaps
 
 # A key, and the part of it: the "total" and "count" of a mean, a step's "own" loss, or a "value".
@@ -150,13 +151,13 @@ class StepRecorder:
                 yield (key, part), 0.0 if value is None else value
 
     def _optimizer_columns(self, heard: Heard, state: Any) -> Iterator[tuple[Column, Tensor]]:
-        for part in ("total", "count"):
-            value = self._taps.take(heard, (LEARNING_RATE, part))
-            if value is not None:
-                yield (OPTIMIZER_PREFIX + LEARNING_RATE, part), value
-        norm = self._taps.take(heard, GRADIENT_NORM)
-        if norm is not None:
-            yield (OPTIMIZER_PREFIX + GRADIENT_NORM, "value"), norm
+        # The others may update in some steps only, and each row must have the same columns.
+        others = self._taps.optimizers.keys_of_others
+        for key in (LEARNING_RATE, GRADIENT_NORM, *others):
+            for part in ("total", "count"):
+                value = self._taps.take(heard, (key, part))
+                if value is not None or key in others:
+                    yield (OPTIMIZER_PREFIX + key, part), 0.0 if value is None else value
         optimizer = self._model.optimizer
         scale = optimizers.loss_scale(optimizer) if LOSS_SCALE in self._extras else None
         if scale is not None:

@@ -8,10 +8,10 @@ import math
 import sys
 import threading
 import weakref
-from numbers import Real
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
 
-from ..core.executions import Execution, Logs
+from ..core.executions import Execution, Logs, is_among
+from ..core.forks import at_fork
 from ..core.messages import Notices, logger
 from ..core.ordering import check_order
 from ..core.positions import OWN_LOOP, OwnLoop, Position
@@ -20,7 +20,8 @@ from . import ipu, optimizers
 from .call_frames import CallFrame
 from .callback_lists import ListWatch
 from .clusters import cluster_of
-from .logs import plain_logs
+from .input_errors import InputErrors
+from .logs import epoch_numbers, plain_logs
 from .meter import Meter
 from .stack import BACKEND, steps_per_execution
 
@@ -50,6 +51,7 @@ class Session:
         cluster: The processes that train the model together.
         execution: The latest execution.
         own_loop: What paces the executions and gives their batches, if Keras does not.
+        fit_number: Which call to `fit` of its run this is, from 1.
         keras_epoch: The number that Keras gave the present epoch.
         steps_trained: Batches that this call has trained on.
         steps_tested: Batches that it has evaluated, in all its validations.
@@ -80,6 +82,7 @@ class Session:
         self.progress = progress_of(model)
         self.notices = Notices()
         self.execution = Execution(0)
+        self.fit_number = 1
         self.keras_epoch = 0
         self.own_loop: OwnLoop | None = (params or {}).get(OWN_LOOP)
         self.steps_trained = self.steps_tested = self.evaluated_steps = 0
@@ -93,6 +96,7 @@ class Session:
         self._closers: list[Callable[[BaseException | None], None]] = []
         self._under_way = False
         self._logs: Logs = {}
+        self._last_step_keys: set[str] = set()
         self._epoch_is_closed = False
         self._resumed: Position | None = None
         self._gap_seconds: float | None = None
@@ -105,6 +109,8 @@ class Session:
             self.test_meter.begin_epoch(self._expected_steps)
         if watch is not None:
             watch.on_error = self.abort
+            input_errors = InputErrors(model, self.call, self.abort)
+            self.at_close(lambda error: input_errors.close())
         _open.append(self)
         _end_abandoned_after_cells()
 
@@ -130,10 +136,28 @@ class Session:
         epochs = (self.params or {}).get("epochs", math.inf)
         return self._is_stopped or bool(self.keras_epoch + 1 >= epochs)
 
+    @property
+    def has_stopped_early(self) -> bool:
+        """Whether a callback has ended training with steps left, here or before a resume."""
+        if self._resumed is not None:  # No epoch has begun.
+            stopped, epoch, trained = (
+                self._resumed.stopped,
+                self._resumed.epoch,
+                self._resumed.steps,
+            )
+        else:
+            stopped, epoch, trained = (
+                self._is_stopped,
+                self.keras_epoch,
+                self.train_meter.steps_in_epoch,
+            )
+        has_epochs_left = epoch + 1 < (self.params or {}).get("epochs", math.inf)
+        return stopped and (has_epochs_left or trained < (self._expected_steps or math.inf))
+
     def loop_position(self) -> Position:
         steps, closed = self.train_meter.steps_in_epoch, self._epoch_is_closed
         if closed:
-            numbers = {key: float(v) for key, v in self._logs.items() if isinstance(v, Real)}
+            numbers = epoch_numbers(self._logs)
         else:
             numbers = plain_logs((self.watch and self.watch.step_logs) or self._logs)
         return Position(self.keras_epoch, steps, closed, self._is_stopped, numbers)
@@ -142,12 +166,21 @@ class Session:
         self.progress.set_state(progress)
         self._resumed, self._logs = position, position.logs
 
-    def after_hook(self, action: Callable[[], None]) -> None:
-        """Act once the present hook has been through every callback, the user's too."""
+    def added_to_epoch(self, logs: Logs) -> set[str]:
+        """Return the keys that callbacks other than fitrig's have added to an epoch's logs."""
+        known = self._last_step_keys if self.watch is None else self.watch.epoch_keys
+        provided = {key for member in self._members for key in member.provides}
+        return {key for key in logs.keys() - known if not is_among(key, provided)}
+
+    def after_hook(self, action: Callable[[], None], first: bool = False) -> None:
+        """Act once the present hook has been through every callback, the user's too.
+
+        Actions run in the order in which they were asked for, except those that ask to be `first`.
+        """
         if self.watch is None:
             action()
         elif self.is_open:
-            self.watch.afterwards.append(action)
+            self.watch.afterwards.insert(0 if first else len(self.watch.afterwards), action)
 
     def flush_logs(self) -> None:
         for member in self._members:
@@ -200,6 +233,7 @@ class Session:
 
     def end_epoch(self, logs: Logs) -> None:
         self._report_unreported()
+        self._last_step_keys = set(self._logs)
         self._logs, self._epoch_is_closed = logs, True
         self.progress.end_epoch(stopped=self._is_stopped)
 
@@ -230,11 +264,11 @@ class Session:
         if not self.is_open:
             return
         self.is_open = False
-        _quietly(self._report_unreported)
-        _quietly(self.test_meter.unreported, {})
+        _quietly(error, self._report_unreported)
+        _quietly(error, self.test_meter.unreported, {})
         for member in self._members:
             if not any(member is ended for ended in self._ended):
-                _quietly(member.end, error)
+                _quietly(error, member.end, error)
         self._close(error)
 
     @property
@@ -275,7 +309,7 @@ class Session:
             if error is None:
                 closer(None)
             else:
-                _quietly(closer, error)
+                _quietly(error, closer, error)
         self.is_open = False
         self.call.release()
         if self in _open:
@@ -306,11 +340,19 @@ def _end_abandoned_after_cells() -> None:
         shell.events.register("post_run_cell", end_abandoned)
 
 
-def _quietly(action: Callable[..., Any], *args: Any) -> None:
+def _quietly(first: BaseException, action: Callable[..., Any], *args: Any) -> None:
     try:
         action(*args)
     except (Exception, SystemExit) as error:
-        logger.warning("fitrig: while cleaning up after an error: %r", error)
+        if repr(error) != repr(first):
+            logger.warning("fitrig: while cleaning up after an error: %r", error)
+
+
+def _leave_to_the_parent() -> None:
+    """A forked child must not write the parent's waiting rows, or close its run, as it exits."""
+    while _open:
+        _open.pop().is_open = False
 
 
 atexit.register(end_abandoned)
+at_fork(_leave_to_the_parent)

@@ -10,14 +10,12 @@ import contextlib
 import functools
 from typing import Any, Callable, Hashable, Iterator, NamedTuple, Sequence
 
-from . import metrics, optimizers
+from . import metrics
 from .devices import device
 from .devices.base import Buffer, Tensor
+from .optimizer_taps import OptimizerTaps
 from .patches import Patches
-from .stack import BACKEND, IS_KERAS_2, keras
 
-LEARNING_RATE = "lr"
-GRADIENT_NORM = "grad_norm"
 LOSS_SCALE = "loss_scaling_factor"
 
 
@@ -52,7 +50,8 @@ class Taps:
         self._layers = layers
         self._model = model
         self._training = training
-        self._gradient_norm = gradient_norm
+        self.optimizers = OptimizerTaps(self, model, gradient_norm)
+        self._hooks = contextlib.ExitStack()
         self._patches = Patches()
         self._tapped: set[int] = set()
         self._heard: dict[int, Heard] = {}
@@ -66,14 +65,15 @@ class Taps:
         try:
             if first and self._training:
                 self._tap_metrics()
-                self._tap_optimizer()
+                self.optimizers.attach(self._hooks)
             for tap in self._layers if first else ():
-                self._after(tap.layer, "call", tap.listen)
+                self.after(tap.layer, "call", tap.listen)
             yield heard
         finally:
             del self._heard[replica]
             if not self._heard:
                 self._patches.undo()
+                self._hooks.close()
                 self._tapped.clear()
 
     def take(self, heard: Heard, name: Hashable) -> Tensor | None:
@@ -91,10 +91,11 @@ class Taps:
 
     def clear(self) -> None:
         """Forget what a function that was traced with the taps has sent outside a step."""
+        self.optimizers.look_again()
         for relay in self._relays.values():
             relay.set(0.0)
 
-    def _hear(self, name: Hashable, value: Any) -> None:
+    def hear(self, name: Hashable, value: Any) -> None:
         replica = device.replica()
         heard = self._heard.get(replica)
         if heard is None:
@@ -108,16 +109,16 @@ class Taps:
             self._relays[replica, name] = device.buffer((), "float32")
         self._relays[replica, name].add(value)
 
-    def _before(self, target: Any, method: str, listen: Callable[..., None]) -> None:
+    def before(self, target: Any, method: str, listen: Callable[..., None]) -> None:
         original = getattr(target, method)
 
         def tapped(*args: Any, **kwargs: Any) -> Any:
             listen(*args, **kwargs)
             return original(*args, **kwargs)
 
-        self._patches.set(target, method, device.plain_python(tapped))
+        self.replace(target, method, tapped)
 
-    def _after(self, target: Any, method: str, listen: Callable[[Any], None]) -> None:
+    def after(self, target: Any, method: str, listen: Callable[[Any], None]) -> None:
         original = getattr(target, method)
 
         @functools.wraps(original, updated=())  # Keras reads the signature of a layer's `call`.
@@ -126,17 +127,20 @@ class Taps:
             listen(result)
             return result
 
+        self.replace(target, method, tapped)
+
+    def replace(self, target: Any, method: str, tapped: Callable[..., Any]) -> None:
         self._patches.set(target, method, device.plain_python(tapped))
 
     def _tap_metrics(self) -> None:
         for container in metrics.containers(self._model):
-            if not metrics.is_built(container) and self._is_new(container):
-                self._after(container, "build", lambda _: self._tap_metrics())
+            if not metrics.is_built(container) and self.is_new(container):
+                self.after(container, "build", lambda _: self._tap_metrics())
         for metric in metrics.all_metrics(self._model):
-            if metrics.is_mean(metric) and self._is_new(metric):
+            if metrics.is_mean(metric) and self.is_new(metric):
                 self._tap_mean(metric)
 
-    def _is_new(self, target: Any) -> bool:
+    def is_new(self, target: Any) -> bool:
         new = id(target) not in self._tapped
         self._tapped.add(id(target))
         return new
@@ -148,75 +152,12 @@ class Taps:
                 heard.results[id(result)] = (metric, result)
 
         def tap(part: str) -> None:
-            self._before(
+            self.before(
                 getattr(metric, part),
                 "assign_add",
-                lambda value, *_, **__: self._hear((id(metric), part), value),
+                lambda value, *_, **__: self.hear((id(metric), part), value),
             )
 
         tap("total")
         tap("count")
-        self._after(metric, "result", note)
-
-    def _tap_optimizer(self) -> None:
-        outer = self._model.optimizer
-        inner = optimizers.innermost(outer)
-        if hasattr(inner, "_backend_update_step"):
-            self._before(inner, "_backend_update_step", lambda *args: self._hear_update(args[-1]))
-            if device.scope() is None:
-                # Where Python skips an update, the step's row must still have the same columns.
-                self._before(outer, "apply", lambda *_, **__: self._hear_no_update())
-        elif hasattr(inner, "_decayed_lr"):
-            self._after(inner, "_decayed_lr", self._hear_update)
-        if not self._gradient_norm or outer is None:
-            return
-        if IS_KERAS_2:
-            self._tap_keras_2_gradients(outer)
-        elif BACKEND == "jax":
-            self._before(outer, "stateless_apply", self._hear_stateless_gradients)
-        else:
-            self._before(outer, "apply", self._hear_scaled_gradients)
-
-    def _hear_update(self, rate: Any) -> None:
-        inner = optimizers.innermost(self._model.optimizer)
-        accumulated = getattr(inner, "gradient_accumulation_steps", None)
-        weight: Any = 1.0
-        if accumulated and BACKEND == "jax":
-            # JAX works out an update at every step, and then throws most of them away.
-            weight = device.detach((inner._iterations + 1) % accumulated == 0, "float32")
-            rate = device.detach(rate, "float32") * weight
-        self._hear((LEARNING_RATE, "total"), rate)
-        self._hear((LEARNING_RATE, "count"), weight)
-
-    def _hear_no_update(self) -> None:
-        for part in ("total", "count"):
-            self._hear((LEARNING_RATE, part), 0.0)
-
-    def _hear_gradients(self, gradients: Sequence[Tensor], scale: Any = None) -> None:
-        present = [gradient for gradient in gradients if gradient is not None]
-        if present:
-            norm = device.norm(present)
-            self._hear(GRADIENT_NORM, norm if scale is None else norm / device.detach(scale))
-
-    def _hear_scaled_gradients(self, grads: Sequence[Tensor], *_: Any, **__: Any) -> None:
-        optimizer = self._model.optimizer
-        scaled = optimizers.scales_loss(optimizer)
-        self._hear_gradients(grads, optimizer.scale_loss(1.0) if scaled else None)
-
-    def _hear_stateless_gradients(
-        self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], *_: Any, **__: Any
-    ) -> None:
-        state = list(zip(self._model.optimizer.variables, optimizer_variables))
-        with keras.StatelessScope(state_mapping=state):
-            scale = device.detach(self._model.optimizer.scale_loss(1.0), "float32")
-        self._hear_gradients(grads, scale)
-
-    def _tap_keras_2_gradients(self, optimizer: Any) -> None:
-        original = optimizer.apply_gradients
-
-        def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-            pairs = list(grads_and_vars)  # It may be a `zip`, which can be read only once.
-            self._hear_gradients([gradient for gradient, _ in pairs])  # Already unscaled.
-            return original(pairs, *args, **kwargs)
-
-        self._patches.set(optimizer, "apply_gradients", device.plain_python(apply_gradients))
+        self.after(metric, "result", note)

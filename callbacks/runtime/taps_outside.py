@@ -10,9 +10,10 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterator
 
-from . import metrics, optimizers
+from . import metrics, optimizers, variables
 from .devices import device
-from .taps import LEARNING_RATE, Heard, Taps
+from .optimizer_taps import LEARNING_RATE
+from .taps import Heard, Taps
 
 
 class OutsideTaps(Taps):
@@ -28,9 +29,9 @@ class OutsideTaps(Taps):
         means = filter(metrics.is_mean, metrics.all_metrics(self._model))
         parts = {(id(m), part): getattr(m, part) for m in means for part in ("total", "count")}
         before = {name: _copy(variable) for name, variable in parts.items()}
-        optimizer = optimizers.innermost(self._model.optimizer)
-        if optimizer is not None:
-            rate, updates = _copy(optimizer.learning_rate), _copy(optimizer.iterations)
+        compiled, _, others = self.optimizers.named
+        by_key = {LEARNING_RATE: compiled, **{f"{LEARNING_RATE}/{k}": v for k, v in others.items()}}
+        states = {key: _rate_and_updates(each) for key, each in by_key.items() if each is not None}
         for variable in parts.values():
             variable.assign(0)
         try:
@@ -39,10 +40,10 @@ class OutsideTaps(Taps):
             for name, variable in parts.items():
                 heard.add(name, _copy(variable))
                 variable.assign_add(before[name])
-        if optimizer is not None:
-            updated = _copy(optimizer.iterations) - updates
-            heard.add((LEARNING_RATE, "total"), rate * updated)
-            heard.add((LEARNING_RATE, "count"), updated)
+        for key, (rate, updates) in states.items():
+            updated = 1.0 if updates is None else _copy(by_key[key].iterations) - updates
+            heard.add((key, "total"), rate * updated)
+            heard.add((key, "count"), updated)
 
     def mend(self, logs: Any) -> Any:
         if not self._training or not isinstance(logs, dict):
@@ -53,6 +54,12 @@ class OutsideTaps(Taps):
             is_running = metric is not None and metrics.is_mean(metric) and bool(metric.count.value)
             mended[key] = metric.result() if is_running else self.mend(value)
         return mended
+
+
+def _rate_and_updates(optimizer: Any) -> tuple[Any, Any]:
+    if variables.is_torch_optimizer(optimizer):  # It does not count its updates.
+        return optimizers.last_learning_rate(optimizer), None
+    return _copy(optimizer.learning_rate), _copy(optimizer.iterations)
 
 
 def _copy(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Iterable, Iterator
 
 import numpy as np
@@ -46,11 +47,12 @@ def signature(model: Any) -> list[int]:
 
 def averages(model: Any) -> dict[int, Any]:
     """Return the moving average that `fit` will leave in each weight, by the weight's id."""
-    optimizer = optimizers.innermost(model.optimizer)
-    if not getattr(optimizer, "use_ema", False) or not optimizer.built:
-        return {}
-    pairs = zip(optimizer._trainable_variables, optimizer._model_variables_moving_average)
-    return {id(weight): average for weight, average in pairs if average is not None}
+    found = {}
+    for each in optimizers.updaters_of(model.optimizer):
+        if getattr(each, "use_ema", False) and each.built:
+            pairs = zip(each._trainable_variables, each._model_variables_moving_average)
+            found.update({id(weight): average for weight, average in pairs if average is not None})
+    return found
 
 
 def view(value: Any) -> Any:
@@ -90,7 +92,7 @@ def optimizers_of(model: Any) -> list[Any]:
 
 def all_optimizers(model: Any) -> list[Any]:
     """Return `optimizers_of`, then those in the model's lists and dicts and in its inner models."""
-    nested = (value for value in _held_by(model) if isinstance(value, _OPTIMIZER))
+    nested = (value for _, value in held_by(model) if isinstance(value, _OPTIMIZER))
     return _unique([*optimizers_of(model), *nested])
 
 
@@ -101,16 +103,23 @@ def torch_optimizers(model: Any) -> list[Any]:
     import torch
 
     kinds = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-    return _unique(value for value in _held_by(model) if isinstance(value, kinds))
+    return _unique(value for _, value in held_by(model) if isinstance(value, kinds))
 
 
-def _held_by(model: Any) -> Iterator[Any]:
+def is_torch_optimizer(value: Any) -> bool:
+    return BACKEND == "torch" and isinstance(value, sys.modules["torch"].optim.Optimizer)
+
+
+def held_by(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes of a model and its inner models, and their items, with a name each."""
     for part in model._flatten_layers():
-        for _, value in sorted(vars(part).items()) if isinstance(part, keras.Model) else ():
+        for name, value in sorted(vars(part).items()) if isinstance(part, keras.Model) else ():
             if isinstance(value, dict):
-                yield from value.values()
+                yield from ((str(key), item) for key, item in value.items())
+            elif isinstance(value, (list, tuple)):
+                yield from ((f"{name}_{number}", item) for number, item in enumerate(value))
             else:
-                yield from value if isinstance(value, (list, tuple)) else [value]
+                yield part.name if name == "optimizer" and part is not model else name, value
 
 
 def _native(value: Any) -> Any:

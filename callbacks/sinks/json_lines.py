@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from ..core import strict_json
 from ..core.executions import Logs
-from ..core.files import LineLog
+from ..core.line_logs import LineLog
 from ..core.periods import PeriodLike
 from ..core.rows import Row
+from ..core.run_directory import RunDirectory
 from .sink import Sink
 
 
 class JsonLinesCallback(Sink):
-    """Appends each row of a `fit` to a file, as one line of strict JSON."""
+    """Appends each row of a `fit` to metrics.jsonl, as one line of strict JSON."""
 
-    def __init__(self, log_period: PeriodLike, path: Path) -> None:
+    def __init__(self, log_period: PeriodLike, directory: RunDirectory) -> None:
         super().__init__(log_period)
-        self._log = LineLog(path)
+        self._directory = directory
+
+    def begin(self) -> None:
+        super().begin()
+        self._log = LineLog(self._directory.metrics, self._directory.check_ownership)
 
     def write(self, rows: list[Row]) -> None:
         if self.session.training:

@@ -8,12 +8,13 @@ from typing import Any, Mapping
 
 from ..core import strict_json
 from ..core.differences import describe, differences
-from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
 from ..core.files import write_text
+from ..core.line_logs import parse_row
 from ..core.run_directory import RunDirectory
 from ..runtime.callback import Callback
 from ..runtime.environment import describe_environment
+from ..runtime.stock_callbacks import why_stopped
 
 _SECONDS_BETWEEN_UPDATES = 10.0
 _FREE_TO_CHANGE = ("resume", "run_dir", "epochs")
@@ -21,6 +22,9 @@ _FREE_TO_CHANGE = ("resume", "run_dir", "epochs")
 
 class RunSummaryCallback(Callback):
     """Stands first in its list, so that the folder is open before any other callback needs it.
+
+    A second `fit` of the same model carries on with the run. For another model, the list acts as a
+    new one would.
 
     Args:
         directory: The run directory.
@@ -36,19 +40,20 @@ class RunSummaryCallback(Callback):
         self.directory = directory
         self._config = config
         self._resume = resume
-        self._created = False
+        self._fits = 0
         self._updated_at = 0.0
 
     def begin(self) -> None:
-        if not self.session.training:
+        session = self.session
+        if not session.training:
             return
-        cluster, is_new = self.session.cluster, self._config is not None and not self._created
+        session.fit_number = 1 if self.has_another_model else self._fits + 1
         # A slower worker may still be making its list, and would take this run for an earlier one.
-        cluster.sum([0])
-        cluster.from_chief(self._take_up)
-        self._created = True
-        if is_new:  # A new run counts from step 1, whatever the model has been through.
-            self.session.restart_progress()
+        session.cluster.sum([0])
+        session.cluster.from_chief(self._take_up)
+        self._fits = session.fit_number
+        if self._config is not None and self._fits == 1:
+            session.restart_progress()  # A run counts from 1, whatever the model has been through.
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         is_due = time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES
@@ -57,35 +62,57 @@ class RunSummaryCallback(Callback):
             self._updated_at = time.monotonic()
 
     def _take_up(self) -> None:
-        if self._config is not None and self._created:  # A list's second `fit` carries on.
-            self.directory.lock()
-        elif self._config is not None:
-            self.directory.open(self._config, self._resume)
-            self._warn_of_changes(self._config)
-        self.session.at_close(self._close)
-        environment = describe_environment(self.session.cluster.size)
-        self.directory.update_summary(status="running", **environment)
+        session, config = self.session, self._config
+        is_first = session.fit_number == 1
+        if config is not None and is_first:
+            if self.has_another_model:
+                self.directory.for_another_run()
+            self.directory.open(config, self._resume)
+        elif config is not None:
+            self.directory.reopen(session.progress.step)
+        session.at_close(self._close)
+        if config is not None and is_first:
+            self._warn_of_changes(config)
+        environment = describe_environment(session.cluster.size)
+        self.directory.update_summary(status="running", stopped_early=None, **environment)
         self._updated_at = time.monotonic()
 
     def _warn_of_changes(self, config: Mapping[str, Any]) -> None:
         """Which of a script's own hyperparameters alter the result is not known here."""
-        record, text = self.directory.private / "config.json", strict_json.dumps(config)
-        if self._resume and record.exists():
-            changes = differences(json.loads(record.read_text("utf-8")), json.loads(text))
+        directory, text = self.directory, strict_json.dumps(config)
+        before = parse_row(directory.as_found.get(directory.config_copy) or b"")
+        warn = self.session.notices.warn
+        if before is not None:
+            changes = differences(before, json.loads(text))
             changes = {key: pair for key, pair in changes.items() if key not in _FREE_TO_CHANGE}
             if changes:
-                self.session.notices.warn("config", f"resuming, though {describe(changes)}.")
-        write_text(record, text)
+                warn("config", f"resuming, though {describe(changes)}.")
+        elif directory.as_found:
+            warn(
+                "config",
+                f"{directory.name}/.fitrig/config.json is missing or damaged, and is written anew. "
+                "Whether a hyperparameter has changed is not checked this time.",
+            )
+        if directory.as_found and self.has_another_model:
+            warn(
+                "model",
+                f"these callbacks have trained another model. This one resumes {directory.name} "
+                "too. To train it from the start, give it a run_dir of its own.",
+            )
+        write_text(directory.config_copy, text)
 
     def _progress(self) -> dict[str, Any]:
         progress = self.session.progress
         return {"steps": progress.step, "seconds": progress.seconds} if progress.step else {}
 
     def _close(self, error: BaseException | None) -> None:
-        progress = self._progress()
+        fields = self._progress()
+        if error is None and self.session.has_stopped_early:
+            fields["stopped_early"] = why_stopped(self.session.callbacks)
         if self._config is None:
-            self.directory.update_summary(**progress)
-            return
-        refused = isinstance(error, BadInputError) and not progress
-        if not (refused and self.directory.back_out()):
-            self.directory.close(error, **progress)
+            self.directory.update_summary(**fields)
+        elif error is not None and self.directory.as_found:  # The resume has not taken place.
+            self._fits = 0
+            self.directory.back_out()
+        else:
+            self.directory.close(error, **fields)

@@ -18,6 +18,9 @@ SWEEP_RESULTS = ("optimization_metric", "epoch_to_target")
 class Sink(Callback, abc.ABC):
     """Writes a row for each window, one for what is left at the end, and one for each validation.
 
+    What a user's callback adds to the logs at an epoch's end goes in the validation's row or, if
+    that callback stands after the sink, in a row of its own.
+
     Args:
         log_period: Steps in a window, or a period such as `"1ep"` or `"30s"`. With 0, training
             gives no rows.
@@ -63,10 +66,9 @@ class Sink(Callback, abc.ABC):
 
     def after_epoch(self, logs: Logs) -> None:
         self._flush(only_if_due=True)  # The epoch's length may only now be known.
-        progress = self.session.progress
-        values = {k: v for k, v in logs.items() if k.startswith("val_") or k in SWEEP_RESULTS}
-        if values:
-            self.write([Row(progress.step, progress.epoch, writable(values), training=False)])
+        written = self._write_epoch(logs, set())
+        # A checkpoint of this epoch must find the row written.
+        self.session.after_hook(lambda: self._write_epoch(logs, written), first=True)
 
     def after_evaluation(self, logs: Logs) -> None:
         step, epoch = self.session.position
@@ -84,6 +86,19 @@ class Sink(Callback, abc.ABC):
 
     def set_state(self, state: Any) -> None:
         self._cutter.window.set_state(state)
+
+    def _write_epoch(self, logs: Logs, but: set[str]) -> Any:
+        """Write what the epoch has beside its training values, and return the keys of that."""
+        progress, added = self.session.progress, self.session.added_to_epoch(logs)
+        values = {
+            key: value
+            for key, value in logs.items()
+            if key not in but and (key in added or key in SWEEP_RESULTS or key.startswith("val_"))
+        }
+        if row := writable(values):
+            self.write([Row(progress.step, progress.epoch, row, training=False)])
+            self.flush()
+        return set(values)
 
     def _flush(self, only_if_due: bool) -> None:
         if self._cuts:

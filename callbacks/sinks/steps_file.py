@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import math
-from pathlib import Path
 from typing import Any, Sequence
 
 from ..core import strict_json
 from ..core.errors import did_you_mean
-from ..core.executions import Execution, Logs
-from ..core.files import LineLog
+from ..core.executions import Execution, Logs, is_among
+from ..core.line_logs import LineLog
+from ..core.run_directory import RunDirectory
+from ..core.run_settings import DEFAULT_PER_STEP
 from ..runtime.callback import Callback
+from ..runtime.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 
 # Nine digits give a float32 back exactly.
 _NUMBER = "%.9g"
@@ -21,18 +23,22 @@ class StepsFileCallback(Callback):
     """Writes `step` and the given keys for each step.
 
     A key that is known only for a whole execution goes in the row of its last step, and is named
-    once in a warning.
+    once in a warning. `lr` and `grad_norm` include those of each of several optimizers. By default,
+    a model with no `loss` has its keys that end in `loss` recorded.
     """
 
-    def __init__(self, keys: Sequence[str], path: Path) -> None:
+    def __init__(self, keys: Sequence[str], directory: RunDirectory) -> None:
         super().__init__()
-        self.requires = self._keys = tuple(key for key in keys if key != "step")
-        self._log = LineLog(path)
-        self._fields = [f", {json.dumps(key)}: " for key in self._keys]
-        numbers = "".join(field.replace("%", "%%") + _NUMBER for field in self._fields)
-        self._template = '{"step": %d' + numbers + "}\n"
+        self.requires = tuple(key for key in keys if key != "step")
+        self._directory = directory
+        self._choose_keys({})
+
+    def begin(self) -> None:
+        self._log = LineLog(self._directory.steps, self._directory.check_ownership)
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
+        if logs.keys() != self._logged:
+            self._choose_keys(logs)
         last = self.session.progress.step
         steps = range(last - execution.steps + 1, last + 1)
         columns = [self._column(execution, logs, key) for key in self._keys]
@@ -50,6 +56,20 @@ class StepsFileCallback(Callback):
 
     def end(self, error: BaseException | None) -> None:
         self._log.flush()
+
+    def _choose_keys(self, logs: Logs) -> None:
+        self._logged = set(logs)
+        self._keys = list(dict.fromkeys(k for key in self.requires for k in self._meant(key, logs)))
+        self._fields = [f", {json.dumps(key)}: " for key in self._keys]
+        numbers = "".join(field.replace("%", "%%") + _NUMBER for field in self._fields)
+        self._template = '{"step": %d' + numbers + "}\n"
+
+    def _meant(self, asked: str, logs: Logs) -> list[str]:
+        if asked in (LEARNING_RATE, GRADIENT_NORM):
+            return [key for key in logs if is_among(key, [asked])] or [asked]
+        if asked == "loss" and asked not in logs and self.requires == DEFAULT_PER_STEP:
+            return sorted(key for key in logs if key.endswith("loss")) or [asked]
+        return [asked]
 
     def _column(self, execution: Execution, logs: Logs, key: str) -> Sequence[Any]:
         reading = execution.reading(logs, key)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import time
-from pathlib import Path
 from typing import Any
 
 from ..core.errors import BadInputError
 from ..core.periods import PeriodLike
 from ..core.rows import Row
+from ..core.run_directory import RunDirectory
 from .sink import Sink
 
 _SECONDS_BETWEEN_FLUSHES = 5
@@ -20,11 +20,11 @@ class TensorBoardCallback(Sink):
 
     evaluation_prefix = "val_"
 
-    def __init__(self, log_period: PeriodLike, folder: Path) -> None:
+    def __init__(self, log_period: PeriodLike, directory: RunDirectory) -> None:
         super().__init__(log_period)
         if importlib.util.find_spec("tensorboard") is None:
             raise BadInputError("tensorboard is true, but the package `tensorboard` is missing.")
-        self._folder = folder
+        self._directory = directory
         self._writer: Any = None
         self._started_at: int | None = None
 
@@ -38,7 +38,9 @@ class TensorBoardCallback(Sink):
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         if self._writer is None:
-            self._writer = EventFileWriter(str(self._folder), flush_secs=_SECONDS_BETWEEN_FLUSHES)
+            self._directory.check_ownership()
+            folder = str(self._directory.tensorboard)
+            self._writer = EventFileWriter(folder, flush_secs=_SECONDS_BETWEEN_FLUSHES)
         if self._started_at is not None:
             # TensorBoard forgets what an earlier process wrote from this step on.
             restart = SessionLog(status=SessionLog.START)

@@ -9,6 +9,7 @@ from typing import Any, Mapping
 
 from ..core.errors import BadInputError, did_you_mean
 from ..core.files import write_text
+from ..core.forks import at_fork
 from ..core.hyperparams import arguments_without_secrets
 from ..core.messages import logger
 
@@ -74,7 +75,7 @@ def acquire(
         id_file: Where a run directory keeps the id of its W&B run, which is then continued.
     """
     global _shared
-    run_id = id_file.read_text().strip() if id_file is not None and id_file.exists() else None
+    run_id = None if id_file is None else _read_id(id_file)
     if _shared is not None and _shared.is_ours and _shared.run is active_run():
         taken = trainer is not None and _shared.trainer not in (None, trainer)
         if _shared.run.id != run_id if run_id else taken:
@@ -115,6 +116,16 @@ def set_summary(values: Mapping[str, Any], history: bool = False) -> None:
             logger.warning("fitrig: could not send %s to W&B: %s", ", ".join(values), error)
 
 
+def _read_id(path: Path) -> str | None:
+    if not path.exists():
+        return None
+    text = path.read_text("utf-8", "replace").strip()
+    if text and text.isprintable() and "\ufffd" not in text:
+        return text
+    logger.warning("fitrig: %s is damaged, so a new W&B run is started.", path)
+    return None
+
+
 def _start(arguments: Mapping[str, Any]) -> Any:
     command_line = sys.argv
     sys.argv = arguments_without_secrets(command_line)  # W&B records it with the run.
@@ -137,3 +148,11 @@ def _start(arguments: Mapping[str, Any]) -> Any:
         return None
     finally:
         sys.argv = command_line
+
+
+def _leave_to_the_parent() -> None:
+    if _shared is not None:
+        _shared.is_ours = False
+
+
+at_fork(_leave_to_the_parent)

@@ -13,6 +13,7 @@ from ..core.hyperparams import as_dict, without_secrets
 from ..core.messages import Notices
 from ..core.periods import PeriodLike
 from ..core.rows import Row
+from ..core.run_directory import RunDirectory
 from ..core.strict_json import plain
 from . import wandb_runs
 from .sink import SWEEP_RESULTS, Sink
@@ -33,8 +34,6 @@ class CustomWandbCallback(Sink):
             is being trained.
     """
 
-    _id_file: Path | None = None
-
     def __init__(self, log_period: PeriodLike, hyperparams: Any = None, model: Any = None) -> None:
         super().__init__(log_period)
         values = as_dict(hyperparams)
@@ -50,7 +49,13 @@ class CustomWandbCallback(Sink):
 
     def begin(self) -> None:
         super().begin()
+        if self.has_another_model:
+            self._identity = object()
         self._connect(self.session.training)
+
+    @property
+    def _id_file(self) -> Path | None:
+        return None
 
     def _connect(self, training: bool = False) -> None:
         """Start the run, or join the active one. A `fit` or an `evaluate` does this by itself."""
@@ -118,9 +123,13 @@ class RunWandbCallback(CustomWandbCallback):
 
     evaluation_prefix = "val_"
 
-    def __init__(self, log_period: PeriodLike, hyperparams: Any, id_file: Path) -> None:
+    def __init__(self, log_period: PeriodLike, hyperparams: Any, directory: RunDirectory) -> None:
         super().__init__(log_period, hyperparams)
-        self._id_file = id_file
+        self._directory = directory
+
+    @property
+    def _id_file(self) -> Path:
+        return self._directory.wandb_id
 
 
 def _send(shared: wandb_runs.SharedRun, rows: list[Row]) -> None:

@@ -83,7 +83,8 @@ def test_retention_never_drops_the_newest_or_the_best():
             present = Retention(last, best).kept([*present, step], scores, mode)
             finite = [each for each in scores if math.isfinite(scores[each])]
             ranked = sorted(finite, key=scores.get, reverse=mode == "max")  # Ties keep their order.
-            assert present == {*list(range(1, step + 1))[-(last or 1) :], *ranked[: best or 1]}
+            newest = last or (1 if ranked else step)  # `keep_best` alone waits for a score.
+            assert present == {*list(range(1, step + 1))[-newest:], *ranked[: best or 1]}
 
 
 @on_one_backend

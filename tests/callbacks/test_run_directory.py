@@ -101,6 +101,42 @@ def test_the_folder_is_locked_while_it_trains():
     assert "in use by a run that is still going" in intruder.result.stderr
 
 
+def adding(key, value):
+    return keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update({key: value}))
+
+
+@pytest.mark.parametrize("validated", [False, True])
+def test_what_a_callback_adds_at_an_epochs_end_is_logged_once(validated):
+    data = {"validation_data": losses([5])} if validated else {}
+    for epochs in (1, 2):
+        callbacks = [adding("bleu", 0.5), *callbacks_for(resume=True), adding("rouge", 0.25)]
+        fit(constant_model(), [1], callbacks, epochs=epochs, **data)
+    rows = [row for row in read_rows("run/metrics.jsonl") if "loss" not in row]
+    assert [{k: v for k, v in row.items() if k != "val_throughput"} for row in rows] == [
+        {"step": step, "epoch": step, **values}
+        for step in (1, 2)
+        for values in ({"bleu": 0.5, **({"val_loss": 5} if validated else {})}, {"rouge": 0.25})
+    ]
+
+
+def test_early_stopping_is_recorded_and_stays_so():
+    for _ in range(2):
+        callbacks = [keras.callbacks.EarlyStopping("loss", patience=2), *callbacks_for(resume=True)]
+        fit(constant_model(), [1], callbacks, epochs=9)
+        reason = read_json("run/summary.json")["stopped_early"]
+        assert reason == "EarlyStopping: loss has not improved for 2 epochs"
+
+
+@pytest.mark.parametrize(("epochs", "reason"), [(2, "a callback has set stop_training"), (1, None)])
+def test_a_stop_is_early_only_if_steps_were_left(epochs, reason):
+    model = constant_model()
+    stop = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: setattr(model, "stop_training", True)
+    )
+    fit(model, [1], [*callbacks_for(), stop], epochs=epochs)
+    assert read_json("run/summary.json")["stopped_early"] == reason
+
+
 def test_a_near_miss_gets_a_warning(warnings_logged):
     callbacks_for(log_evry=5, learning_rate=0.1, epochs=3, batch_size=2)
     (warning,) = warnings_logged()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from ...callbacks.core.cluster import Cluster
 from ...callbacks.core.errors import WorkerLostError
-from ...callbacks.core.stop_signals import STOP_SIGNALS, error_for
+from ...callbacks.core.stop_signals import StopHandler, error_for
 from ...callbacks.runtime.metrics import all_metrics
 from ..data.batches import Shard, evaluation_batches
 from ..data.splits import SampleSet, Splits
@@ -77,13 +76,9 @@ class SharedEvaluator(Evaluator):
     @contextlib.contextmanager
     def agreeing_on_signals(self) -> Iterator[None]:
         """Act on any worker's signal after an evaluation, and not in the middle of a sum."""
-        numbers = STOP_SIGNALS if self._cluster.size > 1 else ()
-        earlier = {n: signal.signal(n, lambda n, _: setattr(self, "_signal", n)) for n in numbers}
-        try:
+        handler = StopHandler(lambda number: setattr(self, "_signal", number))
+        with handler if self._cluster.size > 1 else contextlib.nullcontext():
             yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
 
     def load(self, weights: Weights) -> None:
         super().load(weights)

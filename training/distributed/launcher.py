@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from ...callbacks.core.stop_signals import STOP_SIGNALS
+from ...callbacks.core.stop_signals import StopHandler
 from .placement import LOOPBACK, free_ports
 
 _LAUNCHED = "FITRIG_LAUNCHED"
@@ -24,11 +24,11 @@ def launch(arguments: Sequence[str], count: int) -> int:
     cluster = {"worker": [f"{LOOPBACK}:{port}" for port in free_ports(count)]}
     workers: list[subprocess.Popen[bytes]] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def pass_on(number: int) -> None:
         for worker in workers:
             worker.send_signal(number)
 
-    earlier = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    handler = StopHandler(pass_on)
     try:
         for rank in range(count):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
@@ -40,15 +40,13 @@ def launch(arguments: Sequence[str], count: int) -> int:
                 start_new_session=True,
             )
             workers.append(worker)
-        for number in STOP_SIGNALS:
-            signal.signal(number, pass_on)
+        handler.install()
         return _wait(workers)
     finally:
         for worker in workers:
             worker.kill()
             worker.communicate()
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+        handler.remove()
 
 
 def stop_with_the_launcher() -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from ...callbacks.checkpoint.ledger import Ledger
 from ...callbacks.checkpoint.names import step_in_name
+from ...callbacks.checkpoint.pruning import Pruner, own_checkpoints
 from ...callbacks.checkpoint.retention import Retention
 from ...callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
 from ...callbacks.core.executions import Execution, Logs
@@ -35,21 +35,27 @@ class ValidateAsSavedCallback(Callback):
         self._sweep = sweep
         self._led_by_chief = led_by_chief
         self._referee = referee
-        self._retention = Retention(settings.keep_last, settings.keep_best)
+        self._pruner = Pruner(sweep.directory, Retention(settings.keep_last, settings.keep_best))
+        checkpoints.on_written.append(self._pruner.add)
         self._metric, self._mode = sweep.config.metric, sweep.config.direction
         if settings.monitor is not None:
             self._metric, self._mode = settings.monitor.removeprefix("val_"), settings.monitor_mode
         self._seen_step: int | None = None
 
     def begin(self) -> None:
-        # A resumed run may have been killed between a checkpoint and what follows from it.
-        self.session.after_hook(self._judge)
+        self.session.after_hook(self._take_stock)
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         self.session.after_hook(self._catch_up)
 
     def after_epoch(self, logs: Logs) -> None:
         self.session.after_hook(self._catch_up)
+
+    def _take_stock(self) -> None:
+        if self.session.cluster.is_chief:
+            for path, metadata in own_checkpoints(self._sweep.directory):
+                self._pruner.add(path, metadata)
+        self._judge()  # The run may have been killed between a checkpoint and what follows from it.
 
     def _catch_up(self) -> None:
         if self._checkpoints.saved_step != self._seen_step:
@@ -84,4 +90,4 @@ class ValidateAsSavedCallback(Callback):
             spared.update(steps[-self._sweep.config.average :])
         if best := directory.read_summary()["best"]:  # It is yet to be tested.
             spared.add(best["step"])
-        Ledger(directory).prune(self._retention, scores, self._mode, spared)
+        self._pruner.prune(scores, self._mode, spared)

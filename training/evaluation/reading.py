@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...callbacks.checkpoint.format import read_metadata, verify
+from ...callbacks.checkpoint.format import verify
 from ...callbacks.checkpoint.names import epoch_in_name, step_in_name
 from .folders import CheckpointFiles
 from .weights import Weights, WeightsLoader
@@ -27,8 +27,8 @@ def read_checkpoint(path: Path, files: CheckpointFiles, loader: WeightsLoader) -
     fingerprint = files.fingerprint(path)
     place = {"step": step_in_name(path), "epoch": epoch_in_name(path)}
     try:
-        if path.suffix == ".h5" and verify(path):
-            place.update(read_metadata(path) or {})
+        if path.suffix == ".h5" and (whole := verify(path)):
+            place.update(whole.metadata)
         return Read(path, fingerprint, place, loader.read(path))
     except (OSError, RuntimeError, ValueError) as error:
         return Read(path, fingerprint, place, problem=str(error).strip().splitlines()[0])

@@ -11,6 +11,7 @@ import h5py
 import keras
 import numpy as np
 
+from ...callbacks.checkpoint.hdf5 import load_weights, open_hdf5, saved_weights
 from ...callbacks.runtime import variables
 from ...callbacks.runtime.layers import all_layers
 from ...callbacks.runtime.patches import Patches
@@ -39,7 +40,7 @@ class WeightsLoader:
         """Read the layers' values, and none of the optimizer's. Any thread may call this."""
         if not h5py.is_hdf5(path):
             return Weights(path, None)
-        with h5py.File(path, "r") as file:
+        with open_hdf5(path) as file:
             try:
                 return Weights(path, {name: _read_group(file, name) for name in self._layers})
             except KeyError:  # Keras 2's layout, or another model's.
@@ -91,13 +92,13 @@ class WeightsLoader:
     def save(self, path: Path) -> None:
         """Write the present weights as Keras does, without the optimizer."""
         with self._without_optimizer():
-            self._model.save_weights(path)
+            path.write_bytes(saved_weights(self._model, path).getbuffer())
 
     def _put_by_keras(self, path: Path) -> bool:
         self._last_stores = {}
         before = [(layer, dict(vars(layer))) for layer in all_layers(self._model)]
         with self._without_optimizer():
-            self._model.load_weights(path)
+            load_weights(self._model, path)
         return any(_has_changed(layer, attributes) for layer, attributes in before)
 
     def _without_optimizer(self) -> Patches:

@@ -31,6 +31,7 @@ def leaving_a_report(directory: RunDirectory) -> Iterator[None]:
     finally:
         try:
             if not is_refused and directory.holds_run:
+                directory.check_ownership()
                 write_report([directory.path])
         except Exception as error:
             logger.warning("fitrig: could not write %s: %s", directory.report, error)

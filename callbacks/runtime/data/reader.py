@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import threading
+import zlib
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from ..patches import Patches
@@ -106,7 +108,7 @@ class Reader:
         return {
             "kind": type(self.source).__name__,
             "identity": self.identity,
-            "events": list(self._events),
+            "events": _compressed(self._events),
             "hook_draws": dict(self._hook_draws),
             "passes": records,
             "live": live,
@@ -146,6 +148,8 @@ class Reader:
             report: Called, again and again, with the batches read so far and in all.
         """
         outside = states_of(host_generators())
+        if isinstance(saved["events"], bytes):
+            saved = {**saved, "events": json.loads(zlib.decompress(saved["events"]))}
         self._clock_at_start = self._clock()
         self._hook_draws = dict(saved["hook_draws"])
         self._records = {at: each for at, each in saved["passes"].items() if at != saved["live"]}
@@ -216,6 +220,11 @@ class Reader:
             self._hooks[event]()
             self._events.append(event)
         self.source.after_hook(len(self._events))
+
+
+def _compressed(events: list[Any]) -> bytes:
+    """Each epoch adds much the same events, so thousands of epochs take a few hundred bytes."""
+    return zlib.compress(json.dumps(list(events)).encode())
 
 
 def _handed_out(items: list[Any]) -> Iterator[Any]:

@@ -65,7 +65,8 @@ def test_the_total_of_steps_the_weights_and_the_logs_are_those_of_an_unbroken_ru
     resumed = train(**settings)
     assert int(resumed.optimizer.iterations.numpy()) == 16
     assert weights_of(resumed) == weights_of(unbroken)
-    assert resumed.history.history["val_loss"] == unbroken.history.history["val_loss"]
+    for key in ("loss", "val_loss"):
+        assert resumed.history.history[key] == unbroken.history.history[key]
     assert Path("run/steps.jsonl").read_text() == Path("unbroken/steps.jsonl").read_text()
     assert windows("run") == [pytest.approx(row) for row in windows("unbroken")]
     assert read_json("run/summary.json")["best"]["metrics"]["loss"] == min(
@@ -117,7 +118,7 @@ def test_a_run_that_must_start_again_says_so(warnings_logged):
     train()
     *_, passed_over, again = warnings_logged()
     assert "is passed over: it was saved inside an epoch" in passed_over
-    assert again == "fitrig: run has no checkpoint to resume from. Starting again."
+    assert "run has no checkpoint to resume from. Starting again from step 0." in again
     assert steps_of("run/checkpoints/set_aside") == [2]
 
 

@@ -2,6 +2,8 @@ import math
 import shutil
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
@@ -9,7 +11,7 @@ from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
 from fitrig.callbacks.checkpoint.retention import Retention
 from fitrig.callbacks.runtime.stack import WEIGHTS_SUFFIX, keras
 from tests.support.files import read_json
-from tests.support.models import constant_model, fit, losses
+from tests.support.models import constant_model, fit, keras_3_only, losses
 
 SCORES = {1: 5.0, 2: 1.0, 3: 1.0, 4: math.nan, 6: 3.0}
 
@@ -55,6 +57,49 @@ def test_it_holds_across_restarts():
 def test_only_a_fresh_value_is_judged():
     # Steps 3 to 5 follow the good score of step 2, but were not validated themselves.
     assert train(1, None, 5, 7, steps=2, checkpoint_every=1, keep_best=2) == [2, 6, 8]
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_monitor_with_a_value_for_each_class_is_judged_by_their_mean(kind, warnings_logged):
+    scores = [kind(each) for each in ([0.0, 9.0], [3.0, 2.0], [1.0, 7.0], [9.0, 9.0])]
+    assert train(*scores[:2], keep_best=2) == [1, 2]
+    assert train(*scores, keep_best=2) == [2, 3, 4]
+    assert read_json("run/summary.json")["best"]["metrics"] == {"loss": 2.5}
+    assert "val_loss has 2 values. Their mean is what is judged." in warnings_logged()[-1]
+
+
+def test_a_monitor_that_is_an_array_of_one_number_or_is_not_finite():
+    assert train(np.array(math.nan), np.array(1.0), math.inf, np.array(2.0), keep_best=1) == [2, 4]
+
+
+def test_a_monitor_that_is_no_number_is_an_error_and_nothing_is_lost():
+    with pytest.raises(
+        ValueError, match="neither a number nor a number for each class, but 'good'"
+    ):
+        train("good", "bad", keep_best=1)
+    assert len(list_checkpoints(Path("run/checkpoints"))) == 1
+
+
+@pytest.mark.parametrize(("last", "kept"), [(None, [1, 2, 3, 4, 5, 6]), (1, [2, 4, 6])])
+def test_with_no_score_to_go_by_none_that_might_be_the_best_is_deleted(last, kept):
+    assert train(None, None, None, steps=2, checkpoint_every=1, keep_best=1, keep_last=last) == kept
+
+
+@keras_3_only
+def test_a_save_opens_no_earlier_checkpoint_and_does_not_grow(monkeypatch):
+    class Many(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            logs.update({f"key_{number}": epoch / 7 for number in range(200)})
+
+    opened, real = [], h5py.File.__init__
+    monkeypatch.setattr(h5py.File, "__init__", lambda *a, **k: opened.append(1) or real(*a, **k))
+    callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "keep_last": 39})
+    fit(
+        constant_model(), [1], [Many(), keras.callbacks.CSVLogger("log.csv"), *callbacks], epochs=40
+    )
+    sizes = [path.stat().st_size for path in list_checkpoints(Path("run/checkpoints"))]
+    assert (len(sizes), len(set(sizes))) == (39, 1)
+    assert len(opened) < 5
 
 
 def test_a_training_value_can_be_the_monitor():

@@ -38,6 +38,14 @@ def test_eta_covers_all_epochs_and_their_validation(monkeypatch):
     assert column("eta_seconds") == [None, 8, 6 + 20, 4 + 20, 2 + 10, 10]
 
 
+@pytest.mark.parametrize("frequency", [2, [2, 4, 6]])
+def test_eta_counts_only_the_validations_that_will_take_place(monkeypatch, frequency):
+    callbacks = [*recording(log_every=1), Takes(Clock(monkeypatch), 1, in_evaluation=50)]
+    arguments = {"validation_data": losses([1]), "validation_freq": frequency}
+    fit(constant_model(), [1], callbacks, epochs=7, **arguments)
+    assert column("eta_seconds")[2:] == [4 + 100, 3 + 100, 2 + 50, 1 + 50, 0]
+
+
 def test_the_share_of_time_in_callbacks(monkeypatch):
     clock = Clock(monkeypatch)
 

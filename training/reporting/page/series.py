@@ -65,7 +65,7 @@ def read_series(path: Path) -> dict[str, Series]:
 
 
 def _batches_of_rows(path: Path) -> Iterator[list[dict[str, Any]]]:
-    """Like `read_rows`, but it parses many lines in one call and never holds a million dicts."""
+    """Parse many lines in one call, pass over torn ones, and never hold a million dicts."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         while lines := file.readlines(_BYTES_AT_ONCE):
             yield [row for row in _parsed(lines) if type(row) is dict]
