@@ -21,7 +21,7 @@ import numpy as np
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
 
-ROUNDS = int(os.environ.get("ROUNDS", "5"))
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 EARLY, LATE, AROUND = 20, 2000, 10
 
 

@@ -91,7 +91,7 @@ class _MemoryFile(mmap.mmap):
 
     length = 0
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> Any:  # type: ignore[override]
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> Any:
         if whence == os.SEEK_END:
             return super().seek(self.length + offset)
         return super().seek(offset + self.tell() * (whence == os.SEEK_CUR))
