@@ -42,8 +42,13 @@ def test_it_opens(stack):
         )
 
 
-def test_it_resumes_on_its_own_stack():
-    model = train(shutil.copytree(FIXTURES / OWN, "run"), epochs=3)
+@pytest.mark.parametrize(
+    "run", [f"format_1/{OWN}", pytest.param("with_history_log", marks=keras_3_only)]
+)
+def test_it_resumes_on_its_own_stack(run):
+    model = train(shutil.copytree(FIXTURES.parent / run, "run"), epochs=3)
+    scores = [row["metrics"]["loss"] for row in read_rows("run/validation.jsonl")]
+    assert (model.history.epoch, model.history.history["val_loss"]) == ([0, 1, 2], scores)
     weights = np.concatenate([each.ravel() for each in model.get_weights()])
     np.testing.assert_allclose(weights, read_json(FIXTURES / f"{OWN}.json"), atol=1e-4)
     assert [each["step"] for each in read_json("run/summary.json")["resumes"]] == [4]

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -78,6 +79,31 @@ def test_resume_starts_afresh_then_trains_nothing_then_trains_more(tiny_config):
     assert run_here("train", str(folder), "--resume", "--epochs=4") == 0
     assert [row["step"] for row in read_rows(folder / "steps.jsonl")] == list(range(1, 21))
     assert list(Path("runs").iterdir()) == [folder]
+
+
+@pytest.mark.slow
+def test_a_run_that_has_lost_its_side_files_goes_on(tiny_config, warnings_logged):
+    flags = ["--resume", "--callbacks.keep_last=1"]
+    assert run_here("train", tiny_config, "--run_dir=a", *flags) == 0
+    shutil.copytree("a", "whole")
+    assert run_here("train", "whole", "--epochs=4", *flags) == 0
+    os.remove("a/summary.json")
+    *others, last = Path("a/validation.jsonl").read_text().splitlines(keepends=True)
+    Path("a/validation.jsonl").write_text("".join([*others, last[5:]]))
+    assert run_here("train", "a", "--epochs=4", *flags) == 0
+    assert (results("a"), sorted(os.listdir("a/checkpoints"))) == (
+        results("whole"),
+        sorted(os.listdir("whole/checkpoints")),
+    )
+    for lost in (
+        "summary.json is missing",
+        "validation.jsonl is garbled",
+        "data cannot be checked",
+    ):
+        assert any(lost in each for each in warnings_logged())
+    os.remove("a/config.yml")
+    assert run_here("train", tiny_config, "--run_dir=a", "--epochs=4", *flags) == 0
+    assert "config.yml is missing" in warnings_logged()[-1]
 
 
 def test_a_change_that_would_alter_the_result_is_refused(tiny_config, capsys):
