@@ -99,9 +99,11 @@ def _newest_run_like(config: Config) -> RunDirectory | None:
     for path in sorted(Path("runs").glob("*/config.yml"), key=lambda p: -p.stat().st_mtime_ns):
         directory = RunDirectory(path.parent)
         with contextlib.suppress(BadInputError):
-            is_alike = "data_fingerprint" in directory.read_summary() and not _changes(
-                config, directory
+            summary = directory.surviving_summary()
+            is_trained = (
+                directory.holds_any_run if summary is None else "data_fingerprint" in summary
             )
+            is_alike = is_trained and not _changes(config, directory)
             if is_alike and load_config(directory.config).data == config.data:
                 return directory
     return None

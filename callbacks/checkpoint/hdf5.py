@@ -10,10 +10,15 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import threading
 from pathlib import Path
 from typing import IO, Any, Iterator
 
 import h5py
+
+from ..core.forks import at_fork
+
+_one_thread = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -34,21 +39,31 @@ def saved_weights(model: Any, path: Path) -> io.BytesIO:
     content = io.BytesIO()
     with _standing_in(content, path):
         model.save_weights(str(path))
-    return content
+    # A model's own `save_weights` may have got there in another way.
+    return content if content.seek(0, os.SEEK_END) else io.BytesIO(path.read_bytes())
 
 
 @contextlib.contextmanager
 def _standing_in(raw: IO[bytes], path: Path) -> Iterator[None]:
     """Give Keras, which takes only a name, an open file when it asks h5py for that name."""
 
-    class File(h5py.File):  # type: ignore[misc]
-        def __init__(self, name: Any, *arguments: Any, **options: Any) -> None:
-            is_ours = isinstance(name, (str, os.PathLike)) and Path(name) == path
-            super().__init__(raw if is_ours else name, *arguments, **options)
-            if is_ours:
-                closers.callback(self.close)  # After an error, Keras leaves it open.
+    with _one_thread, contextlib.ExitStack() as closers:
 
-    with contextlib.ExitStack() as closers:
+        class File(h5py.File):  # type: ignore[misc]
+            def __init__(self, name: Any, *arguments: Any, **options: Any) -> None:
+                is_ours = isinstance(name, (str, os.PathLike)) and Path(name) == path
+                super().__init__(raw if is_ours else name, *arguments, **options)
+                if is_ours:
+                    closers.callback(self.close)  # After an error, Keras leaves it open.
+
         closers.callback(setattr, h5py, "File", h5py.File)
         h5py.File = File
         yield
+
+
+def _unlock_in_child() -> None:
+    global _one_thread
+    _one_thread = threading.RLock()
+
+
+at_fork(_unlock_in_child)

@@ -39,7 +39,7 @@ class MonitorCallback(Callback):
         self._mode = settings.monitor_mode
         self._is_asked_for = settings.monitor is not None or settings.keep_best is not None
         self._retention = Retention(settings.keep_last, settings.keep_best)
-        self._was_absent = False
+        self._was_absent = self._has_caught_up = False
         self._begin_run()
 
     def _begin_run(self) -> None:
@@ -53,7 +53,8 @@ class MonitorCallback(Callback):
 
     def begin(self) -> None:
         self._was_absent = False
-        if self.session.training and self.session.fit_number == 1:
+        # Where hooks are called by hand, a resume comes before this.
+        if self.session.training and self.session.fit_number == 1 and not self._has_caught_up:
             self._begin_run()
 
     def after_epoch(self, logs: Logs) -> None:
@@ -71,6 +72,7 @@ class MonitorCallback(Callback):
             )
 
     def end(self, error: BaseException | None) -> None:
+        self._has_caught_up = False
         if error is None and self._was_absent and not self._scores:
             self._warn(
                 f"no checkpoint has a value of {self._monitor!r}, so none is the best. "
@@ -91,18 +93,23 @@ class MonitorCallback(Callback):
 
     def catch_up(self, resumed_from: Path, resumed: Mapping[str, Any]) -> None:
         """Take in a run that is resumed. A checkpoint that has lost its row gets it again."""
+        self._begin_run()
+        self._has_caught_up = True
         for row in self._ledger.rows_of_fit():
             self._add_score(row)
         for path, metadata in own_checkpoints(self._directory):
-            fields, row = self._fields_of(metadata), self._rows.get(metadata["step"], {})
-            is_missing = any(values.keys() - row.get(part, {}) for part, values in fields.items())
-            with contextlib.suppress(OSError):  # Without its row, it must not be deleted either.
-                if is_missing and metadata["resumable"] and (whole := verify(path)):
-                    row = self._ledger.add(path, metadata, fingerprint=whole.checksum, **fields)
-                    self._add_score(row)
+            # The metadata is unchecked. A file that cannot be judged is never deleted either.
+            with contextlib.suppress(OSError, AttributeError, LookupError, TypeError, ValueError):
+                self._rebuild_row(path, metadata)
                 self._note(path, metadata)
         self._record_best(self._scores)
         self._prune(resumed)
+
+    def _rebuild_row(self, path: Path, metadata: Mapping[str, Any]) -> None:
+        fields, row = self._fields_of(metadata), self._rows.get(metadata["step"], {})
+        is_missing = any(values.keys() - row.get(part, {}) for part, values in fields.items())
+        if is_missing and metadata["resumable"] and (whole := verify(path)):
+            self._add_score(self._ledger.add(path, metadata, fingerprint=whole.checksum, **fields))
 
     def _check(self, value: Any) -> None:
         number = epoch_numbers({"": value}).get("")

@@ -54,7 +54,6 @@ class ResumeCallback(Callback):
         self._checkpoints = checkpoints
         self._signals = signals
         self._patches = Patches()
-        self._is_done = False
         self._has_warned = False
         self._choice = Choice(None, {})
         self._first_epoch = 0
@@ -66,11 +65,11 @@ class ResumeCallback(Callback):
         if self.session.training:
             self._first_epoch = 0
             if self.session.fit_number == 1:
-                self._is_done, self._unread_input = False, None
+                self._directory.awaits_resume, self._unread_input = True, None
             self._checkpoints.follow(self.session)
             self.session.after_hook(self._fall_back_if_needed)
             self.session.after_hook(self._warn_of_unread_input)
-            if not self._is_done:
+            if self._directory.awaits_resume:
                 self.session.after_hook(self._resume)
 
     def before_training(self) -> None:
@@ -127,7 +126,7 @@ class ResumeCallback(Callback):
                 rewind(directory, found[1], passed_over, aside)
         elif cluster.is_chief:
             start_again(directory, passed_over)
-        self._is_done, directory.as_found = True, {}
+        directory.awaits_resume, directory.as_found = False, {}
         if found is not None and cluster.is_chief:
             for listener in self.on_resumed:
                 listener(*found)
@@ -213,7 +212,7 @@ class ResumeCallback(Callback):
         if not is_whole:
             self._warn(
                 f"{self._directory.name}/.fitrig/history.jsonl is missing or damaged, so `History` "
-                "lacks some of the earlier epochs. metrics.jsonl has the run's rows."
+                "and any `CSVLogger` may lack earlier epochs. metrics.jsonl has the run's rows."
             )
         return records
 

@@ -146,14 +146,14 @@ def _write_now(
     _check(plan.checked, lambda name: variables.view(sources[name]))
     own = {name: variables.view(v) for name, v in sources.items() if name.startswith(f"{GROUP}/")}
     shapes: Shapes = {name: (array.shape, array.dtype) for name, array in own.items()}
-    content = saved_weights(model, path)
-    with h5py.File(content, "a") as file:
-        offsets = add_datasets(file, shapes, len(text))
     parts = {**{name: array.tobytes() for name, array in own.items()}, METADATA: text}
-    for name, part in {**parts, CHECKSUM: BLANK_CHECKSUM}.items():
-        content.seek(offsets[name])
-        content.write(part)
-    whole, at = content.getbuffer(), offsets[CHECKSUM]
-    whole[at : at + len(BLANK_CHECKSUM)] = checksum_of(whole, at)
     with replacing(path) as partial:
+        content = saved_weights(model, partial)
+        with h5py.File(content, "a") as file:
+            offsets = add_datasets(file, shapes, len(text))
+        for name, part in {**parts, CHECKSUM: BLANK_CHECKSUM}.items():
+            content.seek(offsets[name])
+            content.write(part)
+        whole, at = content.getbuffer(), offsets[CHECKSUM]
+        whole[at : at + len(BLANK_CHECKSUM)] = checksum_of(whole, at)
         write_large(partial, whole)

@@ -49,6 +49,7 @@ class RunDirectory:
     Attributes:
         as_found: While a resume may still be refused, what the files held that `open` replaces.
             None stands for a file that was missing.
+        awaits_resume: Whether a resume is to come. Unlike the others, every worker knows this.
         rebuilt_summary: Whether `open` found no usable summary in the run that it took up.
     """
 
@@ -79,7 +80,7 @@ class RunDirectory:
         # Those that a resume cuts back to its checkpoint.
         self.logs = (self.metrics, self.steps, self.history)
         self.as_found: dict[Path, bytes | None] = {}
-        self.rebuilt_summary = False
+        self.awaits_resume = self.rebuilt_summary = False
         self._last_summary: Mapping[str, Any] = {}
         self._claim = Claim(self.private, self.name)
 
@@ -216,12 +217,12 @@ class RunDirectory:
         try:
             summary = json.loads(self.summary.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
-            raise NoSummaryError(f"{self.name} is not a run: it has no summary.json.") from None
+            raise self._no_summary(f"{self.name} is not a run: it has no summary.json.") from None
         except (OSError, ValueError) as error:
-            kind = BadInputError if isinstance(error, OSError) else NoSummaryError
+            kind = BadInputError if isinstance(error, OSError) else self._no_summary
             raise kind(f"Cannot read {self.name}/summary.json: {error}.") from error
         if not isinstance(summary, dict) or not isinstance(summary.get("format_version"), int):
-            raise NoSummaryError(
+            raise self._no_summary(
                 f"{self.name} is not a run: fitrig did not write its summary.json."
             )
         if summary["format_version"] > FORMAT_VERSION:
@@ -262,6 +263,9 @@ class RunDirectory:
             self.name,
         )
         self._write_summary({**_EMPTY_SUMMARY, "run_id": None})  # A checkpoint will tell.
+
+    def _no_summary(self, problem: str) -> BadInputError:
+        return NoSummaryError(problem + " Resume the run, to rebuild it." * self._holds_remains())
 
     def _holds_remains(self) -> bool:
         """Return whether files other than the summary show that fitrig has trained here."""

@@ -45,7 +45,7 @@ class SetAside:
             prefixes = (path.name.partition("_")[0] for path in self._parent.iterdir())
             number = 1 + max((int(each) for each in prefixes if each.isdecimal()), default=0)
             self.folder = self._parent / f"{number:03d}_resumed_at_step_{self._step}"
-            self.folder.mkdir()
+            self.folder.mkdir(exist_ok=True)  # Each worker may have a `CSVLogger`.
         return unused_place(self.folder, name)
 
 

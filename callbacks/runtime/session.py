@@ -139,6 +139,8 @@ class Session:
     @property
     def has_stopped_early(self) -> bool:
         """Whether a callback has ended training with steps left, here or before a resume."""
+        if self.own_loop is not None and self.own_loop.halted:  # Whoever did that says why.
+            return False
         if self._resumed is not None:  # No epoch has begun.
             stopped, epoch, trained = (
                 self._resumed.stopped,

@@ -52,6 +52,7 @@ class RunSummaryCallback(Callback):
         session.cluster.sum([0])
         session.cluster.from_chief(self._take_up)
         self._fits = session.fit_number
+        session.at_close(self._forget_a_refused_resume)
         if self._config is not None and self._fits == 1:
             session.restart_progress()  # A run counts from 1, whatever the model has been through.
 
@@ -104,6 +105,10 @@ class RunSummaryCallback(Callback):
     def _progress(self) -> dict[str, Any]:
         progress = self.session.progress
         return {"steps": progress.step, "seconds": progress.seconds} if progress.step else {}
+
+    def _forget_a_refused_resume(self, error: BaseException | None) -> None:
+        if error is not None and self.directory.awaits_resume:
+            self._fits = 0
 
     def _close(self, error: BaseException | None) -> None:
         fields = self._progress()

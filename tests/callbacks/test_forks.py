@@ -51,6 +51,28 @@ constant_model().fit(data, epochs=6, verbose=0, callbacks=callbacks)
 
 
 @pytest.mark.slow
+@keras_3_only
+def test_a_signal_that_also_ends_the_workers_is_answered_with_a_checkpoint():
+    result = run_python(
+        f"""{START}
+class Data(keras.utils.PyDataset):
+    def __len__(self):
+        return 500
+    def __getitem__(self, index):
+        if index == 20 and multiprocessing.parent_process():
+            os.killpg(0, signal.SIGTERM)
+        return losses([index])
+os.setsid()  # A process group of its own.
+data = Data(workers=2, use_multiprocessing=True)
+constant_model().fit(data, shuffle=False, verbose=0, callbacks=callbacks)
+"""
+    )
+    assert result.returncode == 128 + signal.SIGTERM, result.stderr
+    (checkpoint,) = os.listdir("run/checkpoints")
+    assert checkpoint.startswith(f"step_{len(steps()):08d}")
+
+
+@pytest.mark.slow
 def test_children_that_exit_or_are_ended_leave_the_run_to_their_parent():
     result = run_python(
         f"""{START}

@@ -50,7 +50,10 @@ def open_folder(path: PathLike, results: PathLike | None = None) -> RunDirectory
     with contextlib.suppress(BadInputError):
         run.read_summary()
         return run if results is None else PlainFolder(run.checkpoints, Path(results))
-    return PlainFolder(folder, Path(results or folder))
+    has_lost_its_summary = (
+        folder.name != "checkpoints" and run.config.exists() and run.holds_any_run
+    )
+    return PlainFolder(run.checkpoints if has_lost_its_summary else folder, Path(results or folder))
 
 
 class CheckpointFiles:

@@ -7,6 +7,7 @@ import collections
 import copy
 import itertools
 import threading
+from multiprocessing.pool import ThreadPool
 from typing import Any, Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..randomness import Generators, States, generators_in, host_generators, res
 from .fingerprints import fingerprint
 from .passes import DrawWatch
 from .source import LazyOrder, Opened, OpenPass, Source, after
+from .worker_pools import WatchedPool
 
 _COMPARED_SAMPLES = 64
 _SECONDS_FOR_THE_ORDER = 60.0
@@ -93,6 +95,7 @@ class PyDatasetWithWorkers(PyDatasetSource):
         self._is_replaying = self._is_at_full_queue = False
         self._endless = self._enqueuer.indices if self._dataset.num_batches is None else None
         self._last_index: int | None = None
+        self._pool: WatchedPool | None = None
 
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
         super().tap(patches, open_pass)
@@ -153,6 +156,10 @@ class PyDatasetWithWorkers(PyDatasetSource):
             restore(host_generators(), self._order_draws)
             self._begin_work()
 
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.check()
+
     def _batches_from(self, index: int) -> Iterator[Any]:
         length, queued = self.adapter.num_batches, super().open()
         numbers = itertools.count() if length is None else range(index, length)
@@ -194,7 +201,9 @@ class PyDatasetWithWorkers(PyDatasetSource):
 
         self._enqueuer.indices, self._is_at_full_queue = noted(), False
         self._order_is_drawn.set()
-        return self._make_pool(datasets)
+        pool = self._make_pool(datasets)
+        self._pool = None if isinstance(pool, ThreadPool) else WatchedPool(pool)
+        return self._pool or pool
 
 
 class _Start:

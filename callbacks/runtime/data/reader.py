@@ -72,6 +72,7 @@ class Reader:
 
     def close(self) -> None:
         self._patches.undo()
+        self.source.close()
         self._pass = self._resumed_batches = None
         # Left to the garbage collector, a DataLoader's workers take seconds to end.
         self._iterator._current_iterator = None

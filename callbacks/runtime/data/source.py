@@ -125,6 +125,9 @@ class Source:
     def after_replay(self) -> None:
         """The source is about to be read by Keras again."""
 
+    def close(self) -> None:
+        """The call is over."""
+
     def _rebuild_for_tensorflow(self, patches: Patches) -> None:
         """On TensorFlow, Keras has already wrapped the untapped source in a data set."""
         if BACKEND == "tensorflow":

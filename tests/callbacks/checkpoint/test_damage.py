@@ -162,6 +162,14 @@ def test_any_byte_that_is_wrong_is_damage(train, monkeypatch):
                 checkpoint_format.verify(path)
 
 
+def test_a_wrong_byte_in_an_older_checkpoint_stops_nothing(train):
+    train(2)
+    oldest = list_checkpoints(Path("run/checkpoints"))[0]
+    oldest.write_bytes(oldest.read_bytes().replace(b'"closed"', b'"clored"'))
+    train(3, keep_last=1)
+    assert (steps(), saved_steps()) == (list(range(1, 10)), [3, 6, 9])
+
+
 def overwrite(path):
     Path(path).write_text('{"accuracy": 0.9}')
 
@@ -220,7 +228,9 @@ def test_a_cut_log_is_named_with_its_gap_and_still_holds_each_step_once(train, s
     assert steps() == [1, 2, 7, 8, 9]
 
 
-@pytest.mark.parametrize("garble", [lambda line: line[9:], lambda line: b'{"step": "x"}\n'])
+@pytest.mark.parametrize(
+    "garble", [lambda line: line[9:], lambda line: line.replace(b"finger", b"figner")]
+)
 def test_a_garbled_score_is_rebuilt_before_retention_acts(train, said, garble):
     train(3, keep_best=1)
     path = Path("run/validation.jsonl")

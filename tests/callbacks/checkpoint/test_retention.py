@@ -54,6 +54,22 @@ def test_it_holds_across_restarts():
     assert read_json("run/summary.json")["best"]["metrics"] == {"loss": 1}
 
 
+def test_it_holds_across_a_resume_whose_hooks_are_called_by_hand():
+    train(1, 5, keep_last=1)
+    callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "resume": True, "keep_last": 1})
+    model = constant_model()
+    for each in callbacks:
+        each.set_model(model)
+        each.set_params({"epochs": 3, "steps": 1})
+    calls = [("on_train_begin",), ("on_epoch_begin", 2), ("on_train_batch_begin", 0)]
+    calls += [("on_train_batch_end", 0, {"loss": 1.0}), ("on_epoch_end", 2, {"val_loss": 7.0})]
+    for hook, *arguments in [*calls, ("on_train_end",)]:
+        for each in callbacks:
+            getattr(each, hook)(*arguments)
+    assert [step_in_name(path) for path in list_checkpoints(Path("run/checkpoints"))] == [1, 3]
+    assert read_json("run/summary.json")["best"]["step"] == 1
+
+
 def test_only_a_fresh_value_is_judged():
     # Steps 3 to 5 follow the good score of step 2, but were not validated themselves.
     assert train(1, None, 5, 7, steps=2, checkpoint_every=1, keep_best=2) == [2, 6, 8]

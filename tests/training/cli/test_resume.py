@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
+from fitrig.training import find_checkpoint
 from tests.support.command_line import run_here
 from tests.support.datasets import write_npz
 from tests.support.files import read_json, read_rows, snapshot
@@ -76,6 +77,8 @@ def test_resume_starts_afresh_then_trains_nothing_then_trains_more(tiny_config):
     before = results(folder), snapshot(folder / "checkpoints")
     assert run_here("train", tiny_config, "--resume") == 0
     assert (results(folder), snapshot(folder / "checkpoints")) == before
+    (folder / "summary.json").unlink()
+    assert run_here("train", tiny_config, "--resume") == 0
     assert run_here("train", str(folder), "--resume", "--epochs=4") == 0
     assert [row["step"] for row in read_rows(folder / "steps.jsonl")] == list(range(1, 21))
     assert list(Path("runs").iterdir()) == [folder]
@@ -88,6 +91,7 @@ def test_a_run_that_has_lost_its_side_files_goes_on(tiny_config, warnings_logged
     shutil.copytree("a", "whole")
     assert run_here("train", "whole", "--epochs=4", *flags) == 0
     os.remove("a/summary.json")
+    assert find_checkpoint("a", "last").name.startswith("step_00000015")
     *others, last = Path("a/validation.jsonl").read_text().splitlines(keepends=True)
     Path("a/validation.jsonl").write_text("".join([*others, last[5:]]))
     assert run_here("train", "a", "--epochs=4", *flags) == 0
