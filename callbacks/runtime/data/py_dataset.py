@@ -158,7 +158,7 @@ class PyDatasetWithWorkers(PyDatasetSource):
 
     def close(self) -> None:
         if self._pool is not None:
-            self._pool.check()
+            self._pool.end()
 
     def _batches_from(self, index: int) -> Iterator[Any]:
         length, queued = self.adapter.num_batches, super().open()

@@ -20,7 +20,7 @@ class WatchedPool:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
         self._workers = list(pool._pool)
-        self._is_broken = False
+        self._is_ended = False
 
     def apply_async(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> _Batch:
         try:
@@ -33,16 +33,19 @@ class WatchedPool:
         self._pool.close()
 
     def check(self) -> bool:
-        """Return whether all the workers have lived. If not, give the pool up."""
-        if not self._is_broken and any(worker.exitcode for worker in self._workers):
-            self._is_broken, pool = True, self._pool
+        """Return whether the pool can still be waited for. It is ended if a worker has died."""
+        if not self._is_ended and any(worker.exitcode for worker in self._workers):
             logger.warning("fitrig: a worker of the data set has died, so it is read without them.")
-            # A dead worker may hold a lock of the pool's, for which ending the pool would wait.
-            pool._terminate.cancel()
-            pool._state = pool._worker_handler._state = multiprocessing.pool.TERMINATE
-            for worker in list(pool._pool):
-                worker.terminate()
-        return not self._is_broken
+            self.end()
+        return not self._is_ended
+
+    def end(self) -> None:
+        """End the workers. The pool's own way waits for a lock that a dead worker may hold."""
+        self._is_ended, pool = True, self._pool
+        pool._terminate.cancel()
+        pool._state = pool._worker_handler._state = multiprocessing.pool.TERMINATE
+        for worker in list(pool._pool):
+            worker.terminate()
 
 
 class _Batch:
