@@ -16,8 +16,6 @@ from ..core.set_aside import SetAside
 
 Row = Dict[str, Any]
 
-_IN_EVERY_ROW = {"step", "epoch", "fingerprint"}
-
 
 class Ledger:
     """A row for each checkpoint that has been judged, which outlives the checkpoint's file.
@@ -85,9 +83,13 @@ class Ledger:
 
 def _row_of(line: bytes) -> Row | None:
     row = parse_row(line) or {}
-    has_place = isinstance(row.get("checkpoint"), str) and row.keys() >= _IN_EVERY_ROW
+    has_place = isinstance(row.get("checkpoint"), str) and "step" in row
     has_result = isinstance(row.get("metrics"), dict) or "error" in row
-    return row if has_place and has_result and isinstance(row["step"] or 0, int) else None
+    if not (has_place and has_result and isinstance(row["step"] or 0, int)):
+        return None
+    for key in ("epoch", "fingerprint"):  # Without the latter, a sweep evaluates it again.
+        row.setdefault(key, None)
+    return row
 
 
 def _latest(rows: Iterable[Row]) -> list[Row]:

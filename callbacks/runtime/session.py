@@ -141,20 +141,9 @@ class Session:
         """Whether a callback has ended training with steps left, here or before a resume."""
         if self.own_loop is not None and self.own_loop.halted:  # Whoever did that says why.
             return False
-        if self._resumed is not None:  # No epoch has begun.
-            stopped, epoch, trained = (
-                self._resumed.stopped,
-                self._resumed.epoch,
-                self._resumed.steps,
-            )
-        else:
-            stopped, epoch, trained = (
-                self._is_stopped,
-                self.keras_epoch,
-                self.train_meter.steps_in_epoch,
-            )
-        has_epochs_left = epoch + 1 < (self.params or {}).get("epochs", math.inf)
-        return stopped and (has_epochs_left or trained < (self._expected_steps or math.inf))
+        at = self._resumed or self.loop_position()  # With the former, no epoch has begun.
+        has_epochs_left = at.epoch + 1 < (self.params or {}).get("epochs", math.inf)
+        return at.stopped and (has_epochs_left or at.steps < (self._expected_steps or math.inf))
 
     def loop_position(self) -> Position:
         steps, closed = self.train_meter.steps_in_epoch, self._epoch_is_closed
@@ -285,7 +274,7 @@ class Session:
     def _admits(self, member: Callback, model: Any, training: bool) -> bool:
         return (
             model is self.model
-            and member.params is self.params
+            and member.params == self.params  # A loop written by hand may give each its own dict.
             and training == self.training
             and self.call.thread == threading.get_ident()
             and not self._under_way

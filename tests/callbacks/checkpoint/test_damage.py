@@ -229,7 +229,7 @@ def test_a_cut_log_is_named_with_its_gap_and_still_holds_each_step_once(train, s
 
 
 @pytest.mark.parametrize(
-    "garble", [lambda line: line[9:], lambda line: line.replace(b"finger", b"figner")]
+    "garble", [lambda line: line[9:], lambda line: line.replace(b"metrics", b"metircs")]
 )
 def test_a_garbled_score_is_rebuilt_before_retention_acts(train, said, garble):
     train(3, keep_best=1)

@@ -1,6 +1,6 @@
 """A fault at each file operation of a short run, and of its resume, in turn.
 
-Each operation meets a kill, and one of the errors, chosen by a seed. With `FITRIG_ALL_FAULTS=1` it
+Each operation meets a kill, and one of the errors, chosen by a seed. With `EVERY_CASE=1` it
 meets all of them. A kill leaves the folder as it is, so a copy made at that moment stands for one.
 """
 
@@ -126,7 +126,7 @@ def test_after_any_fault_the_next_start_is_exact_and_nothing_is_gone(prepare, mo
 
     chance, injected = random.Random(0), []
     for point in sorted(moments):
-        for number in ERRORS if os.environ.get("FITRIG_ALL_FAULTS") else [chance.choice(ERRORS)]:
+        for number in ERRORS if os.environ.get("EVERY_CASE") else [chance.choice(ERRORS)]:
             print(errno.errorcode[number], "at", point)
 
             def fail(at, point=point, number=number):
