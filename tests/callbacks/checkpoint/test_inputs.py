@@ -74,7 +74,15 @@ RESHUFFLED_WHILE_READ = (
     "PyDataset that reshuffles and augments",
     "PyDataset with its own generator",
 )
-RANDOM_IN_BACKGROUND = ("tf.data that runs Python", "tf.data with a seed variable")
+RANDOM_IN_BACKGROUND = (
+    "tf.data that runs Python",
+    "tf.data with a seed variable",
+    # Reading ahead may or may not reach the end of the shuffle's first round.
+    "tf.data with whole batches",
+    "tf.data with a cached shuffle",
+    "tf.data of unknown length",
+    "endless tf.data",
+)
 
 
 def cases(names, turn):
