@@ -7,9 +7,9 @@ PYTEST_ARGS ?= -q -n 2 --dist loadgroup
 # keras-hub holds .venv at an older Keras than the one that users without it get.
 NEWEST_KERAS := 3.16.0
 ON_NEWEST_KERAS := PYTHONPATH="$(CURDIR)/.venv/newest-keras"
-ON_EVERY_BACKEND := tests/callbacks tests/training/test_fit_on_every_backend.py
+ON_EVERY_BACKEND := tests/callbacks tests/training/api/test_fit_on_every_backend.py
 # The older Keras shuffles arrays and a PyDataset in another way, so their resumes run on it too.
-INPUTS := tests/callbacks/checkpoint/test_inputs.py
+INPUTS := tests/callbacks/compat/test_inputs.py
 
 .PHONY: demo test test-slow test-backends test-poplar test-transfer test-install
 .PHONY: lint format docs clean

@@ -21,10 +21,10 @@ from pathlib import Path
 from harness import interleaved, print_table, ratio, scratch_folder
 
 from fitrig.training import Experiment
+from fitrig.training.api.loading import load
 from fitrig.training.config.loading import load_config
 from fitrig.training.serving.formats import library
 from fitrig.training.serving.formats.openvino_ir import compile_model
-from fitrig.training.serving.loading import load
 from fitrig.training.serving.predictor import evaluate
 
 ROUNDS = int(os.environ.get("ROUNDS", "21"))

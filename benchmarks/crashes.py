@@ -28,8 +28,7 @@ import keras
 import numpy as np
 
 from fitrig.callbacks import CheckpointCallback
-from fitrig.callbacks.checkpoint.format import verify
-from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
+from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name, verify
 from fitrig.training.cli.main import main as fitrig_command
 
 FORK = multiprocessing.get_context("fork")

@@ -21,7 +21,7 @@ import wandb
 from wandb.integration.keras import WandbMetricsLogger
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.training.models.small_cnn import SmallCnn
+from fitrig.training.models.architectures.small_cnn import SmallCnn
 
 BATCH, FUSED = 32, 50
 ROUNDS = int(os.environ.get("ROUNDS", "40"))

@@ -35,7 +35,7 @@ def write_folder(name: str, count: int) -> None:
 
 def batches(folder: str, engine: str) -> tuple[object, int]:
     from fitrig.training.data.batches import TrainingBatches
-    from fitrig.training.data.catalog import data_section
+    from fitrig.training.data.sources.catalog import data_section
 
     section = {"name": "images", "path": folder, "image_size": SIDE, "engine": engine}
     data = data_section(section).load(0)

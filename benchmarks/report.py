@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from harness import interleaved, print_table, scratch_folder
 
-from fitrig.callbacks.core.run_directory import RunDirectory
+from fitrig.callbacks.storage.run_directory import RunDirectory
 from fitrig.training.reporting.page.report import write_report
 
 sys.path.insert(0, str(Path(__file__).absolute().parents[1]))

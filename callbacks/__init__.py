@@ -30,28 +30,4 @@ if TYPE_CHECKING:
         OptimizationMetricCallback as OptimizationMetricCallback,
     )
 
-_MODULES = {
-    "CallbackFactory": ".factory",
-    "DivergedError": ".core.errors",
-    "OutfeedQueue": ".outfeed.queue",
-    "ThroughputEstimatorCallback": ".measure.throughput",
-    "CompilationTimeCallback": ".measure.compilation_time",
-    "EpochCalculationCallback": ".measure.epoch",
-    "CPUMemoryCallback": ".measure.cpu_memory",
-    "LRLoggerCallback": ".measure.learning_rate",
-    "LossScalingFactorLoggerCallback": ".measure.loss_scale",
-    "OutFeedQueueCallback": ".outfeed.mean",
-    "DebugCallback": ".outfeed.debug",
-    "DataRemoverCallback": ".adjust.remover",
-    "AllReduceMetricsCallback": ".adjust.all_reduce",
-    "CorrectionMetricCallback": ".adjust.correction",
-    "CheckpointCallback": ".checkpoint.callback",
-    "LoggingCallback": ".sinks.console",
-    "CustomWandbCallback": ".sinks.wandb_sink",
-    "EpochFromCkptNameCallback": ".validation.checkpoint_epoch",
-    "OptimizationMetricCallback": ".validation.optimization_metric",
-    "EpochsToTargetCallback": ".validation.epochs_to_target",
-}
-
-__all__ = sorted(_MODULES)
-__getattr__, __dir__ = lazy_exports(__name__, _MODULES)
+__getattr__, __dir__, __all__ = lazy_exports(__name__)

@@ -9,19 +9,17 @@ from typing import Any, Iterable, Mapping
 from .adjust.all_reduce import AllReduceMetricsCallback
 from .adjust.correction import CorrectionMetricCallback
 from .adjust.remover import DataRemoverCallback
-from .checkpoint.agreement import AgreementCallback
+from .backends import device
+from .base import Callback, Sink
 from .checkpoint.callback import CheckpointCallback
 from .checkpoint.guard import NonFiniteGuardCallback
 from .checkpoint.monitor import MonitorCallback
 from .checkpoint.resume import ResumeCallback
 from .checkpoint.run_checkpoints import RunCheckpointCallback
-from .checkpoint.signals import StopSignalsCallback
+from .checkpoint.stopping import AgreementCallback, StopSignalsCallback
 from .core.errors import BadInputError
-from .core.hyperparams import as_dict, without_secrets
 from .core.periods import Period
-from .core.run_directory import RunDirectory
-from .core.run_settings import RunSettings, Switches, warn_of_near_misses
-from .core.strict_json import plain
+from .core.settings import RunSettings, Switches, as_dict, warn_of_near_misses, without_secrets
 from .measure.compilation_time import CompilationTimeCallback
 from .measure.cpu_memory import CPUMemoryCallback
 from .measure.device_memory import DeviceMemoryCallback
@@ -33,20 +31,19 @@ from .measure.loss_scale import LossScalingFactorLoggerCallback
 from .measure.throughput import ThroughputEstimatorCallback
 from .measure.time_shares import TimeSharesCallback
 from .outfeed.debug import DebugCallback
-from .outfeed.draining import Queue
 from .outfeed.mean import OutFeedQueueCallback
+from .outfeed.queue import Queue
 from .outfeed.step_values import StepValuesCallback
-from .runtime.callback import Callback
-from .runtime.devices import device
-from .runtime.taps import LOSS_SCALE
+from .recording.taps import LOSS_SCALE
 from .sinks import wandb_runs
 from .sinks.console import LoggingCallback, RunLoggingCallback
 from .sinks.json_lines import JsonLinesCallback
 from .sinks.run_summary import RunSummaryCallback
-from .sinks.sink import Sink
 from .sinks.steps_file import StepsFileCallback
 from .sinks.tensorboard_sink import TensorBoardCallback
 from .sinks.wandb_sink import CustomWandbCallback, RunWandbCallback
+from .storage.json_files import plain
+from .storage.run_directory import RunDirectory
 from .validation.checkpoint_epoch import EpochFromCkptNameCallback
 from .validation.epochs_to_target import EpochsToTargetCallback
 from .validation.optimization_metric import OptimizationMetricCallback

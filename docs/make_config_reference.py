@@ -13,15 +13,15 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from fitrig.training.compression.config import Entry, Quantization, Sparsity
-from fitrig.training.config.fields import Choice, Section
 from fitrig.training.config.schema import Config
-from fitrig.training.data.catalog import SOURCES
 from fitrig.training.data.config import DataConfig
-from fitrig.training.models.applications import Application
-from fitrig.training.models.catalog import MODELS
-from fitrig.training.models.config import ModelConfig
-from fitrig.training.models.from_function import FromFunction
-from fitrig.training.models.hub import HubPreset
+from fitrig.training.data.sources.catalog import SOURCES
+from fitrig.training.fields.sections import Choice, Section
+from fitrig.training.models.architectures.applications import Application
+from fitrig.training.models.architectures.catalog import MODELS
+from fitrig.training.models.architectures.config import ModelConfig
+from fitrig.training.models.architectures.from_function import FromFunction
+from fitrig.training.models.architectures.hub import HubPreset
 
 PAGE = Path(__file__).with_name("config.md")
 _MARK = "<!-- `make docs` writes the rest of this page. -->\n"

@@ -13,13 +13,12 @@ import typer
 
 from docs.make_config_reference import tables
 from fitrig import callbacks, training
-from fitrig.callbacks.core.run_settings import RunSettings, Switches
-from fitrig.callbacks.runtime.callback import Callback
+from fitrig.callbacks.base import Callback
+from fitrig.callbacks.core.settings import RunSettings, Switches
 from fitrig.training.cli.main import app
 from fitrig.training.config.loading import recipes
-from fitrig.training.search.hyperband import Hyperband
 from fitrig.training.search.parameters import Parameter
-from fitrig.training.search.sweep_file import Metric, SweepFile
+from fitrig.training.search.sweep_file import Hyperband, Metric, SweepFile
 from fitrig.training.serving.formats import FORMATS
 
 PINNED = Path(__file__).with_name("api.txt")

@@ -10,13 +10,13 @@ import pytest
 
 from docs import make_config_reference
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.runtime.callback import Callback
-from fitrig.callbacks.sinks.sink import Sink
-from fitrig.training.config.fields import Count
+from fitrig.callbacks.base import Callback, Sink
 from fitrig.training.config.loading import load_config
-from fitrig.training.data import catalog, splits
-from fitrig.training.models.catalog import MODELS
-from fitrig.training.models.config import ModelConfig
+from fitrig.training.data import splits
+from fitrig.training.data.sources import catalog
+from fitrig.training.fields.sections import Count
+from fitrig.training.models.architectures.catalog import MODELS
+from fitrig.training.models.architectures.config import ModelConfig
 from tests.support.command_line import run_here
 from tests.support.datasets import write_images
 from tests.support.files import read_json, read_rows

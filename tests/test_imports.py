@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md on who may import whom."""
 
 import ast
+import graphlib
 import sys
 from importlib.util import resolve_name
 
@@ -8,10 +9,39 @@ import pytest
 
 from tests.support.processes import ROOT, run_python
 
-FAMILIES = ("adjust", "checkpoint", "measure", "outfeed", "sinks", "validation")
+# From the top down. A part imports only from the rows below its own.
+ORDER = {
+    "callbacks": [
+        "harness_api",
+        "factory",
+        "adjust measure outfeed sinks validation",
+        "checkpoint",
+        "base",
+        "session",
+        "recording",
+        "backends",
+        "compat",
+        "storage",
+        "core",
+    ],
+    "training": [
+        "__main__",
+        "cli",
+        "search",
+        "api",
+        "run",
+        "config",
+        "compression reporting distributed",
+        "serving",
+        "evaluation",
+        "loop",
+        "models",
+        "data optimizers",
+        "compat fields",
+        "process",
+    ],
+}
 FRAMEWORKS = {"keras", "tensorflow", "jax", "torch", "popdist"}
-# What a family may have beside `core` and `runtime`.
-EXCEPTIONS = {"validation": ("checkpoint.format", "checkpoint.names")}
 
 
 def nodes(*folders):
@@ -32,47 +62,53 @@ def imports(*folders):
             yield from ((path, f"{module}.{alias.name}", is_at_top) for alias in node.names)
 
 
-@pytest.mark.parametrize("part", ["core", "runtime", *FAMILIES])
-def test_the_parts_of_the_library_share_through_core_and_runtime(part):
-    allowed = [part, "core", *["runtime"] * (part != "core"), *EXCEPTIONS.get(part, ())]
-    prefixes = tuple(f"fitrig.callbacks.{name}." for name in allowed)
-    own = [(p, name) for p, name, _ in imports(f"callbacks/{part}") if name.startswith("fitrig")]
-    assert own
-    assert [(path, name) for path, name in own if not name.startswith(prefixes)] == []
+def inner_imports(package):
+    """Yields the file and the imported name, both as the parts of a path inside the package."""
+    for path, name, _ in imports(package):
+        if name.startswith(f"fitrig.{package}.") and path.parts[1] != "__init__.py":
+            yield path.with_suffix("").parts[1:], tuple(name.split(".")[2:])
 
 
-def test_every_part_of_the_library_has_its_rule():
-    parts = {path.parent.name for path in (ROOT / "callbacks").glob("*/__init__.py")}
-    assert parts == {"core", "runtime", *FAMILIES}
+@pytest.mark.parametrize("package", ORDER)
+def test_each_part_imports_only_from_the_parts_below_it(package):
+    level = {part: number for number, row in enumerate(ORDER[package]) for part in row.split()}
+    parts = {path.relative_to(ROOT / package).parts[0] for path in (ROOT / package).rglob("*.py")}
+    assert {part.removesuffix(".py") for part in parts} == {*level, "__init__"}
+    found = [(user, name) for user, name in inner_imports(package) if user[0] != name[0]]
+    assert [(user, name) for user, name in found if level[user[0]] >= level[name[0]]] == []
 
 
-def test_the_library_never_imports_the_harness_nor_the_harness_its_command_line():
+@pytest.mark.parametrize("package", ORDER)
+def test_no_folder_is_in_an_import_circle_with_its_subfolders(package):
+    graph = graphlib.TopologicalSorter()
+    for user, name in inner_imports(package):
+        folder = name[:2] if ROOT.joinpath(package, *name[:2]).is_dir() else name[:1]
+        if len(user) > 1 and user[:-1] != folder:
+            graph.add(user[:-1], folder)
+    assert len(list(graph.static_order())) > len(ORDER[package])  # A circle raises CycleError.
+
+
+def test_the_library_never_imports_the_harness():
     assert [p for p, name, _ in imports("callbacks") if name.startswith("fitrig.training")] == []
-    users = {p.parts[1] for p, n, _ in imports("training") if n.startswith("fitrig.training.cli")}
-    assert users == {"__main__.py", "cli", "search"}  # A trial is a command line.
 
 
-def test_only_runtime_imports_a_framework():
+def test_the_harness_uses_the_public_names_and_all_of_harness_api_and_no_others():
+    from fitrig import callbacks
+    from fitrig.callbacks import harness_api
+
+    used = {name for _, name, _ in imports("training") if name.startswith("fitrig.callbacks")}
+    public = {f"fitrig.callbacks.{name}" for name in callbacks.__all__}
+    assert used - public == {f"fitrig.callbacks.harness_api.{n}" for n in harness_api.__all__}
+
+
+def test_only_backends_compat_and_recording_import_a_framework():
     found = {p.parts[1] for p, name, _ in imports("callbacks") if name.split(".")[0] in FRAMEWORKS}
-    assert found == {"runtime"}
-
-
-def test_only_runtime_touches_the_private_attributes_of_keras():
-    def is_private_to_keras(node):
-        is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_")
-        owner = ast.unparse(node.value).rpartition(".")[2] if is_private else None
-        return owner in ("model", "optimizer", "layer", "metric", "keras") and node.attr[1] != "_"
-
-    assert {p.parts[1] for p, n, _ in nodes("callbacks") if is_private_to_keras(n)} == {"runtime"}
+    assert found == {"backends", "compat", "recording"}
 
 
 def test_the_library_needs_only_keras_numpy_h5py_and_psutil():
-    loaded = {
-        name.split(".")[0]
-        for path, name, is_at_top in imports("callbacks")
-        if is_at_top and not (path.parts[1] == "runtime" and name.split(".")[0] in FRAMEWORKS)
-    }
-    assert loaded - sys.stdlib_module_names == {"fitrig", "h5py", "numpy", "psutil"}
+    loaded = {name.split(".")[0] for _, name, is_at_top in imports("callbacks") if is_at_top}
+    assert loaded - sys.stdlib_module_names - FRAMEWORKS == {"fitrig", "h5py", "numpy", "psutil"}
 
 
 def test_imports_inside_the_project_are_relative():
@@ -92,8 +128,8 @@ def test_no_export_has_the_name_of_a_submodule():
 
 def test_configs_reports_and_predictors_load_no_framework():
     result = run_python(
-        "import sys, fitrig.callbacks, fitrig.training.cli.main, fitrig.training.cli.train\n"
-        "import fitrig.training.search.command, fitrig.training.reporting.page.report\n"
+        "import sys, fitrig.callbacks, fitrig.training.cli.main, fitrig.training.cli.commands\n"
+        "import fitrig.training.run.starting, fitrig.training.search.command\n"
         "from fitrig.training import Experiment, export, find_checkpoint, load_predictor\n"
         f"Experiment('text'); print(sorted(sys.modules.keys() & {FRAMEWORKS}))"
     )

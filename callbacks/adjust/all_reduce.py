@@ -6,12 +6,12 @@ import re
 from numbers import Real
 from typing import Sequence
 
+from ..base import Callback
+from ..compat import metrics
+from ..compat.version import keras
+from ..core.cluster import Packer, Slot, Sums
 from ..core.executions import Execution, Logs
-from ..core.packing import Packer, Slot, Sums
 from ..core.readings import Mean, Once
-from ..runtime import metrics
-from ..runtime.callback import Callback
-from ..runtime.stack import keras
 
 _THE_SAME_ON_ALL = ("step", "epoch", "throughput", "eta_seconds", "flops_per_second", "mfu")
 _MEMORY = re.compile(r"memory(_[kmg]i?b|_bytes)?$")

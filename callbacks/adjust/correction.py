@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..base import Callback
 from ..core.errors import did_you_mean
 from ..core.executions import Execution, Logs
-from ..runtime.callback import Callback
 
 
 class CorrectionMetricCallback(Callback):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Iterable
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
-from ..runtime.callback import Callback
 
 
 class DataRemoverCallback(Callback):

@@ -7,20 +7,19 @@ import os
 from pathlib import Path
 from typing import Any, Callable
 
+from ..backends.environment import arithmetic
+from ..base import Callback
+from ..compat.optimizers import torch_optimizers
+from ..compat.random_state import global_states, pack
+from ..compat.resuming import what_optimizers_train
+from ..compat.version import WEIGHTS_SUFFIX
 from ..core.errors import BadInputError, DivergedError
 from ..core.executions import Execution, Logs
 from ..core.periods import Period, PeriodLike, Trigger
-from ..core.positions import Position
-from ..runtime.callback import Callback
-from ..runtime.environment import arithmetic
-from ..runtime.foreign_state import pack
-from ..runtime.randomness import global_states
-from ..runtime.resuming import what_optimizers_train
-from ..runtime.stack import WEIGHTS_SUFFIX
-from ..runtime.variables import torch_optimizers
-from .names import checkpoint_name
+from ..core.progress import Position
+from .callback_states import callback_states
+from .format import checkpoint_name
 from .snapshots import NonFiniteStateError, Snapshots
-from .states import callback_states
 from .writer import BackgroundWriter
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
 
 from ..core.errors import BadInputError
-from ..core.run_directory import RunDirectory
-from .format import DamagedCheckpointError, verify
-from .names import list_checkpoints
+from ..storage.run_directory import RunDirectory
+from .format import DamagedCheckpointError, list_checkpoints, verify
 
 Metadata = Mapping[str, Any]
 

@@ -1,4 +1,6 @@
-"""The `fitrig` group, which a checkpoint holds beside what Keras saves.
+"""The checkpoint format: file names, the checksum, and the `fitrig` group beside Keras's own.
+
+State is held as strict JSON and arrays. There is no pickle, so loading runs no code.
 
 docs/checkpoints.md describes the format.
 """
@@ -7,13 +9,20 @@ from __future__ import annotations
 
 import errno
 import json
+import math
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import IO, Any, Callable, NamedTuple
 
+import numpy as np
+
 from ..core.errors import BadInputError
-from .hdf5 import open_hdf5
+from ..storage.hdf5 import open_hdf5
+
+_EPOCH = re.compile(r"epoch_(\d+(?:\.\d+)?(?:e-?\d+)?)(?:(?:\.weights)?\.h5|\.hdf5|\.keras)$")
+_OWN = re.compile(r"step_(\d{8,})(?:_epoch_[\d.]+)?(?:\.weights)?\.h5")
 
 FORMAT_VERSION = 1
 GROUP = "fitrig"
@@ -27,6 +36,34 @@ BLANK_CHECKSUM = _MARK + b"00000000"
 _BYTES_AT_ONCE = 2**18
 # How h5py meets bytes that make no sense.
 _PARSE_ERRORS = (OSError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)
+
+
+def checkpoint_name(step: int, epoch: float | None, suffix: str) -> str:
+    """Return a name such as `step_00000120_epoch_1.5.weights.h5`."""
+    if epoch is None:
+        return f"step_{step:08d}{suffix}"
+    return f"step_{step:08d}_epoch_{f'{epoch:.4f}'.rstrip('0').rstrip('.')}{suffix}"
+
+
+def epoch_in_name(path: Path) -> float | None:
+    match = _EPOCH.search(path.name)
+    return float(match[1]) if match else None
+
+
+def step_in_name(path: Path) -> int | None:
+    """Return the step, if the name is one that fitrig gives."""
+    match = _OWN.fullmatch(path.name)
+    return int(match[1]) if match else None
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Return the files in a folder that are named as fitrig names them, in order of step."""
+    try:
+        paths = list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    steps = ((step_in_name(path), path) for path in paths)
+    return [path for _, path in sorted(pair for pair in steps if pair[0] is not None)]
 
 
 class DamagedCheckpointError(OSError):
@@ -132,3 +169,39 @@ def _find_checksum(file: IO[bytes]) -> tuple[int, bytes]:
 
 def _digits(checksum: bytes) -> str:
     return checksum[len(_MARK) :].decode("ascii", "replace")
+
+
+def encode(value: Any, arrays: list[Any]) -> Any:
+    """Return `value` in JSON's types. Its arrays are added to `arrays`, and named by position."""
+    if isinstance(value, np.generic) and not isinstance(value, (float, str)):
+        return {"$scalar": encode(np.asarray(value), arrays)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufV":
+        arrays.append(value)
+        return {"$array": len(arrays) - 1, "dtype": value.dtype.name}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": repr(float(value))}
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [encode(item, arrays) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: encode(item, arrays) for key, item in value.items()}
+    raise TypeError(
+        f"A checkpoint cannot hold a {type(value).__name__}. State is made of numbers, text, None, "
+        "NumPy arrays, lists, and dicts with text as keys."
+    )
+
+
+def decode(value: Any, array: Callable[[int], Any]) -> Any:
+    """Undo `encode`. Tuples come back as lists."""
+    if isinstance(value, list):
+        return [decode(item, array) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$float" in value:
+        return float(value["$float"])
+    if "$scalar" in value:
+        return decode(value["$scalar"], array)[()]
+    if "$array" in value:
+        return array(value["$array"]).view(value["dtype"])
+    return {key: decode(item, array) for key, item in value.items()}

@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import Any, ContextManager, Dict, Iterable, Mapping
 
-from ..core import strict_json
-from ..core.files import write_bytes
-from ..core.line_logs import append_text, parse_row, read_lines
-from ..core.locks import FileLock, taking_turns
 from ..core.messages import Notices
-from ..core.run_directory import RunDirectory
-from ..core.set_aside import SetAside
+from ..storage import json_files
+from ..storage.files import write_bytes
+from ..storage.json_files import append_text, parse_row, read_lines
+from ..storage.locks import FileLock, taking_turns
+from ..storage.run_directory import RunDirectory
+from ..storage.set_aside import SetAside
 
 Row = Dict[str, Any]
 
@@ -48,7 +48,7 @@ class Ledger:
         place = {key: metadata.get(key) for key in ("step", "epoch", "seconds")}
         row = {"checkpoint": self.name_of(checkpoint), **place, **fields}
         with self._writing():
-            append_text(self._directory.validation, strict_json.dumps(row) + "\n", mend=True)
+            append_text(self._directory.validation, json_files.dumps(row) + "\n", mend=True)
         return row
 
     def set_aside_after(self, step: int, aside: SetAside) -> None:

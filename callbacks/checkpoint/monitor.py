@@ -8,19 +8,17 @@ from typing import Any, Iterable, Mapping
 
 import numpy as np
 
+from ..backends.logs import epoch_numbers
+from ..base import Callback
 from ..core.errors import BadInputError, did_you_mean
 from ..core.executions import Logs
-from ..core.run_directory import RunDirectory
-from ..core.run_settings import RunSettings
+from ..core.settings import RunSettings
 from ..core.targets import best_first
-from ..runtime.callback import Callback
-from ..runtime.logs import epoch_numbers
+from ..storage.run_directory import RunDirectory
 from .choice import resumes_exactly
-from .encoding import decode
-from .format import stored_checksum, verify
+from .format import decode, stored_checksum, verify
 from .ledger import Ledger, Row
-from .pruning import Pruner, own_checkpoints
-from .retention import Retention
+from .retention import Pruner, Retention, own_checkpoints
 
 
 class MonitorCallback(Callback):

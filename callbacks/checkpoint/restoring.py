@@ -5,14 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
+from ..backends import variables
+from ..compat.metrics import reset_unbuilt_loss
+from ..compat.optimizers import torch_optimizers
+from ..compat.random_state import unpack
+from ..compat.resuming import build_optimizer, build_optimizers
+from ..compat.saving import load_weights
+from ..compat.version import IS_KERAS_2, keras
 from ..core.errors import BadInputError
-from ..runtime import variables
-from ..runtime.foreign_state import unpack
-from ..runtime.metrics import reset_unbuilt_loss
-from ..runtime.resuming import build_optimizer, build_optimizers
-from ..runtime.stack import IS_KERAS_2, keras
-from .encoding import decode
-from .hdf5 import load_weights, open_hdf5
+from ..storage.hdf5 import open_hdf5
+from .format import decode
 from .snapshots import array_path, variable_path
 
 # Metrics start each epoch at zero, and the others may not have been made yet.
@@ -59,7 +61,7 @@ def restore_variables(model: Any, path: Path, metadata: Mapping[str, Any]) -> No
     if metadata["position"]["closed"]:
         reset_unbuilt_loss(model)
     states = unpack(metadata.get("torch_optimizers", []))
-    for optimizer, state in zip(variables.torch_optimizers(model), states):
+    for optimizer, state in zip(torch_optimizers(model), states):
         if state is not None:
             optimizer.load_state_dict(state)
 

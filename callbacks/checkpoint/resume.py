@@ -7,27 +7,27 @@ import sys
 from pathlib import Path
 from typing import Any, Callable
 
+from ..backends.environment import arithmetic
+from ..base import Callback
+from ..compat.optimizers import parts_of
+from ..compat.patches import Patches
+from ..compat.random_state import restore_global
+from ..compat.resuming import build_optimizer, data_of_fit, start_at_epoch, trace_step
+from ..compat.version import IS_KERAS_2, KERAS_VERSION
 from ..core.differences import describe, differences
 from ..core.errors import BadInputError
 from ..core.executions import Logs
 from ..core.messages import logger, show
-from ..core.positions import Position
-from ..core.run_directory import RunDirectory
-from ..core.set_aside import SetAside
-from ..runtime.callback import Callback
-from ..runtime.environment import arithmetic
-from ..runtime.optimizers import parts_of
-from ..runtime.patches import Patches
-from ..runtime.randomness import restore_global
-from ..runtime.resuming import build_optimizer, data_of_fit, start_at_epoch, trace_step
-from ..runtime.stack import IS_KERAS_2, KERAS_VERSION
+from ..core.progress import Position
+from ..storage.run_directory import RunDirectory
+from ..storage.set_aside import SetAside
+from .callback_states import restore_callbacks
 from .choice import Choice, Metadata, choose_checkpoint, unreadable
 from .format import read_metadata
 from .restoring import decoded, make_variables, restore_variables
 from .rewinding import rewind, start_again
 from .run_checkpoints import RunCheckpointCallback
-from .signals import StopSignalsCallback
-from .states import restore_callbacks
+from .stopping import StopSignalsCallback
 
 _console = logging.getLogger("logging_callback")
 

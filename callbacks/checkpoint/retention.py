@@ -1,11 +1,16 @@
-"""Which checkpoints to keep."""
+"""Which checkpoints to keep, and deleting the others."""
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
-from typing import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Collection, Iterable, Iterator, Mapping
 
 from ..core.targets import best_first
+from ..storage.run_directory import RunDirectory
+from .format import list_checkpoints, read_metadata, step_in_name
+from .ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -32,3 +37,53 @@ class Retention:
             return set(ordered)
         best = [scored[position] for position in ranking[: self.keep_best or 1]]
         return {*ordered[-(self.keep_last or 1) :], *best}
+
+
+class Pruner:
+    """Knows which files this run wrote, so that a save neither lists nor opens the earlier ones."""
+
+    def __init__(self, directory: RunDirectory, retention: Retention) -> None:
+        self._directory = directory
+        self._retention = retention
+        self._ledger = Ledger(directory)
+        self._files: dict[int, tuple[Path, tuple[int, int]]] = {}
+
+    def add(self, path: Path, metadata: Mapping[str, Any]) -> None:
+        """Note a checkpoint that this run has written."""
+        if self._retention:
+            with contextlib.suppress(FileNotFoundError):
+                self._files[metadata["step"]] = path, _version(path)
+
+    def prune(self, scores: Mapping[int, float], mode: str, spared: Collection[int]) -> None:
+        """Delete those that are neither kept nor spared, unless they have since been replaced."""
+        kept = self._retention.kept(self._files, scores, mode)
+        doomed = {step for step in self._files.keys() - kept if step not in spared}
+        if doomed and self._ledger.follower.is_held():
+            doomed &= self._ledger.swept_steps()
+        for step in doomed:
+            self._directory.check_ownership()
+            path, version = self._files.pop(step)
+            with contextlib.suppress(FileNotFoundError):
+                if _version(path) == version:
+                    path.unlink()
+
+
+def own_checkpoints(directory: RunDirectory) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield each readable checkpoint that the run wrote itself, with its metadata.
+
+    Call it on the training thread. A data loader's worker that was forked while another thread
+    was inside h5py would wait for ever for h5py's lock.
+    """
+    for path in list_checkpoints(directory.checkpoints):
+        try:
+            metadata = read_metadata(path) or {}
+            is_named_so = metadata.get("step") == step_in_name(path) and not path.is_symlink()
+        except (OSError, ValueError):
+            continue
+        if is_named_so and metadata.get("run_id") == directory.run_id:
+            yield path, metadata
+
+
+def _version(path: Path) -> tuple[int, int]:
+    status = path.lstat()
+    return status.st_size, status.st_mtime_ns

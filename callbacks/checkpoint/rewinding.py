@@ -6,11 +6,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Iterable
 
-from ..core.files import remove_partials
-from ..core.line_logs import lines_backwards, parse_row
 from ..core.messages import logger
-from ..core.run_directory import RunDirectory
-from ..core.set_aside import SetAside, unused_place
+from ..storage.files import remove_partials
+from ..storage.json_files import lines_backwards, parse_row
+from ..storage.run_directory import RunDirectory
+from ..storage.set_aside import SetAside, unused_place
 from .choice import Metadata
 from .ledger import Ledger
 

@@ -7,14 +7,14 @@ from typing import Any, Callable
 
 from ..core.errors import DivergedError
 from ..core.executions import Execution, Logs
-from ..core.files import sync
 from ..core.periods import Period
-from ..core.positions import Position
-from ..core.run_directory import RunDirectory
-from ..runtime.data.position import DataPosition
-from ..runtime.session import Session
+from ..core.progress import Position
+from ..session.data_position import DataPosition
+from ..session.session import Session
+from ..storage.files import sync
+from ..storage.run_directory import RunDirectory
 from .callback import CheckpointCallback
-from .history import HistoryLog
+from .callback_states import HistoryLog
 from .snapshots import NonFiniteStateError
 
 

@@ -10,14 +10,14 @@ from typing import Any, Callable, Mapping, NamedTuple
 import h5py
 import numpy as np
 
-from ..core.files import replacing, write_large
-from ..runtime import variables
-from ..runtime.stack import IS_KERAS_2
-from ..runtime.stock_layout import StockLayout, stock_layout
-from .encoding import encode
-from .format import BLANK_CHECKSUM, CHECKSUM, GROUP, METADATA, checksum_of
-from .hdf5 import saved_weights
-from .image import FileImage, Shapes, add_datasets
+from ..backends import variables
+from ..compat.layers import is_variable
+from ..compat.optimizers import moving_averages
+from ..compat.saving import StockLayout, saved_weights, stock_layout
+from ..compat.version import IS_KERAS_2
+from ..storage.files import replacing, write_large
+from .format import BLANK_CHECKSUM, CHECKSUM, GROUP, METADATA, checksum_of, encode
+from .writer import FileImage, Shapes, add_datasets
 
 _SLICE = 2**20
 
@@ -56,7 +56,7 @@ class Snapshots:
             path: The file.
             final: Whether `fit` is about to end, and so to put moving averages in the weights.
         """
-        averages = variables.averages(model) if final else {}
+        averages = moving_averages(model) if final else {}
         plan = self._plan
         if (
             plan is None
@@ -111,7 +111,7 @@ def _make_plan(model: Any, averages: Mapping[int, Any]) -> _Plan:
     else:
         stock = stock_layout(model)
     sources = {name: averages.get(id(value), value) for name, value in stock.datasets.items()}
-    is_computed = not all(map(variables.is_variable, sources.values()))
+    is_computed = not all(map(is_variable, sources.values()))
     paths = {id(source): name for name, source in sources.items()}
     shapes, checked = {}, {}
     for group, members in variables.state_variables(model).items():

@@ -1,15 +1,117 @@
-"""One write at a time, behind training's back."""
+"""Writing checkpoint files: an HDF5 image in memory, and the thread that puts it on disk.
+
+h5py lays the file out once. After that a checkpoint costs training one copy of the values, and the
+background thread one write, during which it does not hold Python's lock.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
+import mmap
 import os
 import sys
 import threading
-from typing import Callable
+from pathlib import Path
+from typing import Any, Callable, Mapping, Tuple
+
+import h5py
+import numpy as np
+
+from ..storage.files import write_large
+from .format import BLANK_CHECKSUM, CHECKSUM, FORMAT_VERSION, GROUP, METADATA, checksum_of
+
+# The shape and the NumPy type of each dataset, by its path.
+Shapes = Mapping[str, Tuple[Tuple[int, ...], Any]]
+
+# Far more than HDF5 needs for a group or a dataset. Memory that is never touched costs nothing.
+_BYTES_AN_OBJECT = 4096
 
 # Training comes first, but on a busy core a write still gets a tenth of the time.
 _NICENESS = 10
+
+
+class FileImage:
+    """The bytes of one checkpoint.
+
+    Attributes:
+        arrays: Each dataset, as an array on those bytes.
+    """
+
+    def __init__(self, groups: Mapping[str, Mapping[str, Any]], shapes: Shapes, room: int) -> None:
+        """Lay out the groups and datasets, with `room` bytes for the metadata."""
+        self.shapes = shapes
+        self.room = room
+        values = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
+        objects = 16 + sum(1 + name.count("/") for name in (*groups, *shapes))
+        self._bytes = _MemoryFile(-1, values + room + objects * _BYTES_AN_OBJECT + len(str(groups)))
+        with h5py.File(self._bytes, "w") as file:
+            for name, attributes in groups.items():
+                file.require_group(name).attrs.update(attributes)
+            offsets = add_datasets(file, shapes, room)
+        self.arrays = {
+            name: np.ndarray(shape, dtype, self._bytes, offsets[name])
+            for name, (shape, dtype) in shapes.items()
+        }
+        self._metadata_at, self._checksum_at = offsets[METADATA], offsets[CHECKSUM]
+
+    def set_metadata(self, text: bytes) -> None:
+        self._bytes[self._metadata_at : self._metadata_at + self.room] = text.ljust(self.room)
+
+    def write(self, path: Path) -> None:
+        """Add the checksum, and write the file."""
+        at = self._checksum_at
+        with memoryview(self._bytes)[: self._bytes.length] as content:
+            content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content, at)
+            write_large(path, content)
+
+
+def add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:
+    """Make room in a file for datasets, then the metadata and the checksum. Return the offsets."""
+    file.require_group(GROUP).attrs["format_version"] = FORMAT_VERSION
+    byte = np.dtype(np.uint8)
+    closing = {METADATA: ((room,), byte), CHECKSUM: ((len(BLANK_CHECKSUM),), byte)}
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    settings.set_obj_track_times(False)
+    links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    links.set_create_intermediate_group(True)
+    offsets = {}
+    for name, (shape, dtype) in {**shapes, **closing}.items():
+        stored = (
+            dtype
+            if dtype.kind in "biufc" and dtype.isbuiltin == 1
+            else np.dtype((np.void, dtype.itemsize))
+        )
+        kind, space = h5py.h5t.py_create(stored, logical=True), h5py.h5s.create_simple(shape)
+        dataset = h5py.h5d.create(file.id, name.encode(), kind, space, settings, links)
+        offsets[name] = dataset.get_offset() or 0  # An empty one has none.
+        if dtype.name == "bfloat16":
+            file[name].attrs["dtype"] = "bfloat16"  # Keras's own mark.
+    return offsets
+
+
+class _MemoryFile(mmap.mmap):
+    """Memory that HDF5 takes for a file, which is as long as the part that is in use."""
+
+    length = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> Any:
+        if whence == os.SEEK_END:
+            return super().seek(self.length + offset)
+        return super().seek(offset + self.tell() * (whence == os.SEEK_CUR))
+
+    def write(self, content: Any) -> int:
+        written = super().write(content)
+        self.length = max(self.length, self.tell())
+        return written
+
+    def truncate(self, length: int) -> None:
+        self.length = length
+
+    def flush(self, *_: Any) -> None:
+        """There is no file behind it."""
 
 
 class BackgroundWriter:

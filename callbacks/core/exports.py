@@ -1,20 +1,34 @@
-"""Lazy package exports, so that importing a package does not import TensorFlow."""
+"""Lazy exports, so that importing a package does not import Keras.
+
+lazy-loader's `attach_stub` does the same, but the library depends on NumPy, h5py and psutil alone.
+"""
 
 from __future__ import annotations
 
+import ast
 import importlib
+import inspect
 import sys
-from typing import Any, Callable, Mapping
+from typing import Any, Callable
 
 
-def lazy_exports(
-    package: str, modules: Mapping[str, str]
-) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Return a module's `__getattr__` and `__dir__`. Each name is found in its relative module."""
+def lazy_exports(name: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+    """Return a module's `__getattr__`, `__dir__` and `__all__`.
 
-    def find(name: str) -> Any:
-        if name not in modules:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(modules[name], package), name)
+    It exports what it imports under `if TYPE_CHECKING`, and imports each name on first use.
+    """
+    module = sys.modules[name]
+    block = next(s for s in ast.parse(inspect.getsource(module)).body if isinstance(s, ast.If))
+    homes = {
+        alias.name: "." * line.level + (line.module or "")
+        for line in block.body
+        if isinstance(line, ast.ImportFrom)
+        for alias in line.names
+    }
 
-    return find, lambda: sorted({*vars(sys.modules[package]), *modules})
+    def find(export: str) -> Any:
+        if export not in homes:
+            raise AttributeError(f"module {name!r} has no attribute {export!r}")
+        return getattr(importlib.import_module(homes[export], module.__package__), export)
+
+    return find, lambda: sorted({*vars(module), *homes}), sorted(homes)

@@ -1,4 +1,4 @@
-"""When to act: periods in steps, epochs or seconds, and the trigger that follows one."""
+"""When to act: periods in steps, epochs or seconds, and the triggers that follow them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 import time
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Callable, Literal, Union
+from typing import Callable, Generic, Literal, TypeVar, Union
 
 from .errors import BadInputError
 from .progress import Progress, ceil_steps
@@ -23,6 +23,8 @@ _UNITS: dict[str, tuple[Unit, int]] = {
     "h": ("seconds", 3600),
 }
 _PERIOD = re.compile(r"([\d_./]+(?:e[-+]?\d+)?)\s*(ep|s|min|h|)")
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -137,3 +139,20 @@ class Trigger:
             position += 1e-5 / (progress.epoch_length or 1)
         passed = math.floor((position - self._phase) / self.period.amount) + 1
         self._next = self._phase + max(passed, 0) * self.period.amount
+
+
+class Sampled(Generic[Value]):
+    """Calls `read` four times a second at most, and gives its last answer in between."""
+
+    _value: Value
+
+    def __init__(self, read: Callable[[], Value], seconds: float = 0.25) -> None:
+        self._read = read
+        self._seconds = seconds
+        self._read_at = -math.inf
+
+    def __call__(self) -> Value:
+        now = time.monotonic()
+        if now - self._read_at >= self._seconds:
+            self._value, self._read_at = self._read(), now
+        return self._value

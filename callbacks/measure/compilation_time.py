@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.messages import show
 from ..core.readings import Once
-from ..runtime.callback import Callback
 
 KEY = "Compilation Time"
 

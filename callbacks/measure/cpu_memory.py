@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import psutil
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
-from ..core.sampling import Sampled
-from ..runtime.callback import Callback
+from ..core.periods import Sampled
 
 
 class CPUMemoryCallback(Callback):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ..backends import device
+from ..base import Callback
 from ..core.executions import Execution, Logs
-from ..core.sampling import Sampled
-from ..runtime.callback import Callback
-from ..runtime.devices import device
+from ..core.periods import Sampled
 
 
 class DeviceMemoryCallback(Callback):

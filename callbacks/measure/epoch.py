@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from ..base import Callback
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
-from ..runtime.callback import Callback
 
 
 class EpochCalculationCallback(Callback):

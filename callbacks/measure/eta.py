@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any, Collection
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Ratio, Reading
-from ..runtime.callback import Callback
 
 # Speed drifts, so steps from longer ago than this count for less and less.
 _MEMORY_SECONDS = 120.0

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean
-from ..runtime.callback import Callback
 
 
 class FlopsCallback(Callback):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+from ..base import Callback
+from ..compat import optimizers
+from ..compat.named_optimizers import NamedOptimizers, named_optimizers
 from ..core.executions import Execution, Logs
 from ..core.readings import Reading
-from ..runtime import optimizers
-from ..runtime.callback import Callback
-from ..runtime.named_optimizers import NamedOptimizers, named_optimizers
-from ..runtime.optimizer_taps import LEARNING_RATE
+from ..recording.optimizer_taps import LEARNING_RATE
 
 
 class LRLoggerCallback(Callback):

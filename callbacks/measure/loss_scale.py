@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from ..base import Callback
+from ..compat import optimizers
 from ..core.executions import Execution, Logs
 from ..core.readings import Reading
-from ..runtime import optimizers
-from ..runtime.callback import Callback
-from ..runtime.taps import LOSS_SCALE
+from ..recording.taps import LOSS_SCALE
 
 
 class LossScalingFactorLoggerCallback(Callback):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ..base import Callback
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Ratio
-from ..runtime.callback import Callback
 
 KEY = "throughput"
 

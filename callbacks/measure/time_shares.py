@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean
-from ..runtime.callback import Callback
-from ..runtime.input_wait import INPUT_WAIT
+from ..recording.input_wait import INPUT_WAIT
 
 # A short last batch, and then a shape general enough for both, are no cause for alarm.
 _MOST_RETRACES = 3

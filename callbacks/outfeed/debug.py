@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.messages import show
-from ..runtime.callback import Callback
-from .draining import Queue, check_queue, connect, drain, is_read_in_tests
+from .queue import Queue, check_queue, connect, drain, is_read_in_tests
 
 logger = logging.getLogger("debug_callback")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Ratio
-from ..runtime.callback import Callback
-from .draining import Queue, check_queue, connect, drain, is_read_in_tests
+from .queue import Queue, check_queue, connect, drain, is_read_in_tests
 
 
 class OutFeedQueueCallback(Callback):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Peak
-from ..runtime.callback import Callback
-from ..runtime.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
+from ..recording.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 
 
 class StepValuesCallback(Callback):

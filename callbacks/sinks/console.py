@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from ..base import Sink
 from ..core.messages import show
 from ..core.rows import Row
-from .sink import Sink
 
 logger = logging.getLogger("logging_callback")
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ..core import strict_json
+from ..base import Sink
 from ..core.executions import Logs
-from ..core.line_logs import LineLog
 from ..core.periods import PeriodLike
 from ..core.rows import Row
-from ..core.run_directory import RunDirectory
-from .sink import Sink
+from ..storage import json_files
+from ..storage.json_files import LineLog
+from ..storage.run_directory import RunDirectory
 
 
 class JsonLinesCallback(Sink):
@@ -24,7 +24,7 @@ class JsonLinesCallback(Sink):
 
     def write(self, rows: list[Row]) -> None:
         if self.session.training:
-            self._log.add("".join([f"{strict_json.dumps(row.as_dict())}\n" for row in rows]))
+            self._log.add("".join([f"{json_files.dumps(row.as_dict())}\n" for row in rows]))
 
     def flush(self) -> None:
         self._log.flush()

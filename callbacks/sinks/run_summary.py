@@ -6,15 +6,15 @@ import json
 import time
 from typing import Any, Mapping
 
-from ..core import strict_json
+from ..backends.environment import describe_environment
+from ..base import Callback
+from ..compat.stock_callbacks import why_stopped
 from ..core.differences import describe, differences
 from ..core.executions import Execution, Logs
-from ..core.files import write_text
-from ..core.line_logs import parse_row
-from ..core.run_directory import RunDirectory
-from ..runtime.callback import Callback
-from ..runtime.environment import describe_environment
-from ..runtime.stock_callbacks import why_stopped
+from ..storage import json_files
+from ..storage.files import write_text
+from ..storage.json_files import parse_row
+from ..storage.run_directory import RunDirectory
 
 _SECONDS_BETWEEN_UPDATES = 10.0
 _FREE_TO_CHANGE = ("resume", "run_dir", "epochs")
@@ -80,7 +80,7 @@ class RunSummaryCallback(Callback):
 
     def _warn_of_changes(self, config: Mapping[str, Any]) -> None:
         """Which of a script's own hyperparameters alter the result is not known here."""
-        directory, text = self.directory, strict_json.dumps(config)
+        directory, text = self.directory, json_files.dumps(config)
         before = parse_row(directory.as_found.get(directory.config_copy) or b"")
         warn = self.session.notices.warn
         if before is not None:

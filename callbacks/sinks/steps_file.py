@@ -6,14 +6,14 @@ import json
 import math
 from typing import Any, Sequence
 
-from ..core import strict_json
+from ..base import Callback
 from ..core.errors import did_you_mean
 from ..core.executions import Execution, Logs, is_among
-from ..core.line_logs import LineLog
-from ..core.run_directory import RunDirectory
-from ..core.run_settings import DEFAULT_PER_STEP
-from ..runtime.callback import Callback
-from ..runtime.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
+from ..core.settings import DEFAULT_PER_STEP
+from ..recording.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
+from ..storage import json_files
+from ..storage.json_files import LineLog
+from ..storage.run_directory import RunDirectory
 
 # Nine digits give a float32 back exactly.
 _NUMBER = "%.9g"
@@ -87,7 +87,7 @@ class StepsFileCallback(Callback):
 
     def _line(self, row: Sequence[Any]) -> str:
         fields = [
-            field + (_NUMBER % value if _is_plain([value]) else strict_json.dumps(value))
+            field + (_NUMBER % value if _is_plain([value]) else json_files.dumps(value))
             for field, value in zip(self._fields, row[1:])
             if value is not None
         ]

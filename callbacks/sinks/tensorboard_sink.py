@@ -6,11 +6,11 @@ import importlib.util
 import time
 from typing import Any
 
+from ..base import Sink
 from ..core.errors import BadInputError
 from ..core.periods import PeriodLike
 from ..core.rows import Row
-from ..core.run_directory import RunDirectory
-from .sink import Sink
+from ..storage.run_directory import RunDirectory
 
 _SECONDS_BETWEEN_FLUSHES = 5
 

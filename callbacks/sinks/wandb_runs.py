@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from ..core.errors import BadInputError, did_you_mean
-from ..core.files import write_text
-from ..core.forks import at_fork
-from ..core.hyperparams import arguments_without_secrets
 from ..core.messages import logger
+from ..core.process import at_fork
+from ..core.settings import arguments_without_secrets
+from ..storage.files import write_text
 
 # fitrig's name for each setting, and that of `wandb.init`.
 _INIT_ARGUMENTS = {

@@ -7,16 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Iterator
 
+from ..base import SWEEP_RESULTS, Sink
 from ..core.errors import DivergedError
 from ..core.executions import Logs
-from ..core.hyperparams import as_dict, without_secrets
 from ..core.messages import Notices
 from ..core.periods import PeriodLike
 from ..core.rows import Row
-from ..core.run_directory import RunDirectory
-from ..core.strict_json import plain
+from ..core.settings import as_dict, without_secrets
+from ..storage.json_files import plain
+from ..storage.run_directory import RunDirectory
 from . import wandb_runs
-from .sink import SWEEP_RESULTS, Sink
 
 
 class CustomWandbCallback(Sink):

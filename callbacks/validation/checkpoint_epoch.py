@@ -7,11 +7,10 @@ import os
 from pathlib import Path
 from typing import Iterable
 
-from ..checkpoint.format import read_metadata
-from ..checkpoint.names import epoch_in_name, step_in_name
+from ..base import Callback
+from ..checkpoint.format import epoch_in_name, read_metadata, step_in_name
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
-from ..runtime.callback import Callback
 
 
 class EpochFromCkptNameCallback(Callback):

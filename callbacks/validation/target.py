@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import abc
 
+from ..base import Callback
 from ..core.errors import BadInputError, did_you_mean
 from ..core.executions import Logs
 from ..core.targets import Result, Target
-from ..runtime.callback import Callback
 
 
 class TargetCallback(Callback, abc.ABC):

@@ -6,8 +6,8 @@ import pkgutil
 import pytest
 
 import fitrig.callbacks as library
+from fitrig.callbacks.base import Callback
 from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
-from fitrig.callbacks.runtime.callback import Callback
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
 from tests.support.models import constant_model
 from tests.support.queues import ListQueue

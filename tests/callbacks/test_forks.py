@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from fitrig.callbacks.core.run_directory import RunDirectory
-from fitrig.callbacks.core.stop_signals import StopHandler
+from fitrig.callbacks.core.process import StopHandler
+from fitrig.callbacks.storage.run_directory import RunDirectory
 from tests.support.files import read_json, read_rows
 from tests.support.models import keras_3_only
 from tests.support.processes import run_python
@@ -14,9 +14,9 @@ from tests.support.processes import run_python
 START = """
 import multiprocessing, os, signal, sys, time
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.core import line_logs
+from fitrig.callbacks.storage import json_files
 from tests.support.models import constant_model, fit, keras, losses
-line_logs._SECONDS_BETWEEN_WRITES = 1e9
+json_files._SECONDS_BETWEEN_WRITES = 1e9
 callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "resume": True})
 
 def at_step_3(action):
@@ -88,7 +88,7 @@ def fork():
 try:
     at_step_3(fork)
 except SystemExit:  # The child. A framework's own threads do not survive a real exit.
-    sys.modules["fitrig.callbacks.runtime.session"].end_abandoned()
+    sys.modules["fitrig.callbacks.session.session"].end_abandoned()
     os._exit(0)
 """
     )
@@ -100,7 +100,7 @@ def test_a_child_that_outlives_a_killed_trainer_does_not_keep_the_run_locked():
     result = run_python(
         """
 import os, time
-from fitrig.callbacks.core.run_directory import RunDirectory
+from fitrig.callbacks.storage.run_directory import RunDirectory
 directory = RunDirectory("run")
 directory.open({})
 read, write = os.pipe()

@@ -9,7 +9,7 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.format import read_metadata, verify
-from fitrig.callbacks.runtime.stack import IS_KERAS_2, keras
+from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support.files import read_json, read_rows, snapshot
 from tests.support.models import blobs, keras_3_only, learning_model
 from tests.support.processes import ROOT

@@ -2,7 +2,7 @@
 
 import time
 
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.compat.version import keras
 
 
 class Clock:

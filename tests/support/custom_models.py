@@ -1,6 +1,6 @@
 """Models as users write them. Like `constant_model`, each predicts 0."""
 
-from fitrig.callbacks.runtime.stack import BACKEND, keras
+from fitrig.callbacks.compat.version import BACKEND, keras
 
 
 class Counter:

@@ -10,7 +10,7 @@ import random
 import numpy as np
 import pytest
 
-from fitrig.callbacks.runtime.stack import BACKEND, keras
+from fitrig.callbacks.compat.version import BACKEND, keras
 
 COUNT, BATCH, SCALE = 22, 4, 1 / 32
 X = np.random.RandomState(0).normal(size=(COUNT, 4)).astype("float32")

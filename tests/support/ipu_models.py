@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from fitrig.callbacks.runtime.stack import IS_KERAS_2, keras
+from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support import poplar
 from tests.support.models import losses
 

@@ -5,8 +5,8 @@ import signal
 import numpy as np
 import pytest
 
-from fitrig.callbacks.runtime.stack import BACKEND, IS_KERAS_2, keras
-from fitrig.callbacks.sinks.sink import Sink
+from fitrig.callbacks.base import Sink
+from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 
 keras_3_only = pytest.mark.skipif(IS_KERAS_2, reason="Keras 2.6 has no such feature")
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFlow feature")

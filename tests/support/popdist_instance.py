@@ -6,8 +6,8 @@ import sys
 from multiprocessing.connection import Connection
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.runtime.ipu import popdist_cluster
-from fitrig.callbacks.runtime.stack import IS_KERAS_2
+from fitrig.callbacks.backends.clusters import popdist_cluster
+from fitrig.callbacks.compat.version import IS_KERAS_2
 from tests.support import poplar
 from tests.support.ipu_models import ipu_model, whole_batches
 from tests.support.models import Rows, constant_model, evaluate, fit

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.one_device_strategy import OneDeviceExtended
 
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.compat.version import keras
 
 
 class IPUOutfeedMode(enum.Enum):

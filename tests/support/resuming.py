@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.runtime.randomness import global_states, restore_global
-from fitrig.callbacks.runtime.stack import BACKEND, KERAS_VERSION, keras
+from fitrig.callbacks.compat.random_state import global_states, restore_global
+from fitrig.callbacks.compat.version import BACKEND, KERAS_VERSION, keras
 from tests.support.files import read_json, read_rows
 from tests.support.models import weights_of
 

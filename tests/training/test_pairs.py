@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.names import list_checkpoints
+from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.training import Experiment, find_checkpoint
 from tests.support.command_line import run_here
 from tests.support.datasets import write_images

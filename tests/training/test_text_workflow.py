@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.names import list_checkpoints
+from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.training import Experiment, create_model, find_checkpoint, list_layers, load_predictor
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows, saved_weights

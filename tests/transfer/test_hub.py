@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import pytest
 
+from fitrig.callbacks.compat.layers import all_layers
 from fitrig.callbacks.core.errors import BadInputError
-from fitrig.callbacks.runtime.layers import all_layers
 from fitrig.training import export
 from fitrig.training.models.factory import create_model
 from tests.support.command_line import run_here

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .exits import exiting
+from ..process.exits import exiting
 
 _FREE_FLAGS = {"ignore_unknown_options": True}
 _Checkpoint = Annotated[
@@ -66,7 +66,7 @@ def train(
     fitrig train --run_dir=runs/mine --resume
     fitrig train fashion_mnist --workers 2
     """
-    from .train import train
+    from ..run.starting import train
 
     train(arguments or [], resume, workers)
 
@@ -97,7 +97,7 @@ def validate(
     fitrig validate runs/mine --follow
     fitrig validate runs/mine --average 5
     """
-    from .validate import validate
+    from .commands import validate
 
     validate(arguments or [], follow, average, checkpoint)
 
@@ -162,7 +162,7 @@ def evaluate(
     fitrig evaluate runs/mine --split test
     fitrig evaluate runs/mine/export/onnx more_reviews.csv
     """
-    from .evaluate import evaluate
+    from .commands import evaluate
 
     evaluate(arguments or [], split, checkpoint)
 
@@ -190,7 +190,7 @@ def predict(
     fitrig predict runs/pets photos/
     fitrig predict runs/reviews "A fine film." new_reviews.csv
     """
-    from .predict import predict
+    from .commands import predict
 
     predict(run, inputs, output, checkpoint, text_column)
 
@@ -222,7 +222,7 @@ def export(
     fitrig export runs/mine --format onnx
     fitrig export runs/mine --int8 --max-drop 0.005
     """
-    from .export import export
+    from .commands import export
 
     export(arguments or [], format, checkpoint=checkpoint or "best", int8=int8, max_drop=max_drop)
 
@@ -243,9 +243,9 @@ def layers(
     \b
     fitrig layers text --data.path=reviews.csv --model.freeze=embeddings
     """
+    from ..api.experiment import Experiment
     from ..config.loading import DEFAULT_RECIPE
-    from ..experiment import Experiment
-    from .flags import split_arguments, the_only
+    from ..fields.overrides import split_arguments, the_only
 
     plain, flags = split_arguments(arguments or [])
     experiment = Experiment(the_only(plain, "config") or DEFAULT_RECIPE, **dict(flags))

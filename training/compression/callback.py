@@ -8,16 +8,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import keras
+
+from ...callbacks.base import Callback, Sink
+from ...callbacks.compat.optimizers import innermost
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.executions import Execution, Logs
 from ...callbacks.core.messages import logger
-from ...callbacks.runtime.callback import Callback
-from ...callbacks.runtime.optimizers import innermost
-from ...callbacks.sinks.sink import Sink
-from ..serving.formats import ExportError
-from .handing_over import write_onnx_and_openvino
+from ...callbacks.storage.files import sync
+from ..compat.graph import require_graph
+from ..serving.formats import ExportError, format_named, require_writers
 from .preparing import compression_of
 from .pruning import Pruner
+from .quantization import for_serving
+
+_FORMATS = ("onnx", "openvino")
 
 
 class CompressionCallback(Callback):
@@ -135,3 +140,23 @@ class CompressionCallback(Callback):
                 write_onnx_and_openvino(self.model, Path(scratch))
             except ExportError as error:
                 raise BadInputError(f"The model could not be exported: {error}") from None
+
+
+def write_onnx_and_openvino(model: keras.Model, folder: Path) -> None:
+    """Nothing in the folder changes until each file has been written and loaded back."""
+    require_graph(model, "export_dir")
+    for name in _FORMATS:
+        require_writers(name)
+    stripped = for_serving(model, keeps_ranges=True)
+    beside = next(each for each in (folder, *folder.parents) if each.is_dir())
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as scratch:
+        for name in _FORMATS:
+            format_named(name).write(stripped, Path(scratch))
+            try:
+                format_named(name).load(Path(scratch))
+            except Exception as error:  # Each runtime has its own.
+                raise ExportError(f"{name} cannot load its own file: {error}") from None
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in Path(scratch).iterdir():
+            sync(file)
+            file.replace(folder / file.name)

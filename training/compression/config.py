@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
 from ...callbacks.core.errors import did_you_mean
 from ...callbacks.core.progress import ceil_steps
-from ..config.fields import Count, Number, Positive, Section, Share, key_error, listed
+from ..fields.sections import Count, Number, Positive, Section, Share, key_error, listed
 
 _Epoch = Annotated[Number, Field(ge=0)]
 _Switch = Annotated[

@@ -9,13 +9,12 @@ from typing import Any
 import keras
 from pydantic import ValidationError
 
+from ...callbacks.compat.layers import all_layers
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.runtime.layers import all_layers
-from ..config.layers import Layer
-from ..config.loading import explain
+from ..compat.graph import is_graph
 from ..evaluation.held_out import as_dataset
+from ..fields.overrides import Layer, explain
 from ..loop.requirements import require_tensorflow
-from ..models.graph import is_graph
 from .config import CompressionConfig, compression_section
 from .pruning import Pruner
 from .quantization import calibrate, quantize

@@ -1,4 +1,4 @@
-"""Making a model train for int8."""
+"""Making a model train for int8, and stripping it for serving of what only training needs."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.compat.patches import Patches
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.runtime.layers import all_layers
-from ...callbacks.runtime.patches import Patches
-from ..models.graph import Graph, require_graph
-from ..models.manipulator import ModelManipulator
+from ..compat.graph import Graph, require_graph
+from ..models.editing.manipulator import ModelManipulator
 from .config import Quantization
-from .quantized import QUANTIZABLE, Quantized
+from .quantized import QUANTIZABLE, FixedRange, Quantized
 from .scopes import ignored_layers
 
 
@@ -73,3 +73,25 @@ def _is_chosen(layer: keras.Layer) -> bool:
             "with `fitrig export --int8`."
         )
     return False
+
+
+def for_serving(model: keras.Model, keeps_ranges: bool) -> keras.Model:
+    """Return a model with plain layers, whose kernels are rounded. The one given stays as it is.
+
+    Args:
+        keeps_ranges: Whether the layers' inputs are still rounded, for a runtime with int8.
+    """
+    if not quantized_layers(model):
+        return model
+    kernels = []
+
+    def plain(old: Quantized) -> list[keras.Layer]:
+        new = type(old.layer).from_config(old.layer.get_config())
+        kernels.append((new, old.rounded_kernel()))
+        rounding = FixedRange(*old.range.numpy().tolist(), name=f"{old.name}_range")
+        return [rounding, new] if keeps_ranges else [new]
+
+    stripped = ModelManipulator(model).replace(plain, layer_type=Quantized).model
+    for layer, kernel in kernels:
+        layer.kernel.assign(kernel)
+    return stripped

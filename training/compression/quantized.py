@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from ..models.graph import uncast_value
+from ..compat.graph import uncast_value
 
 QUANTIZABLE = (
     layers.Dense,

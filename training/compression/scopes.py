@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import keras
 
+from ...callbacks.compat.layers import all_layers
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.runtime.layers import all_layers
-from ..models.matching import name_matches, near_names
+from ..models.editing.manipulator import name_matches, near_names
 
 _REGEX = "{re}"
 

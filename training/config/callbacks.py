@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from .fields import Count, Names, PeriodText, Positive, Section
+from ..fields.sections import Count, Names, PeriodText, Positive, Section
 
 
 class WandbParams(Section):

@@ -10,10 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from ... import configs
+
 from ...callbacks.core.errors import BadInputError, did_you_mean
-from .layers import Layer, file_layer, flag_layer
+from ..fields.overrides import Layer, explain, file_layer, flag_layer
+from ..fields.yaml_files import MAX_DEPTH, read_yaml
 from .schema import SHARED_KEYS, Config
-from .yaml_files import MAX_DEPTH, read_yaml
 
 DEFAULT_RECIPE = "digits"
 
@@ -85,26 +86,3 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     anchor(values.get("data"), lambda key: key.endswith(("path", "dataset")))
     anchor(values.get("model"), lambda key: key == "name", inside="config.json")
     anchor(values.get("model"), lambda key: key == "pretrained")
-
-
-def explain(failure: ValidationError, layer: Layer) -> str:
-    """Return the first problem in a sentence, after the place where its key was written."""
-    error: Any = failure.errors()[0]
-    key = tuple(str(part) for part in error["loc"] if not isinstance(part, int))
-    origin, name, message = layer.origin(key), ".".join(key), error["msg"]
-    if error["type"] == "unknown_key":
-        problem = f"unknown key {name!r}.{message}"
-    elif error["type"] == "missing":
-        problem = f"{name!r} is missing."
-    elif error["type"] in ("bad_value", "value_error"):
-        problem = f"{name!r} {message.removeprefix('Value error, ').removeprefix('it ')}"
-    elif error["type"] == "model_type":
-        problem = f"{name!r} must be a section of keys and values, not {error['input']!r}"
-    else:
-        wanted = message.partition(", unable")[0].partition(", got")[0]
-        wanted = wanted.replace("Input should be", "must be").replace("a valid ", "a ")
-        problem = (
-            f"{name!r} {wanted.replace('a integer', 'a whole number')}, not {error['input']!r}"
-        )
-    problem += "" if problem.endswith((".", "?")) else "."
-    return f"{origin}: {problem}" if origin else problem

@@ -7,20 +7,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from ...callbacks.checkpoint.names import list_checkpoints
-from ...callbacks.core.run_directory import RunDirectory
+from ...callbacks.checkpoint.format import list_checkpoints
+from ...callbacks.storage.run_directory import RunDirectory
 from ..compression.config import CompressionConfig, compression_section
-from ..data.catalog import data_section
 from ..data.config import DataConfig
+from ..data.sources.catalog import data_section
+from ..data.sources.text import Text
 from ..data.splits import Splits
-from ..data.text.source import Text
 from ..evaluation.config import ValidationConfig
-from ..models.catalog import model_section
-from ..models.config import ModelConfig
-from ..optimizers.config import OptimizerConfig, ScheduleConfig
-from ..optimizers.precision import LossScale, Precision
+from ..fields.sections import Count, FullPath, Positive, Section, Seed, Share, key_error
+from ..models.architectures.catalog import model_section
+from ..models.architectures.config import ModelConfig
+from ..optimizers.config import LossScale, OptimizerConfig, Precision, ScheduleConfig
 from .callbacks import CallbacksConfig
-from .fields import Count, FullPath, Positive, Section, Seed, Share, key_error
 
 MAX_STEPS_PER_EXECUTION = 100_000
 

@@ -15,13 +15,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ...callbacks.core.errors import BadInputError
-from .augmentation import augmented
 from .feed import Feed
-from .mixing import draw_mix
-from .normalization import normalized
 from .readers import Reader
 from .splits import SampleSet, in_batches, shuffled
-from .text.tokens import Tokens
+from .tokens import Tokens
+from .transforms import augmented, draw_mix, normalized
 
 _PREFETCHED_BATCHES = 8
 # Texts are sorted by length within this many batches: little padding, and still a random order.

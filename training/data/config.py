@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from ...callbacks.core.errors import BadInputError
-from ..config.fields import Choice, Counts, Number, Section, Seed, key_error, listed
+from ..fields.sections import Choice, Counts, Number, Section, Seed, key_error, listed
 from .feed import Feed
 from .images import ImageFormat
 from .splits import Source, Splits, split, split_by_shares

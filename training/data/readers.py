@@ -9,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ...callbacks.core.cores import available_cores
 from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.process import available_cores
 from .feed import Feed
 from .signature import TOKEN_IDS
 from .splits import Samples, SampleSet
 from .stores import bad_samples
-from .text.tokens import Tokens
+from .tokens import Tokens
 
 _MOST_THREADS_FOR_ARRAYS = 8
 

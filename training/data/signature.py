@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...callbacks.core import strict_json
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.files import write_text
-from .text import tokenizer as tokenizers
+from ...callbacks.storage import json_files
+from ...callbacks.storage.files import write_text
+from . import tokens as tokenizers
 
 Shape = tuple[int | None, ...]
 
@@ -53,8 +53,8 @@ class Signature:
         inputs = {"shape": list(self.shape), "dtype": self.dtype, "crops": self.crops}
         if self.tokenizer is not None:
             self.tokenizer.save(folder)
-        write_text(folder / _INPUTS, strict_json.dumps(inputs))
-        write_text(folder / _CLASS_NAMES, strict_json.dumps(self.class_names))
+        write_text(folder / _INPUTS, json_files.dumps(inputs))
+        write_text(folder / _CLASS_NAMES, json_files.dumps(self.class_names))
 
     def blank(self, count: int) -> NDArray[Any]:
         """Return a batch to try a model with."""

@@ -15,8 +15,7 @@ from ...callbacks.core.errors import BadInputError
 from .feed import Feed
 from .signature import TOKEN_IDS, Shape, Signature
 from .stores import StreamedSamples
-from .text.tokenizer import Tokenizer
-from .text.tokens import Tokens
+from .tokens import Tokenizer, Tokens
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...callbacks.core.errors import BadInputError
 from .images import ImageFormat
-from .text.tokens import Tokens
+from .tokens import Tokens
 
 if TYPE_CHECKING:
     from .splits import SampleSet

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
+from ...callbacks.compat.metrics import all_metrics
 from ...callbacks.core.cluster import Cluster
 from ...callbacks.core.errors import WorkerLostError
-from ...callbacks.core.stop_signals import StopHandler, error_for
-from ...callbacks.runtime.metrics import all_metrics
+from ...callbacks.core.process import StopHandler, error_for
 from ..data.batches import Shard, evaluation_batches
 from ..data.splits import SampleSet, Splits
 from ..evaluation.evaluator import Evaluator

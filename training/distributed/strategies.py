@@ -10,11 +10,11 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager.context import context
 
+from ...callbacks.backends.clusters import cluster_of_strategy
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.runtime.clusters import cluster_of_strategy
-from .functions import make_function
+from ..loop.step_functions import make_function
+from .joining import roll_call
 from .placement import Placement, find_placement
-from .roll_call import roll_call
 
 
 class ManyDevices(tf.distribute.MirroredStrategy):  # type: ignore[misc]

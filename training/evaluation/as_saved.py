@@ -5,15 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from ...callbacks.checkpoint.names import step_in_name
-from ...callbacks.checkpoint.pruning import Pruner, own_checkpoints
-from ...callbacks.checkpoint.retention import Retention
+from ...callbacks.base import Callback
+from ...callbacks.checkpoint.format import step_in_name
+from ...callbacks.checkpoint.retention import Pruner, Retention, own_checkpoints
 from ...callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
 from ...callbacks.core.executions import Execution, Logs
-from ...callbacks.core.run_settings import RunSettings
-from ...callbacks.runtime.callback import Callback
+from ...callbacks.core.settings import RunSettings
 from .results import Row, reason_to_stop, scored, value_of
-from .sweep import CheckpointSweep
+from .validator import CheckpointSweep
 
 # Is shown the rows so far, and returns why training should stop, or None.
 Referee = Callable[[Sequence[Row]], str | None]

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ...callbacks.runtime.layers import all_layers
-from ...callbacks.runtime.patches import Patches
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.compat.patches import Patches
 
 MOST_BATCHES = 500
 

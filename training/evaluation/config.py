@@ -9,7 +9,7 @@ from pydantic import field_validator, model_validator
 
 from ...callbacks.core.errors import BadInputError, did_you_mean
 from ...callbacks.core.targets import Target, infer_mode
-from ..config.fields import Count, Number, Positive, Section, key_error
+from ..fields.sections import Count, Number, Positive, Section, key_error
 
 
 class ValidationConfig(Section):

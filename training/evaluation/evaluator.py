@@ -9,11 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ...callbacks.compat.metrics import output_losses
+from ...callbacks.compat.patches import Patches
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.runtime.metrics import output_losses
-from ...callbacks.runtime.patches import Patches
-from ..loop.output_losses import rows_in, weight_by_samples
-from ..loop.train_function import repeated
+from ..loop.losses import rows_in, weight_by_samples
+from ..loop.step_functions import repeated
 from .held_out import HeldOut
 from .weights import Weights, WeightsLoader
 

@@ -1,24 +1,34 @@
-"""Where checkpoints are, and which one a name means."""
+"""Where checkpoints are, which one a name means, and following a trainer that still writes them."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import time
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ...callbacks.checkpoint.format import read_metadata, stored_checksum
-from ...callbacks.checkpoint.names import epoch_in_name, step_in_name
+from ...callbacks.checkpoint.format import (
+    epoch_in_name,
+    read_metadata,
+    step_in_name,
+    stored_checksum,
+)
+from ...callbacks.checkpoint.ledger import Ledger
 from ...callbacks.core.errors import BadInputError, did_you_mean
-from ...callbacks.core.files import write_text
-from ...callbacks.core.messages import Notices
-from ...callbacks.core.run_directory import FORMAT_VERSION, RunDirectory
+from ...callbacks.core.messages import Notices, logger
+from ...callbacks.storage.files import write_text
+from ...callbacks.storage.run_directory import FORMAT_VERSION, RunDirectory
 
 PathLike = str | os.PathLike[str]
 # The step, if it is known, and the epoch, if it is known.
 Place = tuple[int | None, float | None]
 
 _CHUNK_BYTES = 2**22
+
+_SECONDS_TO_START = 60
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class PlainFolder(RunDirectory):
@@ -143,3 +153,37 @@ def _checksum(path: Path) -> str:
         while chunk := file.read(_CHUNK_BYTES):
             crc = zlib.crc32(chunk, crc)
     return f"{crc:08x}"
+
+
+@contextlib.contextmanager
+def following(directory: RunDirectory) -> Iterator[None]:
+    """Wait for a run that is only now starting. Then keep it from deleting what is not seen."""
+    if not directory.holds_run:
+        logger.warning("fitrig: waiting %d s for %s to start.", _SECONDS_TO_START, directory.name)
+    deadline = time.monotonic() + _SECONDS_TO_START
+    while not (directory.holds_run and directory.config.exists()):
+        if time.monotonic() > deadline:
+            raise BadInputError(f"No run has started in {directory.name}.")
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    directory.private.mkdir(exist_ok=True)
+    lock = Ledger(directory).follower
+    lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def until_the_run_ends(directory: RunDirectory, catch_up: Callable[[], None]) -> None:
+    """Catch up whenever the checkpoints change, and a last time once the trainer has gone."""
+    seen = None
+    while directory.is_live:
+        folder = directory.checkpoints
+        present = sorted(folder.iterdir()) if folder.is_dir() else []
+        if present != seen:
+            seen = present
+            catch_up()
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    catch_up()
+    if directory.read_summary().get("status") == "running":
+        logger.warning("fitrig: the trainer of %s has died before the run's end.", directory.name)

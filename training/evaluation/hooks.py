@@ -16,7 +16,7 @@ from ...callbacks import (
     EpochFromCkptNameCallback,
     ThroughputEstimatorCallback,
 )
-from ...callbacks.runtime.session import aborting_on_error
+from ...callbacks.session.session import aborting_on_error
 from ...callbacks.sinks.wandb_sink import CustomWandbCallback
 from ...callbacks.validation.target import TargetCallback
 from .config import ValidationConfig

@@ -8,12 +8,12 @@ from pathlib import Path
 import keras
 
 from ...callbacks.checkpoint.format import verify
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.compat.saving import saved_layers
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
-from ...callbacks.core.run_directory import RunDirectory
-from ...callbacks.runtime.layers import all_layers
-from ...callbacks.runtime.stock_layout import saved_layers
-from ..models.groups import HEAD, groups_of
+from ...callbacks.storage.run_directory import RunDirectory
+from ..models.editing.freezing import HEAD, groups_of
 from .folders import checkpoint_named
 from .weights import Store, Weights, WeightsLoader
 

@@ -11,11 +11,10 @@ import h5py
 import keras
 import numpy as np
 
-from ...callbacks.checkpoint.hdf5 import load_weights, open_hdf5, saved_weights
-from ...callbacks.runtime import variables
-from ...callbacks.runtime.layers import all_layers
-from ...callbacks.runtime.patches import Patches
-from ...callbacks.runtime.stock_layout import saved_layers
+from ...callbacks.compat.layers import all_layers, is_variable
+from ...callbacks.compat.patches import Patches
+from ...callbacks.compat.saving import load_weights, saved_layers, saved_weights
+from ...callbacks.storage.hdf5 import open_hdf5
 
 # What one layer saves, by name.
 Store = dict[str, Any]
@@ -79,7 +78,7 @@ class WeightsLoader:
         unsaved = []
         for name, layer in self._layers.items():
             layer.save_own_variables(stores[name])
-            if not all(map(variables.is_variable, stores[name].values())):  # As with LoRA.
+            if not all(map(is_variable, stores[name].values())):  # As with LoRA.
                 unsaved += [(weight, weight.numpy()) for weight in layer.weights]
             stores[name] = {key: np.array(value) for key, value in stores[name].items()}
         try:

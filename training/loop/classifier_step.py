@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from ...callbacks.core.errors import BadInputError
-from ..data.mixing import mixed
+from ..data.transforms import mixed
 
 
 def use_own_step(model: keras.Model, label_smoothing: float) -> None:

@@ -9,16 +9,18 @@ from typing import Any, Literal
 
 import keras
 
+from ...callbacks.backends import device
+from ...callbacks.compat import fit_loop
+from ...callbacks.compat.frames import CallFrame
+from ...callbacks.compat.patches import Patches
+from ...callbacks.compat.version import BACKEND
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.positions import OWN_LOOP, OwnLoop
-from ...callbacks.runtime.call_frames import CallFrame
-from ...callbacks.runtime.data import keras_loop
-from ...callbacks.runtime.devices import device
-from ...callbacks.runtime.patches import Patches
-from ...callbacks.runtime.session import aborting_on_error
-from ...callbacks.runtime.stack import BACKEND
-from .batches import RAN_OUT, BatchesByStep, BatchFunction
-from .pacing import Pacer
+from ...callbacks.core.progress import OWN_LOOP, OwnLoop
+from ...callbacks.session.session import aborting_on_error
+from ..compat.batches_by_step import RAN_OUT, BatchesByStep, BatchFunction
+
+_SECONDS_PER_EXECUTION = 0.25
+_MOST_STEPS = 1000
 
 
 def fit(
@@ -103,8 +105,8 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._until_begin.undo()
-        with contextlib.suppress(keras_loop.UnsupportedLoop):
-            iterator = keras_loop.epoch_iterator_of(self._trained, CallFrame().variables)
+        with contextlib.suppress(fit_loop.UnsupportedLoop):
+            iterator = fit_loop.epoch_iterator_of(self._trained, CallFrame().variables)
             self._until_end.set(iterator, "_enumerate_iterator", lambda: self._executions(iterator))
         super().on_train_begin(logs)
 
@@ -128,11 +130,11 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
         else:
             super().on_epoch_end(epoch, logs)
 
-    def _executions(self, iterator: Any) -> keras_loop.Executions:
+    def _executions(self, iterator: Any) -> fit_loop.Executions:
         own, length, start = self._own, self.params["steps"], self._own.start
         done = start.steps if start.epoch == self._epoch and not start.closed else 0
         # Under a strategy, to read the metrics again would be one more meeting of the workers.
-        keras_loop.end_epoch_with_last_logs(self._trained, self._epoch_logs)
+        fit_loop.end_epoch_with_last_logs(self._trained, self._epoch_logs)
         while done < length and not own.halted:
             if iterator._current_iterator is None:
                 iterator._current_iterator = iter(iterator._get_iterator())
@@ -158,7 +160,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
 
 def _in_a_graph(model: keras.Model) -> Callable[..., Any]:
-    from .train_function import make_train_function
+    from .step_functions import make_train_function
 
     return make_train_function(model)
 
@@ -181,3 +183,25 @@ def _step_by_step(model: keras.Model) -> Callable[..., Any]:
         return logs
 
     return on_jax if BACKEND == "jax" else on_torch
+
+
+class Pacer:
+    """Gives a fixed number of steps or, for "auto", as many as take a quarter of a second.
+
+    That is long enough to hide the cost of Python, and short enough to feel alive.
+
+    Attributes:
+        most: The greatest number that it will give.
+        steps: The number for the next execution.
+    """
+
+    def __init__(self, setting: int | Literal["auto"]) -> None:
+        self._auto = setting == "auto"
+        self.most = _MOST_STEPS if setting == "auto" else setting
+        self.steps = 1 if self._auto else self.most
+
+    def observe(self, steps: int, seconds: float) -> None:
+        """Learn from an execution."""
+        if self._auto:
+            fitting = int(_SECONDS_PER_EXECUTION * steps / max(seconds, 1e-9))
+            self.steps = max(1, min(fitting, self.most))

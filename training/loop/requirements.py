@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
+from ...callbacks.backends import device
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.runtime.devices import device
 
 _IN_KERAS = {"fit": "fit", "validate": "evaluate"}
 

@@ -11,15 +11,14 @@ from pydantic import ValidationError
 
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
-from .catalog import model_section
-from .config import ModelConfig
-from .freezing import freeze, unfreeze
-from .graph import Graph, fresh_names, require_graph
-from .norms import replace_batch_norm
-from .padding import pad_first_convolution
-from .pipeline import place_stages
-from .segments import Recomputed, Segment, grouped, run_by_steps
-from .stretches import find_stretches
+from ..compat.graph import Graph, fresh_names, require_graph
+from .architectures.catalog import model_section
+from .architectures.config import ModelConfig
+from .editing.freezing import freeze, unfreeze
+from .editing.pipeline import place_stages
+from .editing.recompute import find_stretches
+from .editing.replacements import pad_first_convolution, replace_batch_norm
+from .editing.segments import Recomputed, Segment, grouped, run_by_steps
 
 
 def create_model(

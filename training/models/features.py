@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ...callbacks.runtime import variables
-from .backbone import FEATURES
-from .graph import Graph, is_graph, standardized
+from ...callbacks.backends import variables
+from ..compat.graph import Graph, is_graph, standardized
+from .architectures.backbone import FEATURES
 
 
 class FrozenBackbone:

@@ -9,9 +9,8 @@ from typing import Any
 import keras
 
 from ...callbacks.core.errors import BadInputError
-from .config import OptimizerConfig
+from .config import OptimizerConfig, scales_automatically
 from .lars import Lars
-from .precision import scales_automatically
 
 # Keras's 1e-7 is next to nothing in float16, in which squared gradients also round to 0.
 _EPSILON_FOR_FLOAT16 = 1e-3

@@ -1,4 +1,4 @@
-"""The `optimizer` and `schedule` sections."""
+"""The `optimizer` and `schedule` sections, and the `precision` and `loss_scale` keys."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from ...callbacks.core.errors import did_you_mean
 from ...callbacks.core.periods import Period
-from ..config.fields import (
+from ..fields.sections import (
     Count,
     Number,
     Params,
@@ -36,6 +36,14 @@ OPTIMIZERS = (
     "rmsprop",
     "sgd",
 )
+
+# The IPU's spellings give the bits of the arithmetic, and then those of the weights.
+_ON_THE_IPU = {"32.32": "float32", "16.32": "mixed_float16", "16.16": "float16"}
+
+Precision = Annotated[
+    Literal["float32", "mixed_float16", "mixed_bfloat16", "float16"],
+    BeforeValidator(lambda value: _ON_THE_IPU.get(str(value), value)),
+]
 
 
 class OptimizerConfig(Section):
@@ -106,3 +114,19 @@ class ScheduleConfig(Section):
             problem = "is only for" if self.boundaries else "is needed, as in [5ep, 8ep], for"
             raise key_error("boundaries", f"{problem} the stepped schedule")
         return self
+
+
+def _auto_or_number(value: Any) -> Any:
+    try:
+        if value == "auto" or 0 < float(value) < float("inf"):
+            return value
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"must be 'auto' or a number above 0, not {value!r}")
+
+
+LossScale = Annotated[Literal["auto"] | Positive, BeforeValidator(_auto_or_number)]
+
+
+def scales_automatically(precision: str, loss_scale: str | float) -> bool:
+    return loss_scale == "auto" and precision in ("mixed_float16", "float16")

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
-from ...callbacks.core.run_directory import RunDirectory
+from ...callbacks.storage.run_directory import RunDirectory
 from ..evaluation.config import ValidationConfig
 from ..evaluation.results import Row
 from .page.report import write_report

@@ -12,11 +12,11 @@ from rich.console import Console
 from rich.table import Table
 
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.hyperparams import without_secrets
-from ..exit_codes import FAILED
+from ...callbacks.core.settings import without_secrets
+from ..process.exits import FAILED
+from ..process.terminal import open_console
 from ..reporting.closing import print_labelled
 from ..reporting.page.report import write_report
-from ..reporting.terminal import open_console
 from .folder import SweepFolder, best_of
 from .plan import Plan, load_plan
 

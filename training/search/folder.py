@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...callbacks.core import strict_json
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.files import write_text
-from ...callbacks.core.hyperparams import without_secrets
-from ...callbacks.core.run_directory import RunDirectory
-from ...callbacks.core.yaml_text import to_yaml
+from ...callbacks.core.settings import without_secrets
+from ...callbacks.storage import json_files
+from ...callbacks.storage.files import write_text
+from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.storage.yaml_text import to_yaml
 from .plan import Plan
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class SweepFolder:
                 for t in trials
             ],
         }
-        write_text(self.path / "sweep.json", strict_json.dumps(record, indent=2) + "\n")
+        write_text(self.path / "sweep.json", json_files.dumps(record, indent=2) + "\n")
         if (best := best_of(trials)) is not None:
             write_text(self.best_config, to_yaml(plan.config(best.parameters).resolved()))
 

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import model_validator
 
 from ...callbacks.core.errors import did_you_mean
-from ..config.fields import Number, Positive, Section, key_error, typed
+from ..fields.sections import Number, Positive, Section, key_error, typed
 
 # What each needs. Those that begin with `q_` are then rounded to a multiple of `q`.
 _RANGE = ("min", "max")

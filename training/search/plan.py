@@ -16,10 +16,9 @@ from typing import Any
 
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
-from ..cli.flags import split_arguments
-from ..config.layers import COMMAND_LINE
 from ..config.loading import DEFAULT_RECIPE, load_config, recipes
 from ..config.schema import Config
+from ..fields.overrides import COMMAND_LINE, split_arguments
 from .objective import Objective
 from .sweep_file import SweepFile, find_sweep_file, read_sweep_file
 

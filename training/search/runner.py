@@ -15,10 +15,10 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from ...callbacks.checkpoint.ledger import Ledger
-from ...callbacks.core.cores import available_cores
+from ...callbacks.core.process import available_cores
 from ..distributed.placement import without_a_cluster
 from ..evaluation.results import reason_to_stop
-from ..exit_codes import DIVERGED
+from ..process.exits import DIVERGED
 from .folder import SweepFolder
 from .plan import Plan
 from .study import SECONDS_BETWEEN_HEARTBEATS, Study, Trial

@@ -15,7 +15,7 @@ import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
 from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.hyperparams import without_secrets
+from ...callbacks.core.settings import without_secrets
 from .plan import Plan, grid_point
 
 SECONDS_BETWEEN_HEARTBEATS = 20

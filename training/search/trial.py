@@ -16,11 +16,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...callbacks.core.run_directory import RunDirectory
-from ..cli.exits import exiting
-from ..cli.train import train
+from ...callbacks.storage.run_directory import RunDirectory
 from ..config.loading import load_config
 from ..evaluation.results import Row, scored
+from ..process.exits import exiting
+from ..run.starting import train
 from .objective import Objective
 
 _SECONDS_FOR_AN_ORPHAN_TO_SAVE = 120

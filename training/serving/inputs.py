@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from ...callbacks.core.errors import BadInputError
-from ..config.encodings import decode_text
 from ..data.arrays import as_inputs, class_numbers
 from ..data.class_folders import files_below
-from ..data.folders import ImageFiles, read_image_folder
 from ..data.images import ENDINGS, ImageFormat
 from ..data.signature import Signature
+from ..data.sources.image_folder import ImageFiles, read_image_folder
 from ..data.splits import Samples, SampleSet, Splits
 from ..data.stores import StreamedSamples, streamed
 from ..data.text.reading import Columns, from_lists, read_labelled, read_texts
+from ..fields.encodings import decode_text
 
 
 def as_samples(inputs: Any, signature: Signature) -> SampleSet:

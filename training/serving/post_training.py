@@ -12,7 +12,7 @@ import numpy as np
 
 from ..data.splits import SampleSet, Splits, in_batches, shuffled
 from .formats import library
-from .formats.containment import signal_stack_put_back
+from .formats.openvino_ir import signal_stack_put_back
 from .predictor import evaluate
 
 _CALIBRATION_SAMPLES = 300

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory, CheckpointCallback
-from fitrig.callbacks.runtime.stack import WEIGHTS_SUFFIX
+from fitrig.callbacks.compat.version import WEIGHTS_SUFFIX
 from tests.support.models import batches, blobs, constant_model, evaluate, fit, learning_model
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.choice import choose_checkpoint
-from fitrig.callbacks.checkpoint.names import step_in_name
-from fitrig.callbacks.core.run_directory import RunDirectory
-from fitrig.callbacks.runtime.data.position import DataPosition
+from fitrig.callbacks.checkpoint.format import step_in_name
+from fitrig.callbacks.session.data_position import DataPosition
+from fitrig.callbacks.storage.run_directory import RunDirectory
 from tests.support.models import constant_model, fit
 from tests.support.resuming import killed_after
 

@@ -12,9 +12,9 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint import format as checkpoint_format
-from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
-from fitrig.callbacks.core.line_logs import lines_backwards
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
+from fitrig.callbacks.compat.version import keras
+from fitrig.callbacks.storage.json_files import lines_backwards
 from tests.support.files import read_json, read_rows, snapshot
 from tests.support.models import Raiser, constant_model, fit, losses, on_one_backend
 
@@ -278,7 +278,7 @@ def test_history_belongs_to_its_own_call_of_fit():
 
 @pytest.mark.parametrize("text", [b"", b"\n", b"a", b"a\n\nbb\nc", b"x" * 20 + b"\ny\n" * 9])
 def test_lines_are_read_backwards(text, tmp_path, monkeypatch):
-    monkeypatch.setattr("fitrig.callbacks.core.line_logs._BYTES_AT_ONCE", 4)
+    monkeypatch.setattr("fitrig.callbacks.storage.json_files._BYTES_AT_ONCE", 4)
     (tmp_path / "log").write_bytes(text)
     with (tmp_path / "log").open("rb") as file:
         found = list(lines_backwards(file))

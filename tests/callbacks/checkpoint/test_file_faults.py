@@ -13,11 +13,15 @@ from pathlib import Path
 
 import pytest
 
-from fitrig.callbacks.checkpoint.format import DamagedCheckpointError, verify
-from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
-from fitrig.callbacks.core import line_logs
-from fitrig.callbacks.runtime.stack import BACKEND
+from fitrig.callbacks.checkpoint.format import (
+    DamagedCheckpointError,
+    list_checkpoints,
+    step_in_name,
+    verify,
+)
+from fitrig.callbacks.compat.version import BACKEND
 from fitrig.callbacks.sinks import run_summary
+from fitrig.callbacks.storage import json_files
 from tests.support.file_faults import FileOperations
 from tests.support.files import read_json, read_rows, snapshot
 from tests.support.inputs import X, Y
@@ -45,7 +49,7 @@ SCRIPT = Script(
 
 @pytest.fixture(autouse=True)
 def _whatever_the_clock_says(monkeypatch):
-    monkeypatch.setattr(line_logs, "_SECONDS_BETWEEN_WRITES", -1)
+    monkeypatch.setattr(json_files, "_SECONDS_BETWEEN_WRITES", -1)
     monkeypatch.setattr(run_summary, "_SECONDS_BETWEEN_UPDATES", math.inf)
 
 

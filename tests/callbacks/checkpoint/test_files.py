@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory, CheckpointCallback
-from fitrig.callbacks.checkpoint.format import verify
-from fitrig.callbacks.checkpoint.image import FileImage
-from fitrig.callbacks.checkpoint.names import list_checkpoints
-from fitrig.callbacks.runtime.stack import WEIGHTS_SUFFIX, keras
+from fitrig.callbacks.checkpoint.format import list_checkpoints, verify
+from fitrig.callbacks.checkpoint.writer import FileImage
+from fitrig.callbacks.compat.version import WEIGHTS_SUFFIX, keras
 from tests.support.models import blobs, keras_3_only, learning_model, weights_of
 from tests.support.processes import run_python
 

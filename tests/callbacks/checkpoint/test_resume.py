@@ -7,8 +7,8 @@ import pytest
 import wandb
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
-from fitrig.callbacks.runtime.stack import IS_KERAS_2, keras
+from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
+from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support.custom_models import OwnTracker
 from tests.support.files import read_json, read_rows, snapshot
 from tests.support.models import (

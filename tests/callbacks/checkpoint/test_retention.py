@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
+from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.checkpoint.retention import Retention
-from fitrig.callbacks.runtime.stack import WEIGHTS_SUFFIX, keras
+from fitrig.callbacks.compat.version import WEIGHTS_SUFFIX, keras
 from tests.support.files import read_json
 from tests.support.models import constant_model, fit, keras_3_only, losses
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.runtime import stock_callbacks
-from fitrig.callbacks.runtime.foreign_state import pack, unpack
-from fitrig.callbacks.runtime.stack import BACKEND, keras
+from fitrig.callbacks.compat import stock_callbacks
+from fitrig.callbacks.compat.random_state import pack, unpack
+from fitrig.callbacks.compat.version import BACKEND, keras
 from tests.support.inputs import X, Y, arrays
 from tests.support.models import keras_3_only, weights_of
 from tests.support.resuming import (

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory, DivergedError
-from fitrig.callbacks.checkpoint.format import verify
-from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name, verify
+from fitrig.callbacks.compat.version import keras
 from tests.support.files import read_json, read_rows
 from tests.support.models import Signaller, constant_model, fit, losses
 

@@ -1,7 +1,7 @@
 import pytest
 
 from fitrig.callbacks import EpochCalculationCallback
-from fitrig.callbacks.runtime.stack import IS_KERAS_2, keras
+from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support.models import Rows, Spy, batches, constant_model, fit, keras_3_only
 
 

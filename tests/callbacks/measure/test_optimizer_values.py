@@ -1,7 +1,7 @@
 import pytest
 
 from fitrig.callbacks import LossScalingFactorLoggerCallback, LRLoggerCallback
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.compat.version import keras
 from tests.support.models import Spy, constant_model, fit, keras_3_only, losses
 
 

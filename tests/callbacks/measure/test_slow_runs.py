@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.runtime.devices import device
-from fitrig.callbacks.runtime.stack import BACKEND, IS_KERAS_2, keras
+from fitrig.callbacks.backends import device
+from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 from tests.support.clocks import Clock, Takes
 from tests.support.files import read_rows
 from tests.support.models import constant_model, fit, keras_3_only, losses, tensorflow_only
@@ -115,11 +115,11 @@ def test_a_delay_that_the_step_hides_is_not_waited_for():
 @keras_3_only
 @tensorflow_only
 def test_sampling_the_wait_changes_neither_weights_nor_rows(monkeypatch):
-    from fitrig.callbacks.core import wait_sampling
+    from fitrig.callbacks.recording import input_wait
     from tests.support.models import blobs, learning_model
 
     for name, value in {"CREDIT_TO_REST": 2, "QUICK_STEP_SECONDS": 99}.items():
-        monkeypatch.setattr(wait_sampling, f"_{name}", value)
+        monkeypatch.setattr(input_wait, f"_{name}", value)
     models = [learning_model(2), learning_model(2)]
     for model, callbacks in zip(models, ([], recording(log_every=2))):
         model.fit(*blobs(60), batch_size=2, shuffle=False, verbose=0, callbacks=callbacks)

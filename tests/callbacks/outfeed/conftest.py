@@ -1,6 +1,6 @@
 import pytest
 
-from fitrig.callbacks.runtime.stack import BACKEND
+from fitrig.callbacks.compat.version import BACKEND
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import DebugCallback, OutfeedQueue, OutFeedQueueCallback
-from fitrig.callbacks.runtime.stack import IS_KERAS_2, keras
+from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support.custom_models import OwnLoss
 from tests.support.models import (
     JIT,

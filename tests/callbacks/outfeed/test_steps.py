@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.runtime.stack import BACKEND, IS_KERAS_2, keras
+from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 from tests.support.custom_models import OwnLoss, OwnTracker, Subclassed, two_outputs
 from tests.support.files import read_rows
 from tests.support.models import (

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.compat.version import keras
 from tests.support.models import (
     Raiser,
     Rows,

@@ -5,7 +5,7 @@ import pytest
 import wandb
 
 from fitrig.callbacks import CallbackFactory, CustomWandbCallback
-from fitrig.callbacks.runtime.stack import keras
+from fitrig.callbacks.compat.version import keras
 from tests.support.models import constant_model, evaluate, fit, losses, on_one_backend
 from tests.support.processes import run_python
 from tests.support.wandb_files import finished_run, offline_runs

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.names import list_checkpoints, step_in_name
+from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.training import find_checkpoint
 from tests.support.command_line import run_here
 from tests.support.datasets import write_npz

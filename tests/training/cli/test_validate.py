@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fitrig.training.evaluation.sweep import CheckpointSweep
+from fitrig.training.evaluation.validator import CheckpointSweep
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows
 from tests.support.processes import FITRIG, environment

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.names import list_checkpoints
-from fitrig.callbacks.runtime.layers import all_layers
+from fitrig.callbacks.checkpoint.format import list_checkpoints
+from fitrig.callbacks.compat.layers import all_layers
 from fitrig.training import Experiment, export, find_checkpoint
 from tests.support.command_line import run_here
 from tests.support.datasets import write_images

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from fitrig.callbacks.core.errors import BadInputError
-from fitrig.callbacks.core.yaml_text import to_yaml
-from fitrig.training.cli.flags import split_arguments
+from fitrig.callbacks.storage.yaml_text import to_yaml
 from fitrig.training.config.loading import load_config, recipes
+from fitrig.training.fields.overrides import split_arguments
 
 
 def load(text, *flags, encoding="utf-8"):

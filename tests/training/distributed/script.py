@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 from fitrig.callbacks import CallbackFactory, DivergedError, OutfeedQueue
-from fitrig.callbacks.runtime.clusters import cluster_of_strategy
+from fitrig.callbacks.backends.clusters import cluster_of_strategy
 from fitrig.training import make_strategy
 from tests.support.models import Rows, Signaller, Spy, blobs, constant_model, losses
 

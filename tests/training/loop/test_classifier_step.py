@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from fitrig.training import find_checkpoint
 from fitrig.training.data.feed import Augment
-from fitrig.training.data.mixing import draw_mix, mixed
+from fitrig.training.data.transforms import draw_mix, mixed
 from fitrig.training.loop.classifier_step import use_own_step
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows

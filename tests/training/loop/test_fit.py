@@ -6,8 +6,7 @@ import pytest
 import tensorflow as tf
 
 from fitrig.callbacks import CheckpointCallback, EpochCalculationCallback
-from fitrig.training.loop.fit import fit
-from fitrig.training.loop.pacing import Pacer
+from fitrig.training.loop.fit import Pacer, fit
 from tests.support.models import Spy, blobs, learning_model
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from keras import layers
 
+from fitrig.callbacks.compat.layers import all_layers, find_layer
 from fitrig.callbacks.core.errors import BadInputError
-from fitrig.callbacks.runtime.layers import all_layers, find_layer
-from fitrig.training.models.norms import count_groups
+from fitrig.training.models.editing.replacements import count_groups
 from tests.support.processes import run_python
 
 from .nets import IMAGES, assert_all_close, gradients, made
@@ -115,7 +115,7 @@ def test_bad_input_is_refused(name, keys, message):
 
 def test_a_config_is_checked_without_keras():
     result = run_python(
-        "import sys; from fitrig.training.models.catalog import model_section\n"
+        "import sys; from fitrig.training.models.architectures.catalog import model_section\n"
         "for name in ('resnet50', 'hf://a/b'): print(model_section({'name': name}).name)\n"
         "print('keras' in sys.modules)"
     )

@@ -4,8 +4,8 @@ import json
 from html.parser import HTMLParser
 from pathlib import Path
 
-from fitrig.callbacks.core import strict_json
-from fitrig.callbacks.core.yaml_text import to_yaml
+from fitrig.callbacks.storage import json_files
+from fitrig.callbacks.storage.yaml_text import to_yaml
 from fitrig.training.reporting.page.report import write_report
 
 ACCURACY = {"metric": "accuracy", "mode": "max", "target": 0.9}
@@ -15,11 +15,11 @@ def write_run(folder, config=None, steps=(), metrics=(), validation=(), **summar
     folder = Path(folder)
     folder.mkdir(parents=True)
     summary = {"format_version": 1, "status": "finished", **summary}
-    (folder / "summary.json").write_text(strict_json.dumps(summary))
+    (folder / "summary.json").write_text(json_files.dumps(summary))
     (folder / "config.yml").write_text(to_yaml(config or {}))
     for name, rows in {"steps": steps, "metrics": metrics, "validation": validation}.items():
         if rows:
-            lines = "".join(f"{strict_json.dumps(row)}\n" for row in rows)
+            lines = "".join(f"{json_files.dumps(row)}\n" for row in rows)
             (folder / f"{name}.jsonl").write_text(lines)
     return folder
 
@@ -43,7 +43,7 @@ def write_sweep(trials, objective="val_accuracy", goal="maximize", **fields):
     record = {"format_version": 1, "name": "search", "method": "random", "trials": trials}
     record |= {"objective": {"name": objective, "goal": goal}, **fields}
     Path("sweep").mkdir()
-    Path("sweep/sweep.json").write_text(strict_json.dumps(record))
+    Path("sweep/sweep.json").write_text(json_files.dumps(record))
     return "sweep"
 
 

@@ -4,8 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.training.reporting.page.series import Series, read_series
-from fitrig.training.reporting.page.thinning import means, spikes, thinned
+from fitrig.training.reporting.page.series import Series, means, read_series, spikes, thinned
 
 
 def series(values):

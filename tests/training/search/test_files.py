@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from fitrig.callbacks.core.errors import BadInputError
-from fitrig.training.search.hyperband import Hyperband
 from fitrig.training.search.parameters import Parameter
 from fitrig.training.search.plan import grid_point, load_plan
+from fitrig.training.search.sweep_file import Hyperband
 
 ONE_SIGMA = 0.841344746
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ....callbacks.core.errors import BadInputError
-from ...extras import import_extra
-from .columns import Columns, positions
-from .samples import Labelled, as_text, collect
+from ...process.imports import import_extra
+from .samples import Columns, Labelled, as_text, collect, positions
 
 _SAVED_TO_DISK = ("dataset_dict.json", "state.json")
 

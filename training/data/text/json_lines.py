@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ....callbacks.core.errors import BadInputError
-from .columns import positions
-from .samples import Row
+from .samples import Row, positions
 
 ENDINGS = (".json", ".jsonl", ".ndjson")
 

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ....callbacks.core.errors import BadInputError
+from ...fields.encodings import decode_text
+from ..class_folders import files_by_class, set_roots
 from . import json_lines
-from .columns import Columns
-from .files import read_file
-from .folders import read_folder
-from .headers import starts_with_header
 from .hub import read_dataset
-from .samples import Labelled, Row, as_text, class_order, collect
-from .tables import table_rows
+from .samples import Columns, Labelled, Row, as_text, class_order, collect
+from .tables import starts_with_header, table_rows
 
 __all__ = [
     "Columns",
@@ -25,6 +23,8 @@ __all__ = [
     "read_labelled",
     "read_texts",
 ]
+
+_UNLABELLED = "unsup"  # As in aclImdb.
 
 
 def read_labelled(path: str, columns: Columns) -> dict[str, Labelled]:
@@ -65,3 +65,39 @@ def from_lists(texts: Sequence[Any], labels: Sequence[Any]) -> Labelled:
 def _rows(text: str, wanted: Sequence[str], path: Path) -> Iterator[Row]:
     is_json = path.suffix.lower() in json_lines.ENDINGS
     return (json_lines.json_rows if is_json else table_rows)(text, wanted, path)
+
+
+def read_file(path: Path, save_as: str = "CSV") -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
+    advice = f"Save it as {save_as}, in UTF-8."
+    try:
+        text = decode_text(raw, path).replace("\r\n", "\n").replace("\r", "\n")
+    except BadInputError:
+        raise BadInputError(f"{path} is not plain text. {advice}") from None
+    if "\0" in text:  # Windows-1252 decodes nearly any bytes, a workbook's among them.
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadInputError(f"{path} is not plain text: line {line} holds a NUL byte. {advice}")
+    return text
+
+
+def read_folder(path: Path) -> dict[str, Labelled]:
+    sets = {}
+    for name, root in set_roots(path).items():
+        classes = files_by_class(root, (".txt",))
+        classes.pop(_UNLABELLED, None)
+        if classes:  # A contest's test texts have no labels, and so no folders.
+            rows = (
+                (str(root / file), [read_file(root / file, "text"), label])
+                for label, files in classes.items()
+                for file in files
+            )
+            sets[name] = collect(rows, root)
+        elif name == "train":
+            raise BadInputError(
+                f"{root} needs a folder of .txt files for each class, and has none. "
+                "For a CSV, TSV or JSON Lines file, name the file itself."
+            )
+    return sets

@@ -1,4 +1,4 @@
-"""What counts as a text and as a label, wherever they come from."""
+"""Which columns hold the text and the label, and what counts as each, wherever they come from."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....callbacks.core.errors import BadInputError
-from ...config.encodings import decode_text
+from ....callbacks.core.errors import BadInputError, did_you_mean
+from ...fields.encodings import decode_text
+
+MAX_SHOWN = 12
 
 # Where a sample is, as a message names it, and then its text and perhaps its label.
 Row = tuple[str, Sequence[Any]]
@@ -19,6 +21,50 @@ Row = tuple[str, Sequence[Any]]
 _WHOLE = re.compile(r"-?[0-9]{1,100}")
 # As spreadsheets and numpy.savetxt write 1: 1.0, 1,00 or 1.0e+00. But 1,000 may be a thousand.
 _DECIMAL = re.compile(r"-?[0-9]{1,15}(\.0+|,00?|(\.[0-9]+)?[eE][+-][0-9]{2})")
+
+
+class Columns(NamedTuple):
+    text: str = "text"
+    label: str = "label"
+
+
+def plain(name: str) -> str:
+    """Return a column's name as it is compared. Joined files have byte-order marks inside."""
+    return name.replace("\ufeff", "").strip().casefold()
+
+
+def positions(found: Sequence[str], wanted: Sequence[str], where: str) -> list[int]:
+    """Return the position of the text's column and, if it is wanted too, of the label's."""
+    names = [plain(name) for name in found]
+    for column in wanted:
+        if plain(column) not in names:
+            raise BadInputError(f"{where} lacks {lacking(found, wanted)}")
+        if names.count(plain(column)) > 1:
+            raise BadInputError(f"{where}: the column {column!r} is there twice. Rename one.")
+    result = [names.index(plain(column)) for column in wanted]
+    if len(set(result)) < len(result):
+        raise BadInputError(f"data.text_column and data.label_column both name {wanted[0]!r}.")
+    return result
+
+
+def lacking(found: Sequence[str], wanted: Sequence[str]) -> str:
+    """Return the end of a message: the columns that are missing, those found, and the fix."""
+    names = [plain(name) for name in found]
+    missing = {
+        key: column
+        for key, column in zip(("data.text_column", "data.label_column"), wanted, strict=False)
+        if plain(column) not in names
+    }
+    near = did_you_mean(plain(next(iter(missing.values()))), names)
+    return (
+        f"a column {' or '.join(map(repr, missing.values()))}. Found: {_listed(found)}. "
+        f"Name yours with {' and '.join(missing)}.{near}"
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name.strip()[:40]) for name in names[:MAX_SHOWN])
+    return shown + ", ..." if len(names) > MAX_SHOWN else shown or "none"
 
 
 class Labelled(NamedTuple):

@@ -10,8 +10,7 @@ from .charts import BAD, MUTED, WARNING, Chart, color_of, literal, spans_decades
 from .formats import DOT, counted, figure
 from .markup import Html, card
 from .runs import Run
-from .series import Series
-from .thinning import means, spikes, thinned
+from .series import Series, means, spikes, thinned
 
 # A few points for each pixel, shared among the runs, so that the file's size has a bound.
 _LOSS_POINTS, _CURVE_POINTS, _FEWEST_POINTS = 8000, 2000, 200

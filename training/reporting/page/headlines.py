@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from .charts import color_of
 from .curves import first_not_finite
-from .evaluations import finite, numbers_in, section
 from .formats import ABSENT, DOT, counted, duration, figure, metric
 from .markup import Html, badge, card, joined, notice, swatch, table, tile, tiles
-from .runs import Run
+from .runs import Run, finite, numbers_in, section
 from .time_spent import mean_throughput
 from .validation import place_of
 

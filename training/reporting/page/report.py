@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....callbacks.core.errors import BadInputError
-from ....callbacks.core.files import replacing
-from ....callbacks.core.run_directory import RunDirectory
+from ....callbacks.storage.files import replacing
+from ....callbacks.storage.run_directory import RunDirectory
 from .run_page import comparison_page, run_page
 from .runs import read_runs
 from .sweep_page import sweep_page

@@ -8,12 +8,10 @@ from typing import Any
 from ....callbacks.core.differences import differences, flattened
 from .charts import color_of
 from .curves import learning_rate_card, loss_card, machine_cards, other_cards
-from .document import document, header
-from .evaluations import numbers_in, section
 from .formats import DOT, counted, figure, metric, moment, setting, shortened
 from .headlines import run_notices, run_tiles, runs_table
-from .markup import Html, badge, card, joined, pairs, part, swatch, table, tag
-from .runs import Run
+from .markup import Html, badge, card, document, header, joined, pairs, part, swatch, table, tag
+from .runs import Run, numbers_in, section
 from .time_spent import time_card
 from .validation import checkpoints_card, validation_cards
 

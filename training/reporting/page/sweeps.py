@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ....callbacks.core.errors import BadInputError
-from ....callbacks.core.hyperparams import without_secrets
-from .evaluations import finite, section
+from ....callbacks.core.settings import without_secrets
 from .formats import setting
+from .runs import finite, section
 
 FORMAT_VERSION = 1
 _FILE = "sweep.json"

@@ -9,12 +9,10 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from .charts import GOOD, INK, Chart, color_of, literal
-from .evaluations import Evaluation
 from .formats import DOT, counted, figure, metric
 from .markup import Html, card, table
-from .runs import Run
-from .series import Series
-from .thinning import thinned
+from .runs import Evaluation, Run
+from .series import Series, thinned
 
 _MOST_METRICS = 12
 _MOST_POINTS, _FEWEST_POINTS = 2000, 200

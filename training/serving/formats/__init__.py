@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ....callbacks.core.errors import BadInputError, did_you_mean
-from ...extras import import_extra
+from ...process.imports import import_extra
 
 # From a batch of inputs to its logits.
 Runner = Callable[[NDArray[Any]], NDArray[Any]]

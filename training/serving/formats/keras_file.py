@@ -6,7 +6,7 @@ from pathlib import Path
 
 import keras
 
-from ...models import input_layers  # noqa: F401  # It registers fitrig's own layers.
+from ...models.architectures import input_layers  # noqa: F401  # It registers fitrig's own layers.
 from . import ExportError, Runner
 from .tracing import runner_of
 

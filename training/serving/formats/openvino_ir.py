@@ -2,20 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import logging
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import ExportError, Runner, library
-from .containment import logging_put_back, signal_stack_put_back
 from .int8_weights import as_int8
 
 if TYPE_CHECKING:
     import keras
 
 _FILE = "model.xml"
+
+_STACK_T_BYTES = 64  # More than it takes anywhere.
+
+
+@contextlib.contextmanager
+def logging_put_back() -> Iterator[None]:
+    """A conversion that fails leaves the root logger silent, and so all later warnings."""
+    root = logging.getLogger()
+    level, filters, handlers = root.level, root.filters[:], root.handlers[:]
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        root.filters, root.handlers = filters, handlers
+
+
+@contextlib.contextmanager
+def signal_stack_put_back() -> Iterator[None]:
+    """Each `Core` gives the thread a stack for signals and, when it is freed, the one before.
+
+    That one may be a freed `Core`'s. The next Ctrl-C or SIGTERM is then a segmentation fault.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    sigaltstack, before = ctypes.CDLL(None).sigaltstack, ctypes.create_string_buffer(_STACK_T_BYTES)
+    sigaltstack(None, before)
+    try:
+        yield
+    finally:
+        sigaltstack(before, None)
 
 
 def write(model: keras.Model, folder: Path) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ....callbacks.runtime.layers import all_layers
-from ....callbacks.runtime.patches import Patches
+from ....callbacks.compat.layers import all_layers
+from ....callbacks.compat.patches import Patches
 from . import ExportError, Runner
 
 

@@ -1,0 +1,148 @@
+"""What a back end must be able to do."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
+
+import numpy as np
+
+from ..compat.version import keras
+from ..core.process import available_cores
+
+Tensor = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Buffer(abc.ABC):
+    """A mutable array on the device. A step writes it, from however deep inside; the host reads."""
+
+    @abc.abstractmethod
+    def get(self) -> Tensor:
+        """Return the value at this point of the step."""
+
+    @abc.abstractmethod
+    def set(self, value: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def add(self, value: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def set_row(self, index: Tensor, value: Tensor) -> None: ...
+
+    @abc.abstractmethod
+    def to_host(self) -> Any:
+        """Return the value as a NumPy array, which the next step may overwrite."""
+
+
+class Device(abc.ABC):
+    """One back end.
+
+    Attributes:
+        end_of_data: What a train function raises when its data runs out.
+        integer: The widest integer type that every device of the back end can store.
+    """
+
+    end_of_data: tuple[type[BaseException], ...] = (StopIteration,)
+    integer = "int64"
+
+    @abc.abstractmethod
+    def buffer(self, shape: Sequence[int], dtype: str) -> Buffer:
+        """Make a buffer of zeros. It outlives the trace in which it is made."""
+
+    @abc.abstractmethod
+    def detach(self, value: Any, dtype: str | None = None) -> Tensor:
+        """Return `value` as a tensor that no gradient flows through."""
+
+    @abc.abstractmethod
+    def stack(self, scalars: Sequence[Any]) -> Tensor:
+        """Return tensors and numbers as one float32 vector."""
+
+    @abc.abstractmethod
+    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Return the gradients' joint L2 norm, without changing how they are compiled."""
+
+    @abc.abstractmethod
+    def is_tensor(self, value: Any) -> bool: ...
+
+    def to_host(self, tensor: Tensor) -> Any:
+        return np.asarray(tensor)
+
+    def view(self, value: Any) -> Any:
+        """Return one of the back end's variables or tensors as an array, if possible uncopied."""
+        return np.asarray(value)
+
+    def views(self, values: Sequence[Any]) -> Iterator[Any]:
+        """Yield `view` of each."""
+        return map(self.view, values)
+
+    def dtype_name(self, tensor: Tensor) -> str:
+        return str(tensor.dtype.name)
+
+    def flatten(self, structure: Any) -> list[Any]:
+        return list(keras.tree.flatten(structure))
+
+    def unflatten(self, structure: Any, leaves: Sequence[Any]) -> Any:
+        return keras.tree.pack_sequence_as(structure, list(leaves))
+
+    def first_rows(self, tensor: Tensor, count: int) -> Tensor:
+        """Return exactly `count` rows of a tensor, filled up with zeros if it has fewer."""
+        rows = tensor[:count]
+        return keras.ops.pad(rows, [(0, count - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+    def length(self, tensor: Tensor) -> Any:
+        """Return the size of the first axis."""
+        return tensor.shape[0]
+
+    def why_unobservable(self, model: Any) -> str | None:
+        """Return why the model's steps cannot write to buffers, or None if they can."""
+        return None
+
+    def threads(self) -> int:
+        """Return among how many threads an operation on the CPU is divided."""
+        return available_cores()
+
+    def cpu_kernels(self) -> str:
+        """Return whose kernels run on the CPU, where the back end has a choice."""
+        return "default"
+
+    def replicas(self, model: Any) -> int:
+        """Return how many copies of the step run side by side, each on a part of the batch."""
+        return 1
+
+    def replica(self) -> int:
+        """Return the number of the copy whose step is being run or traced."""
+        return 0
+
+    def scope(self) -> Any:
+        """Return a token for the current trace. A tensor can be used only in its own."""
+        return None
+
+    def after(self, tensors: Sequence[Tensor]) -> ContextManager[Any]:
+        """Return a context whose operations run only once these tensors have been computed."""
+        return contextlib.nullcontext()
+
+    def plain_python(self, function: Function) -> Function:
+        """Keep source-rewriting compilers away from a function that is called inside a step."""
+        return function
+
+    def call_users(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call the user's code from a `plain_python` function, as Keras would have called it."""
+        return function(*args, **kwargs)
+
+    def split_result(self, result: Any) -> tuple[Any, Any]:
+        """Return the logs in what a step returns, and the rest."""
+        return result, None
+
+    def join_result(self, logs: Any, rest: Any) -> Any:
+        """Undo `split_result`."""
+        return logs
+
+    @abc.abstractmethod
+    def accelerators(self) -> list[str]:
+        """Return the names of this process's devices, other than the CPU."""
+
+    @abc.abstractmethod
+    def peak_memory_bytes(self) -> int | None:
+        """Return the most memory that one of this process's accelerators has held, if known."""

@@ -1,0 +1,130 @@
+"""Saving and restoring the state of the callbacks of a call to `fit`.
+
+In each checkpoint it would make a run's last save many times as large as its first. So it is kept
+in a log of the run, to which each save adds what is new.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+from ..compat import stock_callbacks
+from ..storage.json_files import LineLog, parse_row, read_lines
+from ..storage.run_directory import RunDirectory
+from .format import decode, encode
+
+
+def callback_states(callbacks: Sequence[Any]) -> dict[str, Any]:
+    states = {}
+    for name, callback in named(callbacks):
+        if _keeps_state(callback):
+            states[name] = callback.get_state()
+        elif state := stock_callbacks.state_of(callback):
+            states[name] = state
+    return states
+
+
+def restore_callbacks(
+    callbacks: Sequence[Any],
+    states: Mapping[str, Any],
+    records: Mapping[str, Any],
+    epoch: int,
+    keep: Callable[[str, bytes], None],
+) -> None:
+    """Give each callback its state. One that is new starts afresh.
+
+    Args:
+        callbacks: Those of the call.
+        states: What `callback_states` returned.
+        records: What the history log holds for them. Older checkpoints have it in `states`.
+        epoch: The number of the first epoch that has not ended.
+        keep: Is given the name of a `CSVLogger`'s file, and the rows that are about to be cut off.
+    """
+    for name, callback in named(callbacks):
+        if getattr(callback, "is_idle", False):
+            continue
+        if not _keeps_state(callback):
+            state = {**states.get(name, {}), **records.get(name, {})}
+            stock_callbacks.restore(callback, state, epoch, keep)
+        elif name in states:
+            callback.set_state(states[name])
+
+
+def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each callback with the name under which its state is kept."""
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name}#{seen[name]}", callback
+
+
+def _keeps_state(callback: Any) -> bool:
+    return hasattr(callback, "get_state") and hasattr(callback, "set_state")
+
+
+class HistoryLog:
+    """The rows of one call to `fit`. Each has its `step`, the `fit`'s number, and `added`."""
+
+    def __init__(self, directory: RunDirectory, fit: int) -> None:
+        self._log = LineLog(directory.history, directory.check_ownership)
+        self._fit = fit
+        self._lengths: dict[str, Any] = {}
+
+    def save(self, callbacks: Sequence[Any], step: int) -> None:
+        """Write what the callbacks have recorded since the last save."""
+        added = {}
+        for name, callback in named(callbacks):
+            records = stock_callbacks.records_of(callback, self._lengths.get(name, {}))
+            if records is not None and (name not in self._lengths or _has_content(records)):
+                added[name] = records
+        if added:
+            row = {"step": step, "fit": self._fit, "added": encode(added, [])}
+            self._log.add(f"{json.dumps(row)}\n")
+            _count(self._lengths, added)
+        self._log.flush()
+
+    def load(self, step: int, size: int) -> tuple[dict[str, Any], bool]:
+        """Return the records as a checkpoint saw them, and whether none is missing.
+
+        Args:
+            step: The checkpoint's step.
+            size: How many bytes the log then held.
+        """
+        records: dict[str, Any] = {}
+        read, is_whole = 0, True
+        for line in read_lines(self._log.path):
+            if read + len(line) > size:
+                break
+            read, row = read + len(line), parse_row(line) or {}
+            if row.keys() != {"step", "fit", "added"} or not line.endswith(b"\n"):
+                is_whole = False
+            elif row["fit"] == self._fit and row["step"] <= step:
+                _extend(records, decode(row["added"], [].__getitem__))
+        self._lengths = {}
+        _count(self._lengths, records)
+        return records, is_whole and read == size
+
+
+def _has_content(records: Any) -> bool:
+    return any(map(_has_content, records.values())) if isinstance(records, dict) else bool(records)
+
+
+def _count(lengths: dict[str, Any], added: Mapping[str, Any]) -> None:
+    for key, part in added.items():
+        if isinstance(part, dict):
+            _count(lengths.setdefault(key, {}), part)
+        else:
+            lengths[key] = lengths.get(key, 0) + len(part)
+
+
+def _extend(records: dict[str, Any], added: Mapping[str, Any]) -> None:
+    for key, part in added.items():
+        if isinstance(part, dict):
+            _extend(records.setdefault(key, {}), part)
+        elif key in records:
+            records[key] += part
+        else:
+            records[key] = part

@@ -1,0 +1,142 @@
+"""Saving a run that a signal has told to stop, at the same step on every worker."""
+
+from __future__ import annotations
+
+import signal
+
+from ..base import Callback
+from ..core.executions import Execution, Logs
+from ..core.messages import logger
+from ..core.process import STOP_SIGNALS, StopHandler, error_for
+from ..session.session import end_abandoned
+from .run_checkpoints import RunCheckpointCallback
+
+
+class StopSignalsCallback(Callback):
+    """On SIGTERM, SIGUSR1 or Ctrl-C, saves at the end of the execution, and then raises.
+
+    Ctrl-C raises `KeyboardInterrupt`, and the others `SystemExit` with 128 plus their number, so
+    that a stopped run never looks finished. A second Ctrl-C does not wait for the save.
+
+    Attributes:
+        received: The signal that this process has got.
+        agreed: One that all the workers know any of them to have got.
+    """
+
+    def __init__(self, checkpoints: RunCheckpointCallback) -> None:
+        super().__init__()
+        self._checkpoints = checkpoints
+        self._handler = StopHandler(self._handle)
+        self.received: int | None = None
+        self.agreed: int | None = None
+
+    def begin(self) -> None:
+        self.received = self.agreed = None
+        if self.session.training:
+            self.session.at_close(self._close)
+            self._handler.install()
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        if self._may_stop() and not self._epoch_end_is_next():
+            self.session.after_hook(self._stop_if_asked)
+
+    def after_test_execution(self, execution: Execution, logs: Logs) -> None:
+        self.after_epoch(logs)
+
+    def after_epoch(self, logs: Logs) -> None:
+        if self._may_stop():
+            self.session.after_hook(self._stop_if_asked)
+
+    def stop_if_received(self) -> None:
+        """For long work between executions. Workers stop only together, and so not here."""
+        if self.received is not None and self.session.cluster.size == 1:
+            self._stop_if_asked()
+
+    def _may_stop(self) -> bool:
+        return self.received is not None or self.session.cluster.size > 1
+
+    def _epoch_end_is_next(self) -> bool:
+        """That takes only a moment, and Keras 2.6 can resume from nowhere else."""
+        call = self.session.call
+        return (
+            self.session.epoch_is_trained and call.variables.get("validation_data", False) is None
+        )
+
+    def _handle(self, number: int) -> None:
+        if not self.session.is_open or self.session.call.has_returned:
+            end_abandoned()
+            self._handler.remove()
+            self._handler.pass_on(number)
+        elif self.received is None:
+            self.received = number
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    def _stop_if_asked(self) -> None:
+        # A signal that came after the workers last agreed must wait until they do so again.
+        cluster = self.session.cluster
+        number = self.received if cluster.size == 1 else self.agreed
+        if number is None:
+            return
+        if cluster.is_chief:
+            name, step = signal.Signals(number).name, self.session.progress.step
+            logger.warning("fitrig: %s received. Saving step %d, then stopping.", name, step)
+        cluster.from_chief(self._checkpoints.save_now)
+        cluster.raise_together(error_for(number))
+
+    def _close(self, error: BaseException | None) -> None:
+        self._handler.remove()
+        if error is None and self.received is not None:  # It came as the run was ending.
+            raise error_for(self.received)
+
+
+class AgreementCallback(Callback):
+    """After each hook that may end training, the workers exchange one short vector.
+
+    A worker that stopped alone would leave the others waiting in their next step. So a signal or
+    `stop_training` on any of them counts for all. What depends on a clock follows the chief: a
+    checkpoint period in seconds, and the length of the next execution. It must stand before the
+    callbacks that act on these.
+    """
+
+    def __init__(self, checkpoints: RunCheckpointCallback, signals: StopSignalsCallback) -> None:
+        super().__init__()
+        self._checkpoints = checkpoints
+        self._signals = signals
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        if self.session.cluster.size > 1 and self.session.training:
+            self.session.after_hook(self._agree)
+
+    def after_test_execution(self, execution: Execution, logs: Logs) -> None:
+        self.after_execution(execution, logs)
+
+    def after_epoch(self, logs: Logs) -> None:
+        self.after_execution(self.session.execution, logs)
+
+    def _agree(self) -> None:
+        cluster, loop, failure = self.session.cluster, self.session.own_loop, None
+        try:
+            self._checkpoints.check_writer()
+        except Exception as error:
+            failure = error
+        chiefs = [failure is not None, self._checkpoints.is_due, loop.next_steps if loop else 0]
+        failed, is_due, next_steps, stop, *signals = cluster.sum(
+            [
+                *(value * cluster.is_chief for value in chiefs),
+                bool(self.session.model.stop_training),
+                *(number == self._signals.received for number in STOP_SIGNALS),
+            ]
+        ).tolist()
+        if failed:
+            cluster.from_chief(lambda: _raise(failure))
+        self._checkpoints.is_due = bool(is_due)
+        self.session.model.stop_training = bool(stop)
+        self._signals.agreed = next((n for n, got in zip(STOP_SIGNALS, signals) if got), None)
+        if loop is not None:
+            loop.next_steps = int(next_steps)
+
+
+def _raise(error: Exception | None) -> None:
+    assert error is not None
+    raise error

@@ -1,0 +1,125 @@
+"""Watches the `CallbackList` through which Keras calls the hooks.
+
+Keras tells a callback neither who its neighbours are nor that one of them has raised, and
+`on_train_end` does not run after an exception. The list knows both, and lasts for one call.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any, Callable
+
+from ..core.executions import is_among
+from .frames import stack_of
+from .patches import Patches
+from .version import keras
+
+HOOKS = (
+    "on_train_begin",
+    "on_train_end",
+    "on_epoch_begin",
+    "on_epoch_end",
+    "on_train_batch_begin",
+    "on_train_batch_end",
+    "on_test_begin",
+    "on_test_end",
+    "on_test_batch_begin",
+    "on_test_batch_end",
+)
+
+
+class ListWatch:
+    """Times the hooks of one list, reports their exceptions, and keeps its progress bar short.
+
+    Attributes:
+        on_error: Called with an exception that is leaving a hook.
+        afterwards: What to do, in order, once the present hook has been through every callback.
+        failed_hook: The name of the hook that an exception has left, if any.
+        hidden_keys: Keys of the logs that Keras's progress bar is not shown.
+        seconds: Time spent in the hooks of training's epochs and batches, once they return.
+        step_logs: What the train function last returned, before any callback changed it.
+        epoch_keys: The keys that the latest epoch's logs had before any callback saw them.
+        gap_seconds: Time between the end of the hook before and the start of the latest one.
+    """
+
+    @classmethod
+    def of_caller(cls) -> ListWatch | None:
+        """Return the watch on the list that is calling, or None if hooks are called by hand."""
+        for frame in stack_of(sys._getframe(1)):
+            if frame.f_code.co_name == "set_model":
+                owner = frame.f_locals.get("self")
+                if isinstance(owner, keras.callbacks.CallbackList):
+                    watch: ListWatch = owner.__dict__.get("_fitrig_watch") or cls(owner)
+                    return watch
+        return None
+
+    def __init__(self, callback_list: Any) -> None:
+        self.on_error: Callable[[BaseException], None] | None = None
+        self.afterwards: list[Callable[[], None]] = []
+        self.failed_hook: str | None = None
+        self.hidden_keys: set[str] = set()
+        self.seconds = 0.0
+        self.gap_seconds = 0.0
+        self.step_logs: Any = None
+        self.epoch_keys: set[str] = set()
+        self._left_at = time.perf_counter()
+        self._list = callback_list
+        callback_list._fitrig_watch = self
+        for name in HOOKS:
+            setattr(callback_list, name, self._guarded(name, getattr(callback_list, name)))
+        if getattr(callback_list, "_progbar", None) is not None:
+            for name in ("on_train_batch_end", "on_test_batch_end", "on_epoch_end", "on_test_end"):
+                bar = callback_list._progbar
+                setattr(bar, name, self._filtered(getattr(type(bar), name).__get__(bar)))
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return list(self._list.callbacks)
+
+    @property
+    def draws_progress_bar(self) -> bool:
+        return getattr(getattr(self._list, "_progbar", None), "verbose", 0) == 1
+
+    def replace_hook(self, name: str, hook: Callable[..., None], patches: Patches) -> None:
+        """Have Keras call `hook`, and none of the callbacks, until the patches are undone."""
+        patches.set(self._list, name, hook)
+
+    def _guarded(self, name: str, hook: Callable[..., None]) -> Callable[..., None]:
+        timed = name.startswith(("on_epoch", "on_train_batch"))
+        ends_execution = name == "on_train_batch_end"
+
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            entered = time.perf_counter()
+            self.gap_seconds = entered - self._left_at
+            if ends_execution:
+                self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
+            elif name == "on_epoch_end":
+                self.epoch_keys = set((args[1] if len(args) > 1 else kwargs.get("logs")) or ())
+            try:
+                hook(*args, **kwargs)
+                while self.afterwards:
+                    self.afterwards.pop(0)()
+            except BaseException as error:
+                self.failed_hook = name
+                self.afterwards.clear()
+                if self.on_error is not None:
+                    self.on_error(error)
+                raise
+            self._left_at = time.perf_counter()
+            if timed:
+                self.seconds += self._left_at - entered
+
+        return guarded
+
+    def _filtered(self, hook: Callable[..., None]) -> Callable[..., None]:
+        # A bar wider than the terminal wraps, and then leaves a line behind at every update.
+        def shown(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return value
+            return {key: item for key, item in value.items() if not is_among(key, self.hidden_keys)}
+
+        def filtered(*args: Any, **kwargs: Any) -> None:
+            hook(*map(shown, args), **{name: shown(value) for name, value in kwargs.items()})
+
+        return filtered

@@ -1,0 +1,233 @@
+"""Keras's own loop in `fit`: starting it inside an epoch, and catching its input's errors.
+
+On each back end, `fit` loops over a local `epoch_iterator`. For each epoch that makes a generator,
+with `_enumerate_iterator`, which yields an execution's first step, its last step and the batches.
+
+Keras calls no hook after an exception. A script that catches one would be left with its run open.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import math
+import sys
+import threading
+from typing import Any, Callable, Iterable, Iterator, Mapping, Tuple
+
+from ..backends import device
+from .callback_lists import ListWatch
+from .frames import CallFrame
+from .patches import Patches
+from .version import BACKEND, IS_KERAS_2, KERAS_VERSION
+
+Executions = Iterator[Tuple[int, int, Any]]
+
+_OF_THE_ITERATOR = (
+    "_enumerate_iterator",
+    "_get_iterator",
+    "_current_iterator",
+    "_steps_seen",
+    "_num_batches",
+    "data_adapter",
+    "steps_per_epoch",
+    "steps_per_execution",
+    *(("_distributed_dataset", "_distribute_strategy") if BACKEND == "tensorflow" else ()),
+)
+_OF_THE_MODEL = ("_get_metrics_result_or_logs", "_should_eval")
+
+# Keras 3 passes each step through this method, outside the part that XLA compiles.
+STEP_WRAPPER = "_autoconvert_optionals"
+
+
+class UnsupportedLoop(Exception):
+    """This call to `fit` cannot be started inside an epoch. The message says why."""
+
+
+def epoch_iterator_of(model: Any, fit_variables: Mapping[str, Any]) -> Any:
+    """Return the iterator over which a call to `fit` loops.
+
+    Raises:
+        UnsupportedLoop: If it, or the model, lacks what this package uses.
+    """
+    if IS_KERAS_2:
+        raise UnsupportedLoop(f"Keras {KERAS_VERSION} cannot begin inside an epoch")
+    iterator = fit_variables.get("epoch_iterator")
+    if iterator is None:
+        raise UnsupportedLoop("the loop that calls its hooks has no `epoch_iterator`")
+    for owner, names in ((iterator, _OF_THE_ITERATOR), (model, _OF_THE_MODEL)):
+        for name in names:
+            if not hasattr(owner, name):
+                raise UnsupportedLoop(f"this Keras's {type(owner).__name__} has no `{name}`")
+    return iterator
+
+
+def next_epoch_from(iterator: Any, executions: Callable[[], Executions], patches: Patches) -> None:
+    """Have the next epoch alone take its executions from a function."""
+
+    def once() -> Executions:
+        patches.undo()
+        return executions()
+
+    patches.set(iterator, "_enumerate_iterator", once)
+
+
+def rest_of_epoch(iterator: Any, done: int, batches: Any, saved: Mapping[str, Any]) -> Executions:
+    """Return Keras's own executions after an epoch's first steps.
+
+    Args:
+        iterator: Keras's epoch iterator.
+        done: How many steps the epoch has had.
+        batches: The iterator that gives the batches after them.
+        saved: The epoch iterator's counters at that point.
+    """
+    size, learns_length = iterator.steps_per_execution, iterator.data_adapter.num_batches is None
+    if learns_length:
+        iterator._num_batches = saved["length_at_epoch_begin"]
+    length = iterator.steps_per_epoch or iterator._num_batches
+    past, shift = math.ceil(done / size), 0
+    if size != saved["steps_per_execution"]:  # Leave just enough executions for the steps left.
+        if length:
+            past = math.ceil(length / size) - math.ceil(max(length - done, 0) / size)
+        shift = done - past * size
+    iterator._current_iterator, iterator._steps_seen = batches, saved["steps_seen"] - past * size
+    executions = iterator._enumerate_iterator()
+    with Patches() as patches:
+        # The replay has run this hook and opened the pass. Passing executions over reads nothing.
+        patches.set(iterator.data_adapter, "on_epoch_begin", lambda: None)
+        if not iterator.steps_per_epoch:
+            patches.set(iterator, "_get_iterator", lambda: batches)
+        started = [] if past else list(itertools.islice(executions, 1))
+        after(past, executions)
+    if learns_length:
+        iterator._num_batches = saved["length"]
+    if not saved["has_iterator"]:
+        iterator._current_iterator = None
+    return ((a + shift, b + shift, data) for a, b, data in itertools.chain(started, executions))
+
+
+def between_epochs(iterator: Any, batches: Any, saved: Mapping[str, Any]) -> None:
+    """Leave the iterator as it was once an epoch's steps were over."""
+    iterator._current_iterator = batches if saved["has_iterator"] else None
+    iterator._steps_seen = saved["steps_seen"]
+    if iterator.data_adapter.num_batches is None:
+        iterator._num_batches = saved["length"]
+
+
+def empty_execution(
+    model: Any, watch: ListWatch, logs: Mapping[str, Any], patches: Patches
+) -> tuple[int, int, Any]:
+    """Return an execution that trains nothing and calls no hook, but leaves `fit` holding `logs`.
+
+    An epoch ends with the logs of its last execution, and a resumed one may have none left.
+    """
+    for_this_execution = Patches()
+
+    def train_function(*arguments: Any) -> Any:
+        return (logs, arguments[0]) if BACKEND == "jax" else logs
+
+    def end_hook(*arguments: Any, **named: Any) -> None:
+        for_this_execution.undo()
+
+    for_this_execution.set(model, "train_function", train_function)
+    watch.replace_hook("on_train_batch_begin", lambda *arguments, **named: None, for_this_execution)
+    watch.replace_hook("on_train_batch_end", end_hook, for_this_execution)
+    end_epoch_with_last_logs(model, patches, only_if=lambda last: last is logs)
+    return 0, 0, itertools.repeat(None)
+
+
+def end_epoch_with_last_logs(
+    model: Any, patches: Patches, only_if: Callable[[Any], bool] = lambda logs: True
+) -> None:
+    """Have this epoch end with its last execution's logs, and not read the metrics again."""
+    from_metrics = model._get_metrics_result_or_logs
+
+    def epoch_logs(logs: Any) -> Any:
+        patches.undo()
+        return logs if only_if(logs) else from_metrics(logs)
+
+    patches.set(model, "_get_metrics_result_or_logs", epoch_logs)
+
+
+class InputErrors:
+    """Passes each error of a call's training or validation input to `on_error`, as it is raised."""
+
+    def __init__(
+        self, model: Any, call: CallFrame, on_error: Callable[[BaseException], None]
+    ) -> None:
+        self._on_error = on_error
+        self._thread = call.thread
+        self._patches, self._until_validation = Patches(), Patches()
+        variables = call.variables
+        iterator = variables.get("epoch_iterator")
+        self._watch(iterator)
+        is_validated = variables.get("validation_data") is not None
+        if iterator is not None and is_validated and hasattr(model, "_should_eval"):
+            self._watch_validation(model, type(iterator))
+
+    def close(self) -> None:
+        self._until_validation.undo()
+        self._patches.undo()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, (GeneratorExit, *device.end_of_data)):
+                self._on_error(error)
+            raise
+
+    def _watch(self, iterator: Any) -> None:
+        """One method opens each pass and calls the input's hooks. Each read is inside the other."""
+        executions = getattr(iterator, "_enumerate_iterator", None)
+        catch_the_end = getattr(iterator, "catch_stop_iteration", None)
+        if executions is None or catch_the_end is None:
+            return
+
+        def watched_executions() -> Iterator[Any]:
+            with self._reporting():
+                yield from executions()
+
+        @contextlib.contextmanager
+        def watched_reads() -> Iterator[None]:
+            with self._reporting(), catch_the_end():
+                yield
+
+        self._patches.set(iterator, "_enumerate_iterator", watched_executions)
+        self._patches.set(iterator, "catch_stop_iteration", watched_reads)
+
+    def _watch_validation(self, model: Any, kind: type) -> None:
+        """`fit` makes the validation's iterator, which checks the data, when it is first due."""
+        is_due = model._should_eval
+
+        def make(*arguments: Any, **named: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                return kind(*arguments, **named)
+            self._until_validation.undo()
+            with self._reporting():
+                iterator = kind(*arguments, **named)
+            self._watch(iterator)
+            return iterator
+
+        def should_eval(*arguments: Any) -> Any:
+            due = is_due(*arguments)
+            if due and getattr(model, "_eval_epoch_iterator", True) is None:
+                self._until_validation.set(sys.modules[kind.__module__], kind.__name__, make)
+            return due
+
+        self._patches.set(model, "_should_eval", should_eval)
+
+
+def after(count: int, items: Iterable[Any]) -> Iterator[Any]:
+    """Take the first items at once, and return the rest."""
+    iterator = iter(items)
+    collections.deque(itertools.islice(iterator, count), maxlen=0)
+    return iterator
+
+
+def around_step(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a train function of our own: wrap its step as Keras does, so that it can be timed."""
+    wrapper = getattr(model, STEP_WRAPPER, None)
+    return step if wrapper is None else wrapper(step)

@@ -1,0 +1,235 @@
+"""Records how Keras reads one input, so that another process can bring it to the same place."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import threading
+import zlib
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
+
+from ..patches import Patches
+from ..random_state import States, host_generators, restore, states_of
+from ..version import BACKEND
+from .catalog import source_of
+from .passes import END, DrawWatch, Pass, Record
+from .replay import HOOKS, Replay
+
+_SECONDS_TO_PAUSE = 10.0
+
+
+class Resumed(NamedTuple):
+    """The outcome of a replay.
+
+    Attributes:
+        iterator: What Keras's loop was reading, if it is to go on with that.
+        is_same: Whether the input gave the batches that it had given before.
+    """
+
+    iterator: Any
+    is_same: bool
+
+
+class Reader:
+    """Stands between one of Keras's epoch iterators and the input beneath it.
+
+    What happens to the input is kept as a list of events: "begin" and "end" for the adapter's
+    epoch hooks and, for each pass, how many reads it had.
+
+    Args:
+        epoch_iterator: Keras's.
+        clock: Gives how many of its batches have been used, counted from any start.
+        is_reset: Whether Keras drops its iterator before each use, as it does for validation.
+    """
+
+    def __init__(
+        self, epoch_iterator: Any, clock: Callable[[], int], is_reset: bool = False
+    ) -> None:
+        self.source = source_of(epoch_iterator)
+        self._iterator = epoch_iterator
+        self._clock = clock
+        self._is_reset = is_reset
+        self._gate = threading.Lock()
+        self._clock_at_start = clock()
+        self._own_generators = self.source.generators()
+        self._generators = {**host_generators(), **self._own_generators}
+        self.identity = self.source.identity()
+        self._events: list[Any] = []
+        self._hook_watch = DrawWatch(self._generators)
+        self._hook_draws: dict[int, States] = {}
+        self._records: dict[int, Record] = {}
+        self._pass: Pass | None = None
+        self._resumed_batches: Iterator[Any] | None = None
+        self._length_at_epoch_begin: int | None = None
+        self._keras_iterable = epoch_iterator._get_iterator
+        self._hooks = {event: getattr(self.source.adapter, name) for event, name in HOOKS.items()}
+        self._patches = Patches()
+        self.source.tap(self._patches, self._open_pass)
+        self._patches.set(epoch_iterator, "_get_iterator", self._begin_pass)
+        for event, name in HOOKS.items():
+            self._patches.set(self.source.adapter, name, lambda event=event: self._hook(event))
+
+    def close(self) -> None:
+        self._patches.undo()
+        self.source.close()
+        self._pass = self._resumed_batches = None
+        # Left to the garbage collector, a DataLoader's workers take seconds to end.
+        self._iterator._current_iterator = None
+
+    def after_execution(self) -> None:
+        if self._pass is not None:
+            self._pass.after_execution()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep TensorFlow's thread from reading ahead, and so from drawing random numbers."""
+        is_paused = self._gate.acquire(timeout=_SECONDS_TO_PAUSE)  # A read may wait for ever.
+        try:
+            yield
+        finally:
+            if is_paused:
+                self._gate.release()
+
+    def get_state(self, steps_are_over: bool) -> dict[str, Any]:
+        """Return the record. `steps_are_over` says whether Keras has left the epoch's steps."""
+        keras_state, current = self._iterator, self._pass
+        has_iterator = keras_state._current_iterator is not None and not self._is_reset
+        goes_on = not steps_are_over or (has_iterator and bool(keras_state.steps_per_epoch))
+        records, states, live = dict(self._records), states_of(self._own_generators), None
+        if current is not None and current.at is not None:
+            records[current.at], after_reads = current.record()
+            self._events[current.at] = current.reads_made
+            if goes_on:
+                live = current.at
+            if goes_on and BACKEND == "tensorflow" and self.source.draws_at_each_read:
+                # Its thread reads on, so the states must be those that go with the record.
+                drawn = {name for each in records[current.at]["draws"].values() for name in each}
+                states = {name: after_reads[name] for name in (*drawn, *states)}
+        return {
+            "kind": type(self.source).__name__,
+            "identity": self.identity,
+            "events": _compressed(self._events),
+            "hook_draws": dict(self._hook_draws),
+            "passes": records,
+            "live": live,
+            "random": states,
+            "source": self.source.get_state(self._clock() - self._clock_at_start),
+            "keras": {
+                "steps_are_over": steps_are_over,
+                "has_iterator": has_iterator,
+                "steps_seen": keras_state._steps_seen,
+                "steps_per_execution": keras_state.steps_per_execution,
+                "length": keras_state._num_batches,
+                "length_at_epoch_begin": self._length_at_epoch_begin,
+            },
+        }
+
+    def state_inside_a_new_pass(self, trained: int) -> dict[str, Any]:
+        """Return a state for a checkpoint that has none: its steps came from the first pass."""
+        last = {"index": trained - 1, "at": 2, "fingerprint": None}
+        first = {"at": 2, "end": 1, "fingerprint": None}
+        record = {"trained": trained, "first": first, "last": last, "ahead": [], "draws": {}}
+        counters = {"has_iterator": True, "steps_seen": trained, "steps_per_execution": None}
+        state = self.get_state(steps_are_over=False)
+        return {
+            **state,
+            "events": ["begin", trained],
+            "passes": {1: {**record, "opening": None}},
+            "live": 1,
+            "source": None,
+            "keras": {**state["keras"], **counters},
+        }
+
+    def resume(self, saved: Mapping[str, Any], report: Callable[[int, int], None]) -> Resumed:
+        """Bring the input to where `saved` was taken, and leave the global generators as they are.
+
+        Args:
+            saved: What `get_state` returned, in any process.
+            report: Called, again and again, with the batches read so far and in all.
+        """
+        outside = states_of(host_generators())
+        if isinstance(saved["events"], bytes):
+            saved = {**saved, "events": json.loads(zlib.decompress(saved["events"]))}
+        self._clock_at_start = self._clock()
+        self._hook_draws = dict(saved["hook_draws"])
+        self._records = {at: each for at, each in saved["passes"].items() if at != saved["live"]}
+        self._length_at_epoch_begin = saved["keras"]["length_at_epoch_begin"]
+        self.source.set_state(saved["source"])
+        replay = Replay(self.source, self._generators, self._hooks, self._events, saved, report)
+        live = replay.run(self._new_pass)
+        self.source.after_replay()
+        if live is None:
+            self._pass = self._new_pass()
+        else:
+            self._pass, ahead, batches = live
+            if self.source.is_read_in_python:
+                waiting = (item for item in _handed_out(ahead) if item is not END)
+                batches = itertools.chain(waiting, self._pass.batches(batches, self._gate))
+            self._resumed_batches = batches
+        is_wanted = live is not None or (
+            saved["keras"]["has_iterator"] and self._iterator.steps_per_epoch
+        )
+        # On PyTorch, even an iterator that reads nothing draws a seed.
+        iterator = iter(self._keras_iterable()) if is_wanted else None
+        states = {**outside, **saved["random"]}
+        restore(
+            self._generators, {k: v for k, v in states.items() if k not in replay.still_drawing}
+        )
+        return Resumed(iterator, replay.is_same)
+
+    def _begin_pass(self) -> Any:
+        """Keras asks for a new iterator. The tap beneath opens the pass, perhaps only later."""
+        ended, self._pass, self._resumed_batches = self._pass, self._new_pass(), None
+        if ended is not None and ended.at is not None:
+            self._events[ended.at] = ended.reads_made
+            self._keep(ended.at, ended.record()[0])
+        return self._keras_iterable()
+
+    def _keep(self, at: int, record: Record) -> None:
+        if self._records and not record["trained"]:
+            return  # Keras opens a pass after each epoch, and mostly drops it unread.
+        self._records[at] = record
+        # The first pass stays too: workers that persist take their seeds from it.
+        for old in list(self._records)[1 : -self.source.passes_kept]:
+            del self._records[old]
+
+    def _new_pass(self, trained: int = 0) -> Pass:
+        start = self._clock() - trained
+        return Pass(self.source, self._generators, self._events, lambda: self._clock() - start)
+
+    def _open_pass(self) -> Any:
+        resumed, self._resumed_batches = self._resumed_batches, None
+        if resumed is not None:
+            return resumed
+        if self._pass is None or self._pass.at is not None:  # Not Keras's loop, but a callback.
+            return self.source.open()
+        batches = self._pass.open()
+        return self._pass.batches(batches, self._gate) if self.source.is_read_in_python else batches
+
+    def _hook(self, event: str) -> None:
+        if event == "begin":
+            self._length_at_epoch_begin = self._iterator._num_batches
+        if self.source.has_hooks:
+            with self.paused():  # What a read draws meanwhile would count as the hook's.
+                self._hook_watch.before_call()
+                self._hooks[event]()
+                if disturbed := self._hook_watch.after_call()[1]:
+                    self._hook_draws[len(self._events)] = disturbed
+                self._events.append(event)
+        else:
+            self._hooks[event]()
+            self._events.append(event)
+        self.source.after_hook(len(self._events))
+
+
+def _compressed(events: list[Any]) -> bytes:
+    """Each epoch adds much the same events, so thousands of epochs take a few hundred bytes."""
+    return zlib.compress(json.dumps(list(events)).encode())
+
+
+def _handed_out(items: list[Any]) -> Iterator[Any]:
+    """Yield the items, and keep none of them."""
+    items.reverse()
+    while items:
+        yield items.pop()

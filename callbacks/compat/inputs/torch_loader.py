@@ -1,0 +1,160 @@
+"""PyTorch's `DataLoader`, and torchdata's, which saves its own state."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import sys
+from typing import Any, Callable, Iterator
+
+from ..fit_loop import after
+from ..patches import Patches
+from ..random_state import Generators, generators_in, host_generators
+from .source import LazyOrder, Memory, Opened, OpenPass, Source, Tap, fingerprint
+
+
+class DataLoaderSource(Source):
+    """A resume skips indices in the sampler, unless the workers draw random numbers.
+
+    Their generators are out of reach, and come to the same state only by loading the same samples.
+    """
+
+    needs = ("_dataloader",)
+
+    def __init__(self, epoch_iterator: Any) -> None:
+        super().__init__(epoch_iterator)
+        loader = self._loader = self.adapter._dataloader
+        self._is_indexed = not isinstance(
+            loader.dataset, sys.modules["torch"].utils.data.IterableDataset
+        )
+        self._sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._persists = bool(loader.num_workers and loader.persistent_workers)
+        self._workers_draw: bool | None = None
+        self.always_seeks = self._is_indexed and not loader.num_workers
+
+    def tap(self, patches: Patches, open_pass: OpenPass) -> None:
+        patches.set(self.adapter, "_dataloader", Tap(self._loader, open_pass))
+
+    def open(self, opening: Any = None) -> Any:
+        return iter(self._loader)
+
+    def prepare_to_seek(self) -> None:
+        if self._workers_draw is None:
+            can_try = self._is_indexed and self._loader.num_workers
+            self._workers_draw = bool(can_try and _draws_in_workers(self._loader))
+
+    def open_at(self, index: int, state: Any, opening: Any) -> Opened | None:
+        if not self._is_indexed or self._workers_draw:
+            return None
+        loader = self._loader
+        sampler = _SkippingOnce(getattr(loader, self._sampler_name), index)
+        if self._persists and loader._iterator is not None:
+            loader._iterator._index_sampler = sampler
+        with Patches() as patches:
+            patches.set(loader, self._sampler_name, sampler)
+            return Opened(iter(loader), sampler.first.draw)
+
+    def memory(self) -> Memory:
+        self.prepare_to_seek()
+        if self._persists:
+            return Memory.BATCHES if self._workers_draw or not self._is_indexed else Memory.PASSES
+        # Workers read copies of the data set. Without them, it may count its own iterations.
+        return Memory.NOTHING if self._is_indexed or self._loader.num_workers else Memory.PASSES
+
+    def skip_pass(self, reads: int) -> None:
+        """A sampler of the user's may count its iterations, to shuffle each one differently."""
+        loader = self._loader
+        if all(type(each).__module__.startswith("torch") for each in self._samplers.values()):
+            return
+        sampler = getattr(loader, self._sampler_name)
+        if loader.num_workers:
+            iter(sampler)  # PyTorch asks twice, and reads ahead.
+            reads += loader.num_workers * loader.prefetch_factor
+        after(reads, sampler)
+
+    def generators(self) -> Generators:
+        holders = {"loader": self._loader, **self._samplers}
+        return generators_in({**holders, **_datasets_in(self._loader)})
+
+    @property
+    def _samplers(self) -> dict[str, Any]:
+        loader = self._loader
+        found = {
+            "sampler": loader.sampler,
+            "batch_sampler": loader.batch_sampler,
+            "inner_sampler": getattr(loader.batch_sampler, "sampler", None),
+        }
+        return {name: sampler for name, sampler in found.items() if sampler is not None}
+
+
+class StatefulLoaderSource(DataLoaderSource):
+    def __init__(self, epoch_iterator: Any) -> None:
+        super().__init__(epoch_iterator)
+        self.always_seeks = False
+
+    def open_at(self, index: int, state: Any, opening: Any) -> Opened | None:
+        if state is None or self._workers_draw:
+            return None
+        self._loader.load_state_dict(state)
+        try:
+            return Opened(iter(self._loader))
+        except AssertionError:  # It is the state of another number of workers.
+            self._loader.load_state_dict({})
+            self._loader.next_iter_state = None
+            return None
+
+    def state_of(self, batches: Iterator[Any]) -> Any:
+        return copy.deepcopy(self._loader.state_dict())  # A data set may hand out its own dict.
+
+
+class _SkippingOnce:
+    """A sampler whose first pass leaves out some batches. Workers that persist keep it."""
+
+    def __init__(self, sampler: Any, count: int) -> None:
+        self._sampler = sampler
+        self.first = LazyOrder(lambda: after(count, sampler))
+        self._passes = itertools.chain([self.first], itertools.repeat(sampler))
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from next(self._passes)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+
+def _datasets_in(loader: Any) -> dict[str, Any]:
+    """Return the data set, those that it wraps as `Subset` does, and their transforms."""
+    found: dict[str, Any] = {}
+    name, dataset = "dataset", loader.dataset
+    while dataset is not None and len(found) < 16:
+        found.update({name: dataset, f"{name}.transform": getattr(dataset, "transform", None)})
+        name, dataset = f"{name}.dataset", getattr(dataset, "__dict__", {}).get("dataset")
+    return found
+
+
+def _draws_in_workers(loader: Any) -> bool:
+    """Have one worker load the same batch twice, and see whether anything has changed."""
+    is_batched = loader.batch_sampler is not None
+    key = list(range(min(loader.batch_size or 1, len(loader.dataset)))) if is_batched else 0
+    trial = sys.modules["torch"].utils.data.DataLoader(
+        loader.dataset,
+        num_workers=1,
+        collate_fn=functools.partial(_outcome, loader.collate_fn),
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        **{"batch_sampler": [key] * 2}
+        if is_batched
+        else {"sampler": [key] * 2, "batch_size": None},
+    )
+    try:
+        first, second = trial
+    except Exception:  # Its sampler's keys need not be numbers. Reading up to the batch is safe.
+        return True
+    return bool(first != second)
+
+
+def _outcome(collate: Callable[[Any], Any], samples: Any) -> str:
+    batch, worker = collate(samples), sys.modules["torch"].utils.data.get_worker_info()
+    generators = {**host_generators(), **generators_in(_datasets_in(worker))}
+    return fingerprint([batch, [repr(each.peek()) for each in generators.values()]])

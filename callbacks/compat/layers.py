@@ -1,0 +1,72 @@
+"""Finding a model's layers, and the variables and other objects that they hold."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Iterator
+
+from ..core.errors import BadInputError, did_you_mean
+from .version import BACKEND, IS_KERAS_2, keras
+
+
+def all_layers(model: Any) -> list[Any]:
+    """Return the model and each layer in it, at any depth, once."""
+    return list(model._flatten_layers())
+
+
+def children_of(layer: Any) -> list[Any]:
+    """Return the layers that a layer holds itself."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def find_layer(model: Any, name: str) -> Any:
+    """Return the one layer of this name, at any depth."""
+    layers = list(model._flatten_layers(include_self=False))
+    found = [layer for layer in layers if layer.name == name]
+    if not found:
+        hint = did_you_mean(name, (layer.name for layer in layers))
+        raise BadInputError(f"The model has no layer named {name!r}.{hint}")
+    if len(found) > 1:
+        raise BadInputError(f"The model has {len(found)} layers named {name!r}. Rename one.")
+    return found[0]
+
+
+def is_variable(value: Any) -> bool:
+    return hasattr(value, "assign") if IS_KERAS_2 else isinstance(value, keras.Variable)
+
+
+def held_by(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes of a model and its inner models, and their items, with a name each."""
+    for part in model._flatten_layers():
+        for name, value in sorted(vars(part).items()) if isinstance(part, keras.Model) else ():
+            if isinstance(value, dict):
+                yield from ((str(key), item) for key, item in value.items())
+            elif isinstance(value, (list, tuple)):
+                yield from ((f"{name}_{number}", item) for number, item in enumerate(value))
+            else:
+                yield part.name if name == "optimizer" and part is not model else name, value
+
+
+def untracked_variables(model: Any) -> list[Any]:
+    """Return the plain TensorFlow variables that layers hold. Keras 3 does not know of them."""
+    if BACKEND != "tensorflow":
+        return []
+    import tensorflow as tf
+
+    held = [value for layer in model._flatten_layers() for _, value in sorted(vars(layer).items())]
+    held = [value.state if isinstance(value, tf.random.Generator) else value for value in held]
+    # Keras 2.6 counts batches in variables of the model, which each call resets.
+    own = {id(value) for name, value in vars(model).items() if IS_KERAS_2 and name[0] == "_"}
+    return unique(v for v in held if isinstance(v, tf.Variable) and id(v) not in own)
+
+
+def global_seed_state() -> list[Any]:
+    if IS_KERAS_2:
+        return []
+    from keras.src.backend.common.global_state import get_global_attribute
+
+    generator = get_global_attribute("global_seed_generator")
+    return [] if generator is None else [generator.state]
+
+
+def unique(items: Iterable[Any]) -> list[Any]:
+    return list({id(item): item for item in items}.values())

@@ -1,0 +1,74 @@
+"""Getting Keras's own `fit` ready to carry on from a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Mapping, Sequence
+
+from .optimizers import all_optimizers
+from .patches import Patches
+from .version import BACKEND, IS_KERAS_2
+
+
+def start_at_epoch(model: Any, epoch: int, patches: Patches) -> None:
+    """Make the `fit` that is beginning skip to an epoch, as `BackupAndRestore` does."""
+    if IS_KERAS_2:
+        patches.set(model, "_maybe_load_initial_epoch_from_ckpt", lambda given: max(given, epoch))
+    else:
+        patches.set(model, "_initial_epoch", epoch)
+
+
+def build_optimizer(model: Any) -> None:
+    """Make the optimizer's variables. Weights loaded before that would leave its state behind."""
+    optimizer = model.optimizer
+    if optimizer is None or not model.built:
+        return
+    with _scope_of(model):
+        if IS_KERAS_2:
+            optimizer._create_all_weights(model.trainable_variables)
+        elif not optimizer.built:
+            optimizer.build(model.trainable_variables)
+
+
+def what_optimizers_train(model: Any) -> list[list[int] | None]:
+    """Return, for each optimizer that is built, where its variables are among the model's."""
+    places = {id(variable): place for place, variable in enumerate(model.variables)}
+    trained: list[list[int] | None] = []
+    for optimizer in all_optimizers(model):
+        own = getattr(optimizer, "_trainable_variables", ())
+        is_known = getattr(optimizer, "built", False) and all(id(each) in places for each in own)
+        trained.append([places[id(each)] for each in own] if is_known else None)
+    return trained
+
+
+def build_optimizers(model: Any, trained: Sequence[Sequence[int] | None]) -> None:
+    """Build each optimizer as it was. A custom step, such as a GAN's, does that only as it runs."""
+    known = model.variables
+    with _scope_of(model):
+        for optimizer, places in zip(all_optimizers(model), trained):
+            if places and not optimizer.built:
+                optimizer.build([known[place] for place in places])
+
+
+def data_of_fit(fit_locals: Mapping[str, Any]) -> Any:
+    """Return the tf.data.Dataset that `fit` is reading, or None. Callbacks are not given it."""
+    if IS_KERAS_2:
+        return getattr(fit_locals.get("data_handler"), "_dataset", None)
+    return getattr(fit_locals.get("epoch_iterator"), "_distributed_dataset", None)
+
+
+def trace_step(model: Any, dataset: Any) -> None:
+    """Trace the step without running it: on TensorFlow, only that makes the late variables."""
+    if dataset is None or BACKEND != "tensorflow":
+        return
+    import tensorflow as tf
+
+    def step(batch: Any) -> None:
+        model.distribute_strategy.run(model.train_step, args=(batch,))
+
+    tf.function(step, autograph=IS_KERAS_2).get_concrete_function(dataset.element_spec)
+
+
+def _scope_of(model: Any) -> Any:
+    is_tensorflow = BACKEND == "tensorflow"
+    return model.distribute_strategy.scope() if is_tensorflow else contextlib.nullcontext()

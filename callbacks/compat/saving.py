@@ -1,0 +1,132 @@
+"""How Keras saves and loads weights: the layout of its file, and the file itself."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import threading
+from pathlib import Path
+from typing import IO, Any, Iterator, NamedTuple
+
+import h5py
+
+from ..core.process import at_fork
+from .layers import all_layers
+from .optimizers import all_optimizers, parts_of
+from .patches import Patches
+from .version import keras
+
+_one_thread = threading.RLock()
+
+
+class StockLayout(NamedTuple):
+    """The groups of a weights file with their attributes, and its datasets with their sources."""
+
+    groups: dict[str, dict[str, Any]]
+    datasets: dict[str, Any]
+
+
+def stock_layout(model: Any) -> StockLayout:
+    """Return the layout. A source is a variable, or a value that its layer has just computed."""
+    from keras.src.saving import saving_lib
+
+    layout = StockLayout({}, {})
+
+    class Recorder(saving_lib.H5IOStore):  # type: ignore[misc]
+        def __init__(self) -> None:
+            self.folder = ""
+
+        def __bool__(self) -> bool:
+            return True
+
+        def make(self, path: str, metadata: dict[str, Any] | None = None) -> Recorder:
+            self.folder = f"{path}/vars".lstrip("/")
+            if metadata:
+                layout.groups[self.folder] = metadata
+            return self
+
+        def __setitem__(self, key: str, value: Any) -> None:
+            layout.datasets[f"{self.folder}/{key}"] = value
+
+    with Patches() as patches:
+        for optimizer in _stock_optimizers(model):
+            # Unlike a layer, an optimizer would hand over copies.
+            patches.set(optimizer, "save_own_variables", _by_reference(optimizer))
+        saving_lib._save_state(model, Recorder(), None, "", set())
+    return layout
+
+
+def saved_layers(model: Any) -> dict[str, Any]:
+    """Return each layer that saves anything, by the group of the file in which it does."""
+    found = {}
+
+    def noting(layer: Any) -> Any:
+        def save_own_variables(store: Any) -> None:
+            own: dict[str, Any] = {}
+            type(layer).save_own_variables(layer, own)
+            if own:
+                found[store.folder] = layer
+
+        return save_own_variables
+
+    with Patches() as patches:
+        for layer in all_layers(model):
+            patches.set(layer, "save_own_variables", noting(layer))
+        stock_layout(model)
+    return found
+
+
+def _stock_optimizers(model: Any) -> list[Any]:
+    base = keras.optimizers.Optimizer
+    found = {id(e): e for held in all_optimizers(model) for e in parts_of(held)}.values()
+    return [each for each in found if type(each).save_own_variables is base.save_own_variables]
+
+
+def _by_reference(optimizer: Any) -> Any:
+    def save_own_variables(store: Any) -> None:
+        for position, variable in enumerate(optimizer.variables):
+            store[str(position)] = variable
+
+    return save_own_variables
+
+
+def load_weights(model: Any, path: Path) -> None:
+    """Call `model.load_weights`."""
+    with path.open("rb") as raw, _standing_in(raw, path):
+        model.load_weights(str(path))
+
+
+def saved_weights(model: Any, path: Path) -> io.BytesIO:
+    """Return what `model.save_weights` would write to a path."""
+    content = io.BytesIO()
+    with _standing_in(content, path):
+        model.save_weights(str(path))
+    # A model's own `save_weights` may have got there in another way.
+    return content if content.seek(0, os.SEEK_END) else io.BytesIO(path.read_bytes())
+
+
+@contextlib.contextmanager
+def _standing_in(raw: IO[bytes], path: Path) -> Iterator[None]:
+    """Give Keras, which takes only a name, an open file when it asks h5py for that name."""
+
+    with _one_thread, contextlib.ExitStack() as closers:
+
+        class File(h5py.File):  # type: ignore[misc]
+            def __init__(self, name: Any, *arguments: Any, **options: Any) -> None:
+                is_ours = isinstance(name, (str, os.PathLike)) and Path(name) == path
+                super().__init__(raw if is_ours else name, *arguments, **options)
+                if is_ours:
+                    closers.callback(self.close)  # After an error, Keras leaves it open.
+
+        closers.callback(setattr, h5py, "File", h5py.File)
+        h5py.File = File
+        yield
+
+
+def _unlock_in_child() -> None:
+    global _one_thread
+    _one_thread = threading.RLock()
+
+
+at_fork(_unlock_in_child)

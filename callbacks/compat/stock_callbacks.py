@@ -1,0 +1,138 @@
+"""The state of Keras's own callbacks. They offer no way to ask for it, and reset it at a start."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+
+from ..backends.logs import plain_value
+from .patches import Patches
+from .version import keras
+
+_BETWEEN_SAVES = ("_batches_seen_since_last_saving", "_last_batch_seen")
+
+# Every callback that Keras ships, with the attributes that change as it runs. `records_of` has
+# those that only grow.
+ATTRIBUTES = {
+    "BackupAndRestore": (*_BETWEEN_SAVES, "_current_epoch"),
+    "CSVLogger": ("keys",),
+    "EarlyStopping": ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
+    "History": (),
+    "LambdaCallback": (),
+    "LearningRateScheduler": (),
+    "ModelCheckpoint": (*_BETWEEN_SAVES, "best", "epochs_since_last_save"),
+    "OrbaxCheckpoint": (*_BETWEEN_SAVES, "best", "_total_batches_seen"),
+    "ProgbarLogger": (),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+    "RemoteMonitor": (),
+    "SwapEMAWeights": ("_ema_weights_in_model",),
+    "TensorBoard": ("_global_train_batch", "_global_test_batch"),
+    "TerminateOnNaN": (),
+}
+
+
+def state_of(callback: Any) -> dict[str, Any]:
+    """Return the state of one of Keras's callbacks, or of a subclass. Any other has none."""
+    state = {name: getattr(callback, name) for name in _attributes(callback)}
+    if hasattr(callback, "_set_monitor_op") and callback.monitor_op is not None:
+        state["mode"] = "min" if callback.monitor_op is keras.ops.less else "max"
+    return state
+
+
+def records_of(callback: Any, lengths: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the part of a callback's state that only grows, or None if it has none.
+
+    Args:
+        callback: Any callback.
+        lengths: How much to leave out of each list or text, in dicts like those that it returns.
+    """
+    if _is(callback, "History"):
+        saved = lengths.get("history", {})
+        columns = {
+            key: [each if isinstance(each, str) else plain_value(each) for each in new]
+            for key, column in callback.history.items()
+            if (new := column[saved.get(key, 0) :])
+        }
+        return {"epoch": callback.epoch[lengths.get("epoch", 0) :], "history": columns}
+    if _is(callback, "CSVLogger") and os.path.isfile(callback.filename):
+        with Path(callback.filename).open("rb") as file:
+            file.seek(lengths.get("text", 0))
+            return {"text": file.read().decode("latin-1")}
+    return None
+
+
+def restore(
+    callback: Any, state: Mapping[str, Any], epoch: int, keep: Callable[[str, bytes], None]
+) -> None:
+    """Put back what `state_of` and `records_of` returned.
+
+    Args:
+        callback: Any callback.
+        state: The two, in one dict.
+        epoch: The first one that has not ended.
+        keep: Is given a file's name, and the rows that are about to be cut off it.
+    """
+    for name in state.keys() & _attributes(callback):
+        setattr(callback, name, state[name])
+    if _is(callback, "History") and "history" in state:
+        columns = state["history"].items()
+        callback.history = {key: list(map(_as_logged, column)) for key, column in columns}
+        callback.epoch = list(state["epoch"])
+    elif "text" in state:
+        _restore_csv(callback, state["text"].encode("latin-1"), epoch, keep)
+    elif "mode" in state and callback.monitor_op is None:
+        # Keras settles this at the first epoch's end, and a save between epochs needs it.
+        with Patches() as patches:
+            patches.set(callback, "mode", state["mode"])
+            callback._set_monitor_op()
+
+
+def why_stopped(callbacks: Sequence[Any]) -> str:
+    """Return why training was stopped before its last epoch had ended."""
+    for each in callbacks:
+        if _is(each, "EarlyStopping") and each.stopped_epoch:
+            epochs = "an epoch" if each.wait == 1 else f"{each.wait} epochs"
+            return f"EarlyStopping: {each.monitor} has not improved for {epochs}"
+    return "a callback has set stop_training"
+
+
+def _as_logged(value: Any) -> Any:
+    """Keras logs a value for each class as an array of float32."""
+    if type(value) is not list:
+        return value
+    exact = np.array(value)
+    with np.errstate(over="ignore"):
+        single = exact.astype("float32")
+    return single if np.array_equal(single, exact, equal_nan=True) else exact
+
+
+def _restore_csv(logger: Any, saved: bytes, epoch: int, keep: Callable[[str, bytes], None]) -> None:
+    """Give the file the rows that it had. With `append`, rows that others have added stay."""
+    present = Path(logger.filename).read_bytes()
+    later = io.StringIO(present[len(saved) :].decode("latin-1"))
+    firsts = [row[0] for row in csv.reader(later, delimiter=logger.sep) if row]
+    firsts = firsts[1:] if firsts[:1] == ["epoch"] and not saved else firsts
+    are_ours = firsts == [str(epoch + number) for number in range(len(firsts))]
+    if not present or (present.startswith(saved) and are_ours):
+        if len(present) > len(saved):
+            keep(Path(logger.filename).name, present[len(saved) :])
+        logger.csv_file.close()
+        with Path(logger.filename).open("ab") as file:
+            file.write(saved[len(present) :])
+            file.truncate(len(saved))
+        logger.csv_file = Path(logger.filename).open("a")  # noqa: SIM115 - the logger closes it.
+        logger.append_header = not saved
+
+
+def _attributes(callback: Any) -> list[str]:
+    listed = (name for kind, names in ATTRIBUTES.items() if _is(callback, kind) for name in names)
+    return [name for name in listed if hasattr(callback, name)]
+
+
+def _is(callback: Any, kind: str) -> bool:
+    return isinstance(callback, getattr(keras.callbacks, kind, ()))

@@ -1,0 +1,1 @@
+"""Each step's values, from the device to the host."""

@@ -1,0 +1,237 @@
+"""Finds out what each execution really did. Keras's batch index and logs do not say."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable, Mapping
+
+from ..backends import device
+from ..compat import metrics
+from ..compat.patches import Patches
+from ..compat.version import keras
+from ..core.executions import Execution, Logs
+from ..core.readings import Mean, Reading
+from .probes import Probe, Unobservable, function_name
+from .recorder import OPTIMIZER_PREFIX, SAMPLES, Table
+from .taps import LayerTap
+
+
+class Meter:
+    """Measures the executions of one call to `fit` or `evaluate`.
+
+    The model carries the recording function only from an execution's begin hook until Keras calls
+    it, so nothing is attached while callbacks run, or after an exception.
+
+    Attributes:
+        probe: What records the steps; None where they cannot be recorded.
+        why_unobserved: The reason for that.
+        extras: What to record beside the metrics and the learning rate.
+        steps_in_epoch: Steps since Keras's epoch began.
+        samples_per_step: The size of every step, where that is known without recording it.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        training: bool,
+        capacity: int,
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        self.probe: Probe | None = None
+        self.why_unobserved: str | None = None
+        self.extras: set[str | LayerTap] = set()
+        self.samples_per_step: float | None = None
+        self._model = model
+        self._training = training
+        self._capacity = capacity
+        self._on_error = on_error
+        self._name = function_name(training)
+        self._original: Any = self
+        self._patches = Patches()
+        self._running_means = RunningMeans(model)
+        self._table: Table = {}
+        self._unread = False
+        self._drained: Execution | None = None
+        self._first = True
+        self.steps_in_epoch = 0
+        self._expected_steps: int | None = None
+        self._since: float | None = None
+
+    def begin_epoch(self, expected_steps: int | None, steps_done: int = 0) -> None:
+        self._running_means.begin_epoch()
+        self.steps_in_epoch = steps_done
+        self._expected_steps = expected_steps
+        self._since = None
+        if self.probe is not None:
+            self.probe.recorder.clear()
+
+    def begin_execution(self) -> None:
+        if self._since is None:
+            self._since = time.perf_counter()
+        self._patches.undo()
+        original = getattr(self._model, self._name, None)
+        if original is not self._original:  # The first time, or a callback has compiled again.
+            self._original = original
+            self._find_probe()
+        if self.probe is not None:
+            self._patches.set(self._model, self._name, self._run)
+
+    def end_execution(self, batch: int, logs: Logs) -> Execution:
+        """Return the execution that has just ended, with readings for the keys of its logs."""
+        execution = self._take()
+        if execution is None:
+            if self.probe is not None and self.why_unobserved is None:
+                self.why_unobserved = "its train function does not call `train_step`"
+            # Keras 3 reports a short last execution as if it were whole.
+            end = min(batch + 1, self._expected_steps or batch + 1)
+            execution = Execution(max(end - self.steps_in_epoch, 1))
+            execution.compiled = self._first
+            if self.samples_per_step:
+                execution.samples = [self.samples_per_step] * execution.steps
+        self._finish(execution, logs)
+        return execution
+
+    def unreported(self, logs: Logs) -> Execution | None:
+        """Return the steps that ran with no end hook, as when data runs out on Keras 2.6."""
+        execution = self._take()
+        if execution is not None:
+            self._finish(execution, logs, fill_logs=True)
+        return execution
+
+    def leave_out(self, seconds: float) -> None:
+        """Do not count some time that has just passed as time spent training."""
+        if self._since is not None:
+            self._since += seconds
+
+    def optimizer_column(self, key: str) -> list[float] | None:
+        """Return what each step of the last execution recorded of the optimizer, if anything."""
+        return self._table.get((OPTIMIZER_PREFIX + key, "value"))
+
+    def optimizer_updates(self, key: str) -> tuple[list[float], list[float]] | None:
+        """Return, for each step, the total of a key over its updates, and their number."""
+        totals = self._table.get((OPTIMIZER_PREFIX + key, "total"))
+        return None if totals is None else (totals, self._table[OPTIMIZER_PREFIX + key, "count"])
+
+    def last_batch(self) -> Any:
+        """Return the tensors of the latest step's batch, if `extras` asks for them."""
+        return self.probe and self.probe.last_batch and self.probe.last_batch.get()
+
+    def get_state(self) -> dict[str, Any]:
+        """Return what it needs to go on inside an epoch."""
+        return self._running_means.get_state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._running_means.set_state(state)
+
+    def _find_probe(self) -> None:
+        try:
+            extras = frozenset(self.extras)
+            self.probe = Probe.of(self._model, self._training, self._capacity, extras)
+        except Unobservable as reason:
+            self.probe, self.why_unobserved = None, str(reason)
+        else:
+            self.why_unobserved = None
+            self.probe.recorder.clear()
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        self._patches.undo()
+        assert self.probe is not None
+        self._unread = True
+        try:
+            result = self.probe(*args, **kwargs)
+            # Reading waits for the device, which would otherwise count as time spent in callbacks.
+            self._drained = self._drain()
+        except device.end_of_data:
+            raise
+        except BaseException as error:
+            self._on_error(error)
+            raise
+        return result
+
+    def _take(self) -> Execution | None:
+        self._patches.undo()
+        execution, self._drained = self._drained or self._drain(), None
+        return execution
+
+    def _drain(self) -> Execution | None:
+        self._table = {}
+        if not self._unread or self.probe is None:
+            return None
+        self._unread = False
+        steps, self._table = self.probe.recorder.drain()
+        input_seconds = self.probe.input_timer.take()
+        if not steps:
+            return None
+        execution = Execution(steps, self._table.get(SAMPLES))
+        execution.compiled = self.probe.compiled
+        execution.tracing_seconds = self.probe.tracing_seconds
+        execution.input_seconds = input_seconds
+        return execution
+
+    def _finish(self, execution: Execution, logs: Logs, fill_logs: bool = False) -> None:
+        now = time.perf_counter()
+        execution.seconds = 0.0 if self._since is None else now - self._since
+        self._since = now
+        self._first = False
+        self.steps_in_epoch += execution.steps
+        if not self._training:
+            return
+        table = self._table
+        for (key, part), values in table.items():
+            if part == "count" or key.startswith(OPTIMIZER_PREFIX):
+                continue
+            if part == "value" and device.replicas(self._model) > 1:
+                continue  # A mean of the replicas' AUCs is not the AUC, which is in the logs.
+            if part == "total":
+                reading: Reading = Mean(values, table[key, "count"])
+            else:
+                reading = Mean.of(values, table[SAMPLES]) if part == "own" else Reading(values)
+            if key in logs or fill_logs:
+                execution.publish(logs, key, reading, shown=logs.get(key))
+        self._running_means.fill_in(execution, logs)
+
+
+class RunningMeans:
+    """Takes each execution's share out of the means since the epoch began.
+
+    Keras's means are float32, so this loses digits as an epoch grows long.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._is_mean: dict[str, bool] = {}
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._weight = 0.0
+        self._before: Logs = {}
+        self._appeared_at: dict[str, float] = {}
+
+    def get_state(self) -> dict[str, Any]:
+        means = {key: value for key, value in self._before.items() if isinstance(value, float)}
+        return {"weight": self._weight, "means": means, "appeared_at": dict(self._appeared_at)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._weight, self._before = state["weight"], dict(state["means"])
+        self._appeared_at = dict(state["appeared_at"])
+
+    def fill_in(self, execution: Execution, logs: Logs) -> None:
+        """Give a reading to each mean in the logs that has none."""
+        weight = sum(execution.samples) if execution.samples else execution.steps
+        for key, value in logs.items():
+            # A key that appears late has been averaged since it appeared.
+            earlier = self._weight - self._appeared_at.setdefault(key, self._weight)
+            if key not in execution.readings and isinstance(value, float) and self._means(key):
+                total = value * (earlier + weight) - self._before.get(key, 0.0) * earlier
+                execution.publish(logs, key, Mean([total], [weight]), shown=value)
+        self._weight += weight
+        self._before = dict(logs)
+
+    def _means(self, key: str) -> bool:
+        if key not in self._is_mean:
+            if isinstance(self._model, keras.Model):
+                metric = metrics.metric_named(key, metrics.all_metrics(self._model))
+                self._is_mean[key] = metric is not None and metrics.is_mean(metric)
+            else:
+                self._is_mean[key] = key.endswith(("loss", "accuracy"))
+        return self._is_mean[key]

@@ -1,0 +1,130 @@
+"""A recording twin of a model's train or test function."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+from ..backends import device
+from ..compat.patches import Patches
+from ..compat.version import BACKEND, keras, whole_executions
+from .input_wait import INPUT_WAIT, InputTimer, input_timer
+from .recorder import Extras, StepRecorder
+
+# Asks a probe on TensorFlow to keep the batch of the latest step.
+LAST_BATCH = "last_batch"
+
+
+class Unobservable(Exception):
+    """The model's steps cannot be recorded. The message says why."""
+
+
+class Probe:
+    """The function that the model's own `make_train_function` builds around a recorded step.
+
+    The model keeps its own function. The twin is stored on that function, so that it is traced
+    once for all calls to `fit` or `evaluate`, and goes when the model is compiled again.
+
+    Attributes:
+        compiled: Whether the last call compiled anything.
+        tracing_seconds: How long the last call spent before its last trace ended.
+        last_batch: What keeps the latest step's batch, if that was asked for.
+    """
+
+    @classmethod
+    def of(cls, model: Any, training: bool, capacity: int, extras: Extras) -> Probe:
+        """Return the twin of the model's present function.
+
+        Raises:
+            Unobservable: If it cannot have one.
+        """
+        if not isinstance(model, keras.Model):
+            raise Unobservable("it is not a Keras model")
+        reason = device.why_unobservable(model)
+        if reason is not None:
+            raise Unobservable(reason)
+        original = getattr(model, function_name(training))
+        if not hasattr(original, "__dict__"):
+            raise Unobservable("it is not being run by `fit` or `evaluate`")
+        probes: dict[Any, Probe] = original.__dict__.setdefault("_fitrig_probes", {})
+        if (capacity, extras) not in probes:
+            probes[capacity, extras] = cls(model, training, capacity, extras)
+        return probes[capacity, extras]
+
+    def __init__(self, model: Any, training: bool, capacity: int, extras: Extras) -> None:
+        self.recorder = StepRecorder(model, training, capacity, extras)
+        self.input_timer = input_timer(model, capacity) if INPUT_WAIT in extras else InputTimer()
+        self.last_batch: Any = None
+        if LAST_BATCH in extras:
+            from .last_batch import LastBatch
+
+            self.last_batch = LastBatch()
+        self.compiled = False
+        self.tracing_seconds = 0.0
+        self._model = model
+        self._step_name = "train_step" if training else "test_step"
+        self._step = self._timed(self.recorder.wrap(getattr(model, self._step_name)))
+        self._traced_at = 0.0
+        self._called = False
+        # Where Python runs every step, running is not tracing.
+        self._traces = not model.run_eagerly and (
+            BACKEND == "tensorflow" or (BACKEND == "jax" and bool(model.jit_compile))
+        )
+        if self.recorder.from_outside:
+            self._function = self._around(getattr(model, function_name(training)))
+            return
+        with whole_executions(model, capacity):
+            self._function = self._build(function_name(training))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        # Keras 2.6 and some versions on PyTorch look the step up when they call it.
+        with Patches() as patches:
+            if not self.recorder.from_outside:
+                patches.set(self._model, self._step_name, self._step)
+            result = self._function(*self.input_timer.watch(args), **kwargs)
+        traced = self._traces and self._traced_at > started
+        self.tracing_seconds = self._traced_at - started if traced else 0.0
+        self.compiled = traced or not self._called or self.input_timer.switches_graph
+        self._called = True
+        return self.recorder.take_from(result)
+
+    def _timed(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        def timed_step(*args: Any) -> Any:
+            result = step(*args)
+            self._traced_at = time.perf_counter()
+            return result
+
+        return device.plain_python(timed_step)
+
+    def _around(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that gives PyTorch's own function its batches one at a time."""
+        step = self.recorder.wrap(lambda batch: original([batch]))
+        return lambda batches: [step(batch) for batch in batches][-1]
+
+    def _build(self, name: str) -> Callable[..., Any]:
+        model = self._model
+        original = getattr(model, name)
+        try:
+            with Patches() as patches:
+                patches.set(model, self._step_name, self._step)
+                self.input_timer.prepare(model, patches)
+                if self.last_batch is not None:
+                    self.last_batch.prepare(model, patches)
+                setattr(model, name, None)
+                getattr(model, f"make_{name}")()
+                twin: Callable[..., Any] = getattr(model, name)
+        finally:
+            setattr(model, name, original)
+        if _maker(twin) != _maker(original):
+            raise Unobservable(f"its `{name}` was set by hand")
+        return twin
+
+
+def function_name(training: bool) -> str:
+    return "train_function" if training else "test_function"
+
+
+def _maker(function: Any) -> Any:
+    """Return something that is equal for two functions made by the same code."""
+    return type(function), getattr(function, "__code__", None)

@@ -1,0 +1,1 @@
+"""One call to `fit` or `evaluate`: its hooks, and its place in the data."""

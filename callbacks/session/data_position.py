@@ -1,0 +1,273 @@
+"""Where one call to `fit` stands in its training data and in its validation data."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+from typing import Any, Callable, Mapping, NamedTuple
+
+import numpy as np
+
+from ..backends import device, variables
+from ..compat.fit_loop import (
+    Executions,
+    UnsupportedLoop,
+    between_epochs,
+    empty_execution,
+    epoch_iterator_of,
+    next_epoch_from,
+    rest_of_epoch,
+)
+from ..compat.inputs.reader import Reader
+from ..compat.patches import Patches
+from ..compat.random_state import (
+    States,
+    global_states,
+    host_generators,
+    pack,
+    restore,
+    restore_global,
+    states_of,
+    unpack,
+)
+from ..core.differences import describe, differences
+from ..core.messages import logger
+from ..core.progress import Position
+from ..recording.probes import LAST_BATCH
+from .session import Session
+
+_SECONDS_BETWEEN_LINES = 5.0
+_LARGEST_KEPT_VARIABLE = 2**16
+
+
+class _BeforeValidation(NamedTuple):
+    """What validation may change. If it is cut short, a resume runs it again from here."""
+
+    data: dict[str, Any]
+    random: States
+    values: list[tuple[Any, Any]]
+
+
+class DataPosition:
+    """Follows a session's data, and brings it back to a checkpoint's place.
+
+    Attributes:
+        why_unsupported: Why the call cannot begin inside an epoch, or None if it can.
+        input_with_memory: A weak reference to the training input, unless that is arrays, which
+            give every call to `fit` the same.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.why_unsupported: str | None = None
+        self.input_with_memory: Callable[[], Any] | None = None
+        self._session = session
+        self._training: Reader | None = None
+        self._validation: Reader | None = None
+        self._validation_state: dict[str, Any] | None = None
+        self._before_validation: _BeforeValidation | None = None
+        self._pending: Any = None
+        self._reported_at = 0.0
+        self._check_for_signal: Callable[[], None] = lambda: None
+        self._patches, self._first_epoch, self._epoch_logs = Patches(), Patches(), Patches()
+        fit_variables = session.call.variables
+        try:
+            self._iterator = epoch_iterator_of(session.model, fit_variables)
+            if session.own_loop is None:
+                self._training = Reader(self._iterator, lambda: session.steps_trained)
+        except UnsupportedLoop as reason:
+            self.why_unsupported = str(reason)
+            return
+        if self._training is not None and not _reads_arrays(self._iterator):
+            with contextlib.suppress(TypeError):  # Not every object allows it.
+                self.input_with_memory = weakref.ref(fit_variables.get("x"))
+        if self._training is not None and self._training.source.can_show_batches:
+            session.train_meter.extras.add(LAST_BATCH)
+            self._training.source.last_trained_batch = session.train_meter.last_batch
+        if fit_variables.get("validation_data") is not None:
+            self._watch_validation()
+
+    def close(self) -> None:
+        for patches in (self._epoch_logs, self._first_epoch, self._patches):
+            patches.undo()
+        for reader in filter(None, (self._training, self._validation)):
+            reader.close()
+        self._iterator = self._training = self._validation = self._before_validation = None
+
+    def after_execution(self) -> None:
+        if self._training is not None:
+            self._training.after_execution()
+
+    def after_epoch(self) -> None:
+        self._before_validation = None
+
+    def undo_validation(self) -> None:
+        """If validation is under way, put back what it has changed. It cannot go on after that."""
+        if self._before_validation is not None:
+            # On JAX the step's state would otherwise be copied over these values later.
+            getattr(self._session.model, "jax_state_sync", lambda: None)()
+            restore_global(self._before_validation.random)
+            for variable, value in self._before_validation.values:
+                variables.assign(variable, value)
+
+    def get_state(self, epoch_is_closed: bool) -> Any:
+        """Return the state for a checkpoint, or None if a resume could not come back here."""
+        if self.why_unsupported is not None:
+            return None
+        if self._pending is not None:
+            return self._pending
+        before = self._before_validation
+        return pack(self._state(epoch_is_closed) if before is None else before.data)
+
+    def resume(self, position: Position, packed: Any, check_for_signal: Callable[[], None]) -> None:
+        """Arrange for the first epoch to begin at a checkpoint's place.
+
+        Args:
+            position: The checkpoint's place in Keras's loop.
+            packed: What `get_state` returned for it.
+            check_for_signal: Saves and raises if the run should stop. It is called as data is read.
+        """
+        session, self._check_for_signal = self._session, check_for_signal
+        if session.own_loop is not None:
+            session.own_loop.start = position
+        if self.why_unsupported is not None:
+            return
+        self._pending, saved = packed, unpack(packed) or {}
+        self._validation_state = saved.get("validation")
+
+        def executions() -> Executions:
+            try:
+                rest = self._executions_after(position, saved.get("training"))
+            except BaseException as error:
+                session.abort(error)
+                raise
+            self._pending = None
+            if not position.closed:
+                assert session.watch is not None
+                session.model.stop_training = position.stopped
+                logs = {k: np.array(v) if type(v) is list else v for k, v in position.logs.items()}
+                yield empty_execution(session.model, session.watch, logs, self._epoch_logs)
+            yield from rest
+
+        next_epoch_from(self._iterator, executions, self._first_epoch)
+
+    def _state(self, steps_are_over: bool) -> dict[str, Any]:
+        training, validation = self._training, self._validation_state
+        if validation is not None and self._validation is not None:
+            validation = {**validation, "reader": self._validation.get_state(True)}
+        return {
+            "training": training and training.get_state(steps_are_over),
+            "validation": validation,
+        }
+
+    def _executions_after(self, position: Position, saved: Mapping[str, Any] | None) -> Executions:
+        reader, iterator = self._training, self._iterator
+        executions: Executions = iterator._enumerate_iterator()
+        if reader is None:
+            return executions
+        if saved is None or saved["kind"] != type(reader.source).__name__:
+            if position.closed:
+                if iterator.steps_per_epoch or not _reads_arrays(iterator):
+                    self._warn(
+                        "the checkpoint does not say how far this input had been read, so it is "
+                        "read from its start."
+                    )
+                return executions
+            self._warn(
+                "the checkpoint does not say in which order this input was being read. If it is "
+                "shuffled, the rest of this epoch may repeat some samples and leave out others."
+            )
+            saved = reader.state_inside_a_new_pass(position.steps)
+        changes = differences(saved["identity"], reader.identity)
+        resumed = reader.resume(saved, self._report())
+        if changes or not resumed.is_same:
+            difference = describe(changes) or "it does not give the same batch again"
+            self._warn(
+                f"the data is not as it was at step {self._session.progress.step}: {difference}. "
+                "Training goes on, but may differ from an unbroken run. If the data has not "
+                "changed, give its shuffling and its augmentation a seed."
+            )
+        if not saved["keras"]["steps_are_over"]:
+            return rest_of_epoch(iterator, position.steps, resumed.iterator, saved["keras"])
+        between_epochs(iterator, resumed.iterator, saved["keras"])
+        return executions if position.closed else iter(())
+
+    def _watch_validation(self) -> None:
+        model = self._session.model
+        is_due = model._should_eval
+
+        def should_eval(*arguments: Any) -> Any:
+            due = is_due(*arguments)
+            if due and not self._session.call.has_returned:
+                self._begin_validation()
+            return due
+
+        self._patches.set(model, "_should_eval", should_eval)
+
+    def _begin_validation(self) -> None:
+        model, random = self._session.model, global_states()
+        values = []
+        if device.replicas(model) == 1:  # Such as the seeds of layers that also sample in tests.
+            groups = variables.state_variables(model)
+            held = (*groups["model"], *groups["untracked"], *groups["random"])
+            small = (v for v in held if np.prod(v.shape) <= _LARGEST_KEPT_VARIABLE)
+            values = [(v, np.array(variables.view(v))) for v in small if not v.trainable]
+        self._before_validation = _BeforeValidation(self._state(True), random, values)
+        if getattr(model, "_eval_epoch_iterator", True) is None:
+            self._before_first_validation()
+
+    def _before_first_validation(self) -> None:
+        """Keras is about to make its iterator, and may read batches to learn their shapes.
+
+        An unbroken run did that once only, so a resumed one does it with the same random numbers,
+        and then takes back what it drew.
+        """
+        model, saved = self._session.model, self._validation_state
+        evaluate, until_evaluate = model.evaluate, contextlib.ExitStack()
+        self._session.at_close(lambda error: until_evaluate.close())
+        if saved is not None and self._training is not None:
+            until_evaluate.enter_context(self._training.paused())
+        first_states = states_of(host_generators())
+        if saved is not None:
+            until_evaluate.callback(restore, host_generators(), first_states)
+            first_states = saved["random"]
+            restore(host_generators(), first_states)
+
+        def follow_and_evaluate(*arguments: Any, **named: Any) -> Any:
+            with until_evaluate:
+                self._follow_validation(first_states, saved)
+            return evaluate(*arguments, **named)
+
+        until_evaluate.enter_context(Patches()).set(model, "evaluate", follow_and_evaluate)
+
+    def _follow_validation(self, first_states: States, saved: Mapping[str, Any] | None) -> None:
+        session = self._session
+        iterator = session.model._eval_epoch_iterator
+        if _reads_arrays(iterator):
+            return  # Each validation is the same.
+        try:
+            reader = self._validation = Reader(iterator, lambda: session.steps_tested, True)
+        except UnsupportedLoop:
+            return
+        self._validation_state = {"random": first_states}
+        if saved is not None and saved["reader"]["kind"] == type(reader.source).__name__:
+            reader.resume(saved["reader"], self._report())
+
+    def _report(self) -> Callable[[int, int], None]:
+        self._reported_at = time.monotonic()
+
+        def report(done: int, total: int) -> None:
+            self._check_for_signal()
+            if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_LINES:
+                self._reported_at = time.monotonic()
+                self._warn(f"reading the data up to where the run stopped: {done:,} of {total:,}.")
+
+        return report
+
+    def _warn(self, message: str) -> None:
+        if self._session.cluster.is_chief:
+            logger.warning("fitrig: %s", message)
+
+
+def _reads_arrays(epoch_iterator: Any) -> bool:
+    return type(epoch_iterator.data_adapter).__name__ == "ArrayDataAdapter"

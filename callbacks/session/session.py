@@ -1,0 +1,348 @@
+"""One call to `fit` or `evaluate`, shared by the fitrig callbacks that take part in it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import sys
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
+
+from ..backends.clusters import cluster_of
+from ..backends.logs import epoch_numbers, plain_logs
+from ..compat import optimizers, poplar
+from ..compat.callback_lists import ListWatch
+from ..compat.fit_loop import InputErrors
+from ..compat.frames import CallFrame
+from ..compat.version import BACKEND, steps_per_execution
+from ..core.executions import Execution, Logs, is_among
+from ..core.messages import Notices, logger
+from ..core.process import at_fork
+from ..core.progress import OWN_LOOP, OwnLoop, Position, Progress
+from ..recording.meter import Meter
+from .ordering import check_order
+
+if TYPE_CHECKING:
+    from ..base import Callback
+
+_progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
+_open: list[Session] = []
+
+
+def progress_of(model: Any) -> Progress:
+    """Return the model's one Progress."""
+    try:
+        return _progress.setdefault(model, Progress())
+    except TypeError:  # Hooks are being called by hand, with no model.
+        return Progress()
+
+
+class Session:
+    """Does once, for all of its members, what each of them needs done.
+
+    The first member to get a hook is the leader, and passes the hook on to the session.
+
+    Attributes:
+        model: The model. Unlike a callback's `model`, reading it does not copy JAX's state back.
+        training: Whether this is a call to `fit`.
+        cluster: The processes that train the model together.
+        execution: The latest execution.
+        own_loop: What paces the executions and gives their batches, if Keras does not.
+        fit_number: Which call to `fit` of its run this is, from 1.
+        keras_epoch: The number that Keras gave the present epoch.
+        steps_trained: Batches that this call has trained on.
+        steps_tested: Batches that it has evaluated, in all its validations.
+        evaluated_steps: Batches of the present evaluation so far.
+        checkpoint_position: The step and epoch of the weights, where a checkpoint is evaluated.
+    """
+
+    @classmethod
+    def join(cls, member: Callback, model: Any, training: bool, watch: ListWatch | None) -> Session:
+        """Add a callback to the call that is now beginning."""
+        session = next((s for s in _open if s._admits(member, model, training)), None)
+        if session is None:
+            end_abandoned()
+            poplar.refuse_asynchronous_callbacks(model)
+            if watch is not None:
+                check_order(watch.callbacks)
+            session = cls(model, member.params, training, watch)
+        session._members.append(member)
+        return session
+
+    def __init__(self, model: Any, params: Any, training: bool, watch: ListWatch | None) -> None:
+        self.model = model
+        self.params = params
+        self.training = training
+        self.watch = watch
+        self.cluster = cluster_of(model)
+        self.is_open = True
+        self.progress = progress_of(model)
+        self.notices = Notices()
+        self.execution = Execution(0)
+        self.fit_number = 1
+        self.keras_epoch = 0
+        self.own_loop: OwnLoop | None = (params or {}).get(OWN_LOOP)
+        self.steps_trained = self.steps_tested = self.evaluated_steps = 0
+        self.checkpoint_position: tuple[int | None, float | None] | None = None
+        self.steps_per_execution = steps_per_execution(model)
+        most = self.steps_per_execution if self.own_loop is None else self.own_loop.most_steps
+        self.train_meter = Meter(model, True, most, self.abort)
+        self.test_meter = Meter(model, False, self.steps_per_execution, self.abort)
+        self._members: list[Callback] = []
+        self._ended: list[Callback] = []
+        self._closers: list[Callable[[BaseException | None], None]] = []
+        self._under_way = False
+        self._logs: Logs = {}
+        self._last_step_keys: set[str] = set()
+        self._epoch_is_closed = False
+        self._resumed: Position | None = None
+        self._gap_seconds: float | None = None
+        self.call = CallFrame()
+        meter = self.train_meter if training else self.test_meter
+        meter.samples_per_step = poplar.samples_per_step(model, self.call)
+        if training:
+            self.progress.begin_fit(self._expected_steps)
+        else:
+            self.test_meter.begin_epoch(self._expected_steps)
+        if watch is not None:
+            watch.on_error = self.abort
+            input_errors = InputErrors(model, self.call, self.abort)
+            self.at_close(lambda error: input_errors.close())
+        _open.append(self)
+        _end_abandoned_after_cells()
+
+    @property
+    def position(self) -> tuple[int | None, float | None]:
+        """The step and the epoch that the model's weights have reached."""
+        return self.checkpoint_position or (self.progress.step, self.progress.epoch)
+
+    @property
+    def callbacks(self) -> list[Any]:
+        """All the callbacks of the call, or only fitrig's if hooks are being called by hand."""
+        return list(self._members) if self.watch is None else self.watch.callbacks
+
+    @property
+    def epoch_is_trained(self) -> bool:
+        """Whether the present epoch is known to have no steps left."""
+        expected = self._expected_steps
+        return expected is not None and self.train_meter.steps_in_epoch >= expected
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether no epoch will follow the present one."""
+        epochs = (self.params or {}).get("epochs", math.inf)
+        return self._is_stopped or bool(self.keras_epoch + 1 >= epochs)
+
+    @property
+    def has_stopped_early(self) -> bool:
+        """Whether a callback has ended training with steps left, here or before a resume."""
+        if self.own_loop is not None and self.own_loop.halted:  # Whoever did that says why.
+            return False
+        at = self._resumed or self.loop_position()  # With the former, no epoch has begun.
+        has_epochs_left = at.epoch + 1 < (self.params or {}).get("epochs", math.inf)
+        return at.stopped and (has_epochs_left or at.steps < (self._expected_steps or math.inf))
+
+    def loop_position(self) -> Position:
+        steps, closed = self.train_meter.steps_in_epoch, self._epoch_is_closed
+        if closed:
+            numbers = epoch_numbers(self._logs)
+        else:
+            numbers = plain_logs((self.watch and self.watch.step_logs) or self._logs)
+        return Position(self.keras_epoch, steps, closed, self._is_stopped, numbers)
+
+    def resume_at(self, position: Position, progress: Mapping[str, Any]) -> None:
+        self.progress.set_state(progress)
+        self._resumed, self._logs = position, position.logs
+
+    def added_to_epoch(self, logs: Logs) -> set[str]:
+        """Return the keys that callbacks other than fitrig's have added to an epoch's logs."""
+        known = self._last_step_keys if self.watch is None else self.watch.epoch_keys
+        provided = {key for member in self._members for key in member.provides}
+        return {key for key in logs.keys() - known if not is_among(key, provided)}
+
+    def after_hook(self, action: Callable[[], None], first: bool = False) -> None:
+        """Act once the present hook has been through every callback, the user's too.
+
+        Actions run in the order in which they were asked for, except those that ask to be `first`.
+        """
+        if self.watch is None:
+            action()
+        elif self.is_open:
+            self.watch.afterwards.insert(0 if first else len(self.watch.afterwards), action)
+
+    def flush_logs(self) -> None:
+        for member in self._members:
+            member.flush()
+
+    def is_led_by(self, member: Callback) -> bool:
+        return self._members[0] is member
+
+    def callback_before(self, member: Callback) -> Any:
+        """Return the callback that stands just before a member in its list, if that is known."""
+        callbacks = [] if self.watch is None else self.callbacks
+        return next((a for a, b in zip(callbacks, callbacks[1:]) if b is member), None)
+
+    def at_close(self, closer: Callable[[BaseException | None], None]) -> None:
+        """Call `closer` with the error, if any, once every member has ended; latest first."""
+        self._closers.append(closer)
+
+    def restart_progress(self) -> None:
+        self.progress.restart()
+        self.progress.begin_fit(self._expected_steps)
+
+    def begin_epoch(self, epoch: int) -> None:
+        resumed, self._resumed = self._resumed, None
+        done = resumed.steps if resumed is not None and resumed.epoch == epoch else 0
+        self.keras_epoch, self._epoch_is_closed = epoch, False
+        self.train_meter.begin_epoch(self._expected_steps, done)
+        if not self._under_way:
+            self._under_way = True
+            if epoch > (0 if resumed is None else resumed.epoch + 1):
+                taken = optimizers.steps_taken(getattr(self.model, "optimizer", None))
+                self.progress.skip_to_epoch(epoch, steps_if_unknown=taken)
+            for member in self._members:
+                member.before_training()
+
+    def begin_execution(self) -> None:
+        if not self._under_way:
+            self.begin_epoch(0)
+        self._gap_seconds = None if self.watch is None else self.watch.gap_seconds
+        self.train_meter.begin_execution()
+
+    def end_execution(self, batch: int, logs: Logs) -> None:
+        if not self._under_way:
+            self.begin_epoch(0)
+        execution = self.train_meter.end_execution(batch, logs)
+        self._logs = dict(logs)
+        if BACKEND == "torch" and self.train_meter.steps_in_epoch > execution.steps:
+            # There Keras reads the batches itself, between one execution's hooks and the next's.
+            execution.input_seconds = self._gap_seconds
+        self._count(execution)
+
+    def end_epoch(self, logs: Logs) -> None:
+        self._report_unreported()
+        self._last_step_keys = set(self._logs)
+        self._logs, self._epoch_is_closed = logs, True
+        self.progress.end_epoch(stopped=self._is_stopped)
+
+    def begin_validation(self) -> None:
+        self._report_unreported()
+        self.evaluated_steps = 0
+        self.test_meter.begin_epoch(None)
+
+    def begin_test_execution(self) -> None:
+        self._under_way = True
+        self.test_meter.begin_execution()
+
+    def end_test_execution(self, batch: int, logs: Logs) -> None:
+        self._under_way = True
+        self.execution = self.test_meter.end_execution(batch, logs)
+        self.evaluated_steps += self.execution.steps
+        self.steps_tested += self.execution.steps
+
+    def leave(self, member: Callback) -> None:
+        """End a member's part. The last to leave closes the session."""
+        self._ended.append(member)
+        member.end(None)
+        if len(self._ended) == len(self._members):
+            self.after_hook(lambda: self._close(None))
+
+    def abort(self, error: BaseException) -> None:
+        """End everything after an exception, which stays the one that the user sees."""
+        if not self.is_open:
+            return
+        self.is_open = False
+        _quietly(error, self._report_unreported)
+        _quietly(error, self.test_meter.unreported, {})
+        for member in self._members:
+            if not any(member is ended for ended in self._ended):
+                _quietly(error, member.end, error)
+        self._close(error)
+
+    @property
+    def _is_stopped(self) -> bool:
+        return getattr(self.model, "stop_training", False) is True
+
+    @property
+    def _expected_steps(self) -> int | None:
+        steps = (self.params or {}).get("steps")
+        return int(steps) if steps and steps > 0 else None
+
+    def _admits(self, member: Callback, model: Any, training: bool) -> bool:
+        return (
+            model is self.model
+            and member.params == self.params  # A loop written by hand may give each its own dict.
+            and training == self.training
+            and self.call.thread == threading.get_ident()
+            and not self._under_way
+            and not any(member is other for other in self._members)
+        )
+
+    def _count(self, execution: Execution) -> None:
+        self.execution = execution
+        self.steps_trained += execution.steps
+        self.progress.advance(execution.steps, execution.seconds)
+
+    def _report_unreported(self) -> None:
+        logs: Logs = {}
+        execution = self.train_meter.unreported(logs)
+        if execution is not None:
+            self._count(execution)
+            for member in self._members:
+                member.after_execution(execution, logs)
+
+    def _close(self, error: BaseException | None) -> None:
+        while self._closers:
+            closer = self._closers.pop()
+            if error is None:
+                closer(None)
+            else:
+                _quietly(error, closer, error)
+        self.is_open = False
+        self.call.release()
+        if self in _open:
+            _open.remove(self)
+
+
+@contextlib.contextmanager
+def aborting_on_error(model: Any) -> Iterator[None]:
+    """End the model's sessions, wherever in `fit` an error is raised."""
+    try:
+        yield
+    except BaseException as error:
+        for session in [session for session in _open if session.model is model]:
+            session.abort(error)
+        raise
+
+
+def end_abandoned(*_: object) -> None:
+    """End the sessions whose call is over. Keras's own loop can raise, outside any hook or step."""
+    for session in list(_open):
+        if session.call.has_returned:
+            session.abort(RuntimeError("The call ended with an exception."))
+
+
+def _end_abandoned_after_cells() -> None:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell is not None and end_abandoned not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", end_abandoned)
+
+
+def _quietly(first: BaseException, action: Callable[..., Any], *args: Any) -> None:
+    try:
+        action(*args)
+    except (Exception, SystemExit) as error:
+        if repr(error) != repr(first):
+            logger.warning("fitrig: while cleaning up after an error: %r", error)
+
+
+def _leave_to_the_parent() -> None:
+    """A forked child must not write the parent's waiting rows, or close its run, as it exits."""
+    while _open:
+        _open.pop().is_open = False
+
+
+atexit.register(end_abandoned)
+at_fork(_leave_to_the_parent)

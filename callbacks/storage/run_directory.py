@@ -1,0 +1,299 @@
+"""The folder that holds one run. docs/run-directory.md describes its files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+import uuid
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..core.errors import BadInputError, DivergedError
+from ..core.messages import logger
+from . import json_files
+from .files import read_if_present, write_bytes, write_text
+from .locks import Claim, taking_turns
+from .yaml_text import to_yaml
+
+FORMAT_VERSION = 1
+
+_EMPTY_SUMMARY = {
+    "format_version": FORMAT_VERSION,
+    "status": "running",
+    "steps": 0,
+    "seconds": 0.0,
+    "resumes": [],
+    "stopped_early": None,
+    "diverged_at": None,
+    "judged_by": None,
+    "best": None,
+    "test": None,
+    "epoch_to_target": None,
+    "steps_to_target": None,
+    "time_to_target": None,
+    "optimization_metric": None,
+}
+
+
+class NoSummaryError(BadInputError):
+    """A folder's summary.json is missing, or is not one of fitrig's."""
+
+
+class RunDirectory:
+    """Names a run's files, and keeps a second trainer out. Nothing is written before `open`.
+
+    Attributes:
+        as_found: While a resume may still be refused, what the files held that `open` replaces.
+            None stands for a file that was missing.
+        awaits_resume: Whether a resume is to come. Unlike the others, every worker knows this.
+        rebuilt_summary: Whether `open` found no usable summary in the run that it took up.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._is_named = path is not None
+        self._move_to(_new_path() if path is None else path)
+
+    def _move_to(self, path: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(path)
+        # Absolute, so that a change of the working directory cannot split the run in two.
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.yml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.steps = self.path / "steps.jsonl"
+        self.validation = self.path / "validation.jsonl"
+        self.summary = self.path / "summary.json"
+        self.report = self.path / "report.html"
+        self.checkpoints = self.path / "checkpoints"
+        self.set_aside = self.path / "set_aside"
+        self.assets = self.path / "assets"
+        self.class_names = self.assets / "class_names.json"
+        self.export = self.path / "export"
+        self.tensorboard = self.path / "tensorboard"
+        self.private = self.path / ".fitrig"
+        self.wandb_id = self.private / "wandb_id"
+        self.config_copy = self.private / "config.json"
+        self.history = self.private / "history.jsonl"
+        # Those that a resume cuts back to its checkpoint.
+        self.logs = (self.metrics, self.steps, self.history)
+        self.as_found: dict[Path, bytes | None] = {}
+        self.awaits_resume = self.rebuilt_summary = False
+        self._last_summary: Mapping[str, Any] = {}
+        self._claim = Claim(self.private, self.name)
+
+    def for_another_run(self) -> None:
+        """If fitrig chose the folder's name, choose a new one."""
+        if not self._is_named:
+            self._move_to(_new_path())
+
+    def will_resume(self, resume: bool) -> bool:
+        """Return whether `open` would take up a run. Raise if it could not start one either."""
+        if resume and self.holds_any_run:
+            self.surviving_summary()
+            return True
+        self.refuse_if_used()
+        return False
+
+    def refuse_if_used(self) -> None:
+        """Raise unless a new run can be written here with nothing overwritten."""
+        if self.path.exists() and not self.path.is_dir():
+            raise BadInputError(f"The run directory {self.name} is a file. Choose a folder.")
+        written = [self.metrics, self.steps, self.validation]
+        if not self._ended_before_a_step():
+            written += [self.config, self.summary]
+        found = [path for path in written if path.exists()]
+        if self.checkpoints.is_dir() and any(self.checkpoints.iterdir()):
+            found.append(self.checkpoints)
+        if found:
+            raise BadInputError(
+                f"{self.name} already holds a run (it has {found[0].name}). "
+                "Resume it, or choose another run_dir."
+            )
+
+    def lock(self) -> None:
+        """Make the folder and become its only trainer."""
+        self._claim.take()
+
+    def unlock(self) -> None:
+        self._claim.give_up()
+
+    def check_ownership(self) -> None:
+        """Raise if this is a trainer that has lost the folder. Each write is preceded by this."""
+        self._claim.check()
+
+    @property
+    def holds_run(self) -> bool:
+        return self.summary.exists()
+
+    @property
+    def holds_any_run(self) -> bool:
+        """Whether it holds a run, even one that has lost its summary."""
+        return self.holds_run or self._holds_remains()
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a trainer is at work here. Where files cannot be locked, the status must tell."""
+        held = self._claim.lock.is_held()
+        return self.read_summary().get("status") == "running" if held is None else held
+
+    @property
+    def run_id(self) -> str | None:
+        """What marks the checkpoints that this run wrote."""
+        return (self._last_summary or self.read_summary()).get("run_id")
+
+    @staticmethod
+    def new_run_id() -> str:
+        return uuid.uuid4().hex
+
+    def open(self, config: Mapping[str, Any], resume: bool = False) -> None:
+        """Lock the folder, and start a new run or, with `resume`, take up the one it holds."""
+        self.will_resume(resume)
+        self.lock()
+        try:
+            if self.will_resume(resume):  # Another trainer may have come and gone in between.
+                self._take_up()
+            else:
+                self.history.unlink(missing_ok=True)  # `rm run/*` leaves it behind.
+                self._write_summary({**_EMPTY_SUMMARY, "run_id": self.new_run_id()})
+            write_text(self.config, to_yaml(config))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.back_out()
+            self.unlock()
+            raise
+
+    def reopen(self, step: int) -> None:
+        """Lock the folder again, to carry on from this step with the run that was closed."""
+        left = self._last_summary
+        try:
+            self.lock()
+            found = self.surviving_summary() or {}
+            if found.get("run_id") != left.get("run_id") or found.get("steps") not in (
+                left.get("steps"),
+                step,
+            ):
+                raise BadInputError(
+                    f"{self.name} has been deleted, replaced or trained by others since these "
+                    "callbacks last wrote to it. Make a new list of callbacks."
+                )
+        except BaseException:
+            self.unlock()
+            raise
+
+    def back_out(self) -> None:
+        """Put back the files that `open` has replaced, and unlock the folder."""
+        found, self.as_found = self.as_found, {}
+        try:
+            self.check_ownership()
+            for path, content in found.items():
+                path.unlink(missing_ok=True) if content is None else write_bytes(path, content)
+        finally:
+            self.unlock()
+
+    def start_again(self) -> None:
+        """Make the summary that of a new run, on the same machine and the same data."""
+        self.update_summary(**_EMPTY_SUMMARY, samples=None, run_id=self.new_run_id())
+
+    def log_sizes(self) -> dict[str, int]:
+        """Return how many bytes each log holds."""
+        return {log.name: log.stat().st_size for log in self.logs if log.exists()}
+
+    def close(self, error: BaseException | None, **fields: Any) -> None:
+        """Record how the run ended, and unlock the folder."""
+        if isinstance(error, DivergedError):
+            # The score makes a search look elsewhere.
+            fields.update(diverged_at=error.step, optimization_metric=0.0)
+        try:
+            if not self._claim.is_inherited:
+                self.update_summary(status=_status_after(error), **fields)
+        finally:
+            self.unlock()
+
+    def read_summary(self) -> dict[str, Any]:
+        """Return summary.json, refusing a folder that this version cannot read."""
+        try:
+            summary = json.loads(self.summary.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise self._no_summary(f"{self.name} is not a run: it has no summary.json.") from None
+        except (OSError, ValueError) as error:
+            kind = BadInputError if isinstance(error, OSError) else self._no_summary
+            raise kind(f"Cannot read {self.name}/summary.json: {error}.") from error
+        if not isinstance(summary, dict) or not isinstance(summary.get("format_version"), int):
+            raise self._no_summary(
+                f"{self.name} is not a run: fitrig did not write its summary.json."
+            )
+        if summary["format_version"] > FORMAT_VERSION:
+            raise BadInputError(
+                f"{self.name} has run format {summary['format_version']}, and this fitrig reads "
+                f"up to {FORMAT_VERSION}. Upgrade fitrig."
+            )
+        return summary
+
+    def surviving_summary(self) -> dict[str, Any] | None:
+        """Return summary.json, or None if this is a run that has lost it."""
+        try:
+            return self.read_summary()
+        except NoSummaryError:
+            if self.holds_run and not self._holds_remains():
+                raise
+            return None
+
+    def update_summary(self, **fields: Any) -> None:
+        """Change some fields of summary.json and keep the others."""
+        self.check_ownership()
+        # The checkpoint writer's thread, and a validation beside the run, write here too.
+        with taking_turns(self.private / "summary_lock"):
+            was_deleted = self._claim.is_taken and self._last_summary and not self.holds_run
+            before = self._last_summary if was_deleted else self.read_summary()
+            self._write_summary({**before, **fields})
+
+    def _take_up(self) -> None:
+        replaced = (self.summary, self.config, self.config_copy)
+        summary, found = self.surviving_summary(), {p: read_if_present(p) for p in replaced}
+        self.as_found, self.rebuilt_summary = found, summary is None
+        if summary is not None:
+            self.update_summary(status="running", stopped_early=None, diverged_at=None)
+            return
+        logger.warning(
+            "fitrig: %s/summary.json is missing or damaged, and is rebuilt. Its list of earlier "
+            "resumes is lost, and so are the results of a sweep, until that is run again.",
+            self.name,
+        )
+        self._write_summary({**_EMPTY_SUMMARY, "run_id": None})  # A checkpoint will tell.
+
+    def _no_summary(self, problem: str) -> BadInputError:
+        return NoSummaryError(problem + " Resume the run, to rebuild it." * self._holds_remains())
+
+    def _holds_remains(self) -> bool:
+        """Return whether files other than the summary show that fitrig has trained here."""
+        written = (self.summary, self.config, self.metrics, self.steps, self.validation)
+        if self._claim.has_been_taken and any(path.exists() for path in written):
+            return True
+        names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else ()
+        return any(fnmatch(name, f"step_{'[0-9]' * 8}*.h5") for name in names)
+
+    def _write_summary(self, summary: Mapping[str, Any]) -> None:
+        write_text(self.summary, json_files.dumps(summary, indent=2) + "\n")
+        self._last_summary = summary
+
+    def _ended_before_a_step(self) -> bool:
+        try:
+            summary = self.read_summary()
+        except BadInputError:
+            return False
+        return summary.get("steps") == 0 and summary.get("status") in ("failed", "interrupted")
+
+
+def _new_path() -> Path:
+    return Path("runs") / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
+
+
+def _status_after(error: BaseException | None) -> str:
+    """Return the `status` of a run that ended with this error, or without one."""
+    if error is None:
+        return "finished"
+    if isinstance(error, DivergedError):
+        return "diverged"
+    return "interrupted" if isinstance(error, (KeyboardInterrupt, SystemExit)) else "failed"

@@ -1,0 +1,136 @@
+"""`fitrig.training.fit` on the back end at hand. `make test-backends` runs this on the others."""
+
+import itertools
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
+from fitrig.callbacks.compat.version import BACKEND
+from fitrig.training import fit
+from tests.callbacks.checkpoint.test_resume import only_from_epoch_ends  # noqa: F401
+from tests.support import inputs
+from tests.support.files import read_json, read_rows
+from tests.support.inputs import X, Y
+from tests.support.models import constant_model, losses
+from tests.support.processes import run_python
+from tests.support.resuming import (
+    after_executions,
+    dropout_model,
+    in_validation,
+    killed_after,
+    outcome,
+)
+
+
+def train(run_dir, data, *stops, **arguments):
+    keras.utils.set_random_seed(0)
+    model = dropout_model()
+    arguments = {"epochs": 3, "batch_size": 4, "verbose": 0, **arguments}
+    settings = {"checkpoint_every": 5, "log_every": 4}
+    fit(model, *data(), run_dir=run_dir, hyperparams=settings, callbacks=stops, **arguments)
+    return outcome(model, run_dir)
+
+
+def stream_from(steps_done):
+    return itertools.islice(inputs.stream(), steps_done, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("data", "arguments"),
+    [
+        pytest.param(lambda: (X, Y), {}, id="arrays"),
+        pytest.param(lambda: [stream_from], {"steps_per_epoch": 6}, id="function"),
+    ],
+)
+def test_stopped_anywhere_and_at_any_pace_it_ends_the_same(data, arguments):
+    arguments = {"validation_data": (X[:8], Y[:8]), **arguments}
+    unbroken = train("unbroken", data, **arguments)
+    for stop, pace in ((after_executions(1), 4), (in_validation(), "auto"), (killed_after(2), 3)):
+        with pytest.raises((SystemExit, KeyboardInterrupt)):
+            train("run", data, stop, steps_per_execution=pace, **arguments)
+    resumed = train("run", data, steps_per_execution=100, **arguments)
+    assert resumed == {**unbroken, "rows": [pytest.approx(row) for row in unbroken["rows"]]}
+    assert [each["step"] for each in read_json("run/summary.json")["resumes"]] == [4, 6, 10]
+    assert list(map(step_in_name, list_checkpoints(Path("run/checkpoints")))) == [
+        4,
+        5,
+        6,
+        10,
+        15,
+        18,
+    ]
+
+
+def test_the_order_of_arrays_is_the_same_on_every_back_end():
+    fit(
+        constant_model(),
+        *losses(range(5)),
+        batch_size=1,
+        epochs=2,
+        seed=3,
+        run_dir="run",
+        verbose=0,
+    )
+    orders = [np.random.RandomState([3, epoch]).permutation(5) for epoch in range(2)]
+    assert [row["loss"] for row in read_rows("run/steps.jsonl")] == np.ravel(orders).tolist()
+
+
+@pytest.mark.slow
+def test_an_input_that_brings_its_own_order():
+    def data():
+        return [inputs.Batches(reshuffles=True)]
+
+    with pytest.raises(SystemExit):
+        train("run", data, after_executions(8))
+    assert train("run", data) == train("unbroken", data)
+    with pytest.raises(ValueError, match="Give steps_per_execution to `compile`"):
+        train("other", data, steps_per_execution=2)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda done: [(X, Y)] * 3, "The data ran out before the last epoch's last step"),
+        (lambda done: None, "must return batches to iterate over, and returned NoneType"),
+    ],
+)
+def test_a_function_that_gives_too_little(function, message):
+    with pytest.raises(ValueError, match=message):
+        train("run", lambda: [function], steps_per_epoch=2)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("only_from_epoch_ends")
+def test_on_a_keras_whose_loop_cannot_be_paced():
+    with pytest.raises(SystemExit):
+        train("run", lambda: (X, Y), after_executions(8), steps_per_execution=4)
+    assert train("run", lambda: (X, Y)) == train("unbroken", lambda: (X, Y))
+    assert [each["step"] for each in read_json("run/summary.json")["resumes"]] == [6]
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="it is about the other back ends")
+def test_it_needs_no_tensorflow():
+    result = run_python(
+        "import sys; sys.modules['tensorflow'] = None\n"
+        "from fitrig.training import fit\n"
+        "from tests.support.models import blobs, learning_model\n"
+        "for epochs in (1, 2):\n"
+        "    fit(learning_model(), *blobs(), epochs=epochs, validation_split=0.2, run_dir='run')"
+    )
+    assert result.returncode == 0, result.stderr
+    assert read_json("run/summary.json")["resumes"]
+    assert Path("run/report.html").exists()
+
+
+def test_a_model_whose_own_fit_takes_only_arrays():
+    class Picky(keras.Sequential):
+        def fit(self, x, *arguments, **named):
+            return super().fit(np.asarray(x, "float32"), *arguments, **named)
+
+    model = Picky([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    assert fit(model, X, Y, run_dir="run", verbose=0).epoch == [0]

@@ -1,0 +1,1 @@
+"""What scripts call: `fit`, `validate`, `export`, `load_predictor` and `Experiment`."""

@@ -1,0 +1,136 @@
+"""`model.fit` with a run directory, a seeded order of samples and a report."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import keras
+from keras.src.trainers.data_adapters import is_grain_dataset, is_tf_dataset, is_torch_dataloader
+
+from ...callbacks import CallbackFactory
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.settings import as_dict
+from ...callbacks.session.session import aborting_on_error
+from ...callbacks.sinks.run_summary import RunSummaryCallback
+from ..data import user_data
+from ..loop import fit as loop
+from ..loop.requirements import check_count, check_model
+from ..reporting.closing import leaving_a_report
+
+
+def fit(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    hyperparams: Any = None,
+    batch_size: int = 32,
+    epochs: int = 1,
+    callbacks: Sequence[Any] = (),
+    validation_data: Any = None,
+    validation_split: float = 0.0,
+    validation_steps: int | None = None,
+    sample_weight: Any = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    steps_per_epoch: int | None = None,
+    steps_per_execution: int | Literal["auto"] | None = None,
+    verbose: int | str = "auto",
+) -> keras.callbacks.History:
+    """Train as `model.fit` does. Killed at any step and run again, it ends with the same weights.
+
+        history = fitrig.training.fit(model, x, y, epochs=10, run_dir="runs/mine")
+
+    Arguments that are not listed are those of `model.fit`.
+
+    Args:
+        model: A compiled model, on any back end and one device.
+        x: Any input of `model.fit`; or a function that takes the number of steps done, and
+            returns any iterable of the batches from there on.
+        y: The targets, if `x` is arrays.
+        run_dir: The run directory. A run that it holds is resumed, unless `resume` is false.
+        hyperparams: What `CallbackFactory.from_hyperparams` reads.
+        callbacks: Your own callbacks. The state of Keras's own is kept, and of any with
+            `get_state()` and `set_state(state)`. A list from `from_hyperparams` may be passed
+            here, in place of `run_dir` and `hyperparams`.
+        seed: Decides the order of the samples in each epoch, if `x` is arrays.
+        steps_per_execution: A number or "auto"; by default, what the model was compiled with.
+            It never changes the result. A `PyDataset`, a `DataLoader`, grain and a generator
+            always use the compiled number.
+
+    Returns:
+        The history of the whole run, the epochs before a resume included.
+
+    Raises:
+        DivergedError: If the loss or a weight stops being finite.
+    """
+    check_model(model, "fit")
+    check_count("batch_size", batch_size)
+    if steps_per_execution not in (None, "auto"):
+        check_count("steps_per_execution", steps_per_execution)
+    is_arrays = not (callable(x) or is_tf_dataset(x) or _is_read_by_keras(x))
+    if not is_arrays and (y is not None or sample_weight is not None or validation_split):
+        raise BadInputError("y, sample_weight and validation_split need x to be arrays.")
+    if is_arrays:
+        arrays = user_data.as_arrays(x, y, sample_weight)
+        if validation_split and validation_data is None:
+            arrays, validation_data = user_data.split_off_end(arrays, validation_split)
+        data = user_data.from_arrays(arrays, batch_size, shuffle, seed)
+    elif _is_read_by_keras(x):
+        data, x = None, user_data.not_empty(x) if inspect.isgenerator(x) else x
+    else:
+        make = user_data.from_function if callable(x) else user_data.from_dataset
+        data = make(x, steps_per_epoch)
+
+    callbacks = _with_a_run(list(callbacks), run_dir, hyperparams)
+    run = next(each for each in callbacks if isinstance(each, RunSummaryCallback))
+    shared = {
+        "epochs": epochs,
+        "callbacks": callbacks,
+        "validation_data": validation_data,
+        "validation_steps": validation_steps,
+        "validation_batch_size": batch_size if isinstance(validation_data, list | tuple) else None,
+        "verbose": verbose,
+    }
+    with leaving_a_report(run.directory):
+        if data is None:
+            if steps_per_execution not in (None, "auto", model.steps_per_execution):
+                raise BadInputError(
+                    f"With a {type(x).__name__} as its data, fit runs as many steps an execution "
+                    "as the model was compiled with. Give steps_per_execution to `compile`."
+                )
+            shuffle = shuffle and isinstance(x, keras.utils.PyDataset)
+            with aborting_on_error(model):
+                return model.fit(x, shuffle=shuffle, steps_per_epoch=steps_per_epoch, **shared)
+        steps = steps_per_epoch or data.steps_per_epoch
+        return loop.fit(
+            model,
+            data.batches,
+            steps_per_epoch=steps,
+            steps_per_execution=steps_per_execution or model.steps_per_execution,
+            identity={**data.identity, "steps_per_epoch": steps},
+            **shared,
+        )
+
+
+def _is_read_by_keras(x: Any) -> bool:
+    """These inputs go to `model.fit` as they are, and bring their own order."""
+    is_python = inspect.isgenerator(x) or isinstance(x, keras.utils.PyDataset)
+    return is_python or is_torch_dataloader(x) or is_grain_dataset(x)
+
+
+def _with_a_run(callbacks: list[Any], run_dir: Any, hyperparams: Any) -> list[Any]:
+    if not any(isinstance(callback, RunSummaryCallback) for callback in callbacks):
+        values = {**as_dict(hyperparams), **({} if run_dir is None else {"run_dir": run_dir})}
+        values.setdefault("resume", values.get("run_dir") is not None)
+        # The user's come first, so that what they add to the logs is recorded and can be monitored.
+        callbacks += CallbackFactory.from_hyperparams(values)
+    elif run_dir is not None or hyperparams is not None:
+        raise BadInputError(
+            "Pass run_dir and hyperparams, or a list from from_hyperparams; not both."
+        )
+    return callbacks

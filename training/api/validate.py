@@ -1,0 +1,186 @@
+"""Validating a folder of checkpoints from your own script."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import keras
+from pydantic import ValidationError
+
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
+from ...callbacks.storage.run_directory import RunDirectory
+from ..evaluation.averaging import learning_batch_norms
+from ..evaluation.config import ValidationConfig
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.folders import (
+    CheckpointFiles,
+    PlainFolder,
+    checkpoint_named,
+    following,
+    open_folder,
+    until_the_run_ends,
+)
+from ..evaluation.held_out import HeldOut, as_dataset
+from ..evaluation.results import publish
+from ..evaluation.validator import CheckpointSweep
+from ..fields.overrides import Layer, explain
+from ..loop.requirements import check_count, check_model, require_tensorflow
+
+
+@dataclasses.dataclass(frozen=True)
+class ValidationResults:
+    """What `validate` found. What is not known, or was not reached, is None.
+
+    Attributes:
+        rows: Each checkpoint's row of validation.jsonl, in order of step.
+        best: The best checkpoint's row.
+        best_path: Its file.
+        time_to_target: Seconds of training, over all restarts.
+    """
+
+    rows: list[dict[str, Any]]
+    best: dict[str, Any] | None
+    best_path: Path | None
+    epoch_to_target: float | None
+    steps_to_target: int | None
+    time_to_target: float | None
+    optimization_metric: float | None
+
+
+def validate(
+    model: keras.Model,
+    folder: str | os.PathLike[str],
+    x: Any,
+    y: Any = None,
+    *,
+    metric: str = "loss",
+    target: float | None = None,
+    mode: Literal["max", "min"] | None = None,
+    tolerance: float = 0.02,
+    batch_size: int = 32,
+    sample_weight: Any = None,
+    steps: int | None = None,
+    checkpoint: str | None = None,
+    follow: bool = False,
+    average: int | None = None,
+    training_data: Any = None,
+    callbacks: Iterable[Any] = (),
+    wandb_artifact: bool = False,
+    results_dir: str | os.PathLike[str] | None = None,
+) -> ValidationResults:
+    """Evaluate each checkpoint that has not been evaluated on this data yet.
+
+        results = fitrig.training.validate(model, "runs/mine", x, y, metric="accuracy", target=0.9)
+        model.load_weights(results.best_path)
+
+    Arguments that are not listed are those of `model.evaluate`.
+
+    Args:
+        model: A compiled model, on the TensorFlow back end. Its weights are left as they are.
+        folder: A run directory, or a folder of files whose names end in `epoch_<number>` and
+            `.h5`, `.weights.h5` or `.keras`.
+        metric: What picks the best checkpoint.
+        target: The value that it should reach.
+        mode: "max" or "min". By default, the metric's name tells.
+        tolerance: How fast `optimization_metric` falls off short of the target.
+        checkpoint: Evaluate only this one: `best`, `last` or a file's name.
+        follow: Go on until the run in `folder` has ended, or its trainer has died.
+        average: Also try the mean of this many last checkpoints.
+        training_data: Inputs on which to recompute that mean's batch-norm statistics.
+        callbacks: Your own, or a list from the factory, whose sinks get a row a checkpoint.
+        wandb_artifact: Upload the best checkpoint to the active W&B run.
+        results_dir: Where to keep validation.jsonl, if not in `folder`.
+    """
+    require_tensorflow(
+        "fitrig.training.validate",
+        "`CallbackFactory.set_validation_only_callbacks` works on every back end.",
+    )
+    check_model(model, "validate")
+    for name, count in (("batch_size", batch_size), ("steps", 1 if steps is None else steps)):
+        check_count(name, count)
+    config = _config(metric=metric, target=target, mode=mode, tolerance=tolerance, average=average)
+    if checkpoint is not None and (follow or average):
+        raise BadInputError(
+            "checkpoint names one file, so it goes with neither follow nor average."
+        )
+    if follow and results_dir is not None:
+        raise BadInputError("follow keeps its results in the run, so it takes no results_dir.")
+    with contextlib.ExitStack() as stack:
+        directory = _followed(folder, stack) if follow else _with_checkpoints(folder, results_dir)
+        only = None if checkpoint is None else checkpoint_named(directory, checkpoint)
+        dataset = as_dataset(x, y, sample_weight, batch_size)
+        data = HeldOut(dataset if steps is None else dataset.take(steps))
+        evaluator = Evaluator(model, data)
+        config.check(evaluator.metrics, prefix="")
+        if average and training_data is None and learning_batch_norms(model):
+            raise BadInputError("average needs training_data, to recompute batch normalization.")
+        training = (
+            None if training_data is None else as_dataset(training_data, None, None, batch_size)
+        )
+        if isinstance(directory, PlainFolder):
+            directory.prepare()
+        stack.enter_context(evaluator.loader.borrowing())
+        sweep = CheckpointSweep(directory, evaluator, data, config, callbacks, _loss_of(model))
+        if only is not None:
+            return _results(sweep, [row] if (row := sweep.validate_one(only)) else [])
+        if follow:
+            until_the_run_ends(directory, sweep.validate_new)
+        else:
+            sweep.validate_new()
+        if average:
+            sweep.add_average(average, training)
+        sweep.hooks.conclude()
+        publish(directory, sweep.rows(), wandb_artifact)
+        return _results(sweep, sweep.rows())
+
+
+def _config(**values: Any) -> ValidationConfig:
+    try:
+        return ValidationConfig(**values)
+    except ValidationError as error:
+        raise BadInputError(explain(error, Layer())) from None
+
+
+def _followed(folder: str | os.PathLike[str], stack: contextlib.ExitStack) -> RunDirectory:
+    directory = open_folder(folder) if Path(folder).is_dir() else RunDirectory(folder)
+    if isinstance(directory, PlainFolder):
+        if CheckpointFiles(directory.checkpoints).places():
+            raise BadInputError(f"{folder} is not a run directory, so it has no trainer to follow.")
+        directory = RunDirectory(folder)
+    stack.enter_context(following(directory))
+    return directory
+
+
+def _with_checkpoints(folder: Any, results_dir: Any) -> RunDirectory:
+    directory = open_folder(folder, results_dir)
+    checkpoint_named(directory, "last")
+    return directory
+
+
+def _loss_of(model: keras.Model) -> str:
+    """Return what tells one loss from another. All of them are logged under the same name."""
+
+    def describe(loss: Any) -> str:
+        try:
+            return repr({key: v for key, v in loss.get_config().items() if not callable(v)})
+        except (AttributeError, NotImplementedError, TypeError, ValueError):
+            return str(getattr(loss, "__name__", loss if isinstance(loss, str) else type(loss)))
+
+    weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+    return " ".join([*map(describe, keras.tree.flatten(model.loss)), repr(weights)])
+
+
+def _results(sweep: CheckpointSweep, rows: list[dict[str, Any]]) -> ValidationResults:
+    for row in rows:
+        if "error" in row:
+            logger.warning("fitrig: could not load %s: %s", row["checkpoint"], row["error"])
+    results = sweep.results(rows)
+    del results["judged_by"]
+    path = results["best"] and Path(os.path.normpath(sweep.path_of(results["best"])))
+    return ValidationResults(rows, best_path=path, **results)

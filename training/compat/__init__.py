@@ -1,0 +1,1 @@
+"""All of the harness that relies on Keras's private names."""

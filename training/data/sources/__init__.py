@@ -1,0 +1,1 @@
+"""The data sources that `data.name` can choose. `catalog.py` lists them."""

@@ -1,0 +1,130 @@
+"""Updating the weights on many replicas exactly as one would on the whole batch.
+
+Keras averages the replicas' losses whatever their numbers of samples. It also clips, accumulates
+and checks gradients for overflow before it sums them. Here each loss counts for its samples, the
+gradients are summed first, and each replica then runs the optimizer as if it were alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+from ...callbacks.backends import device
+from ...callbacks.compat import optimizers
+from ...callbacks.compat.optimizers import optimizers_of
+from ...callbacks.compat.patches import Patches
+from ...callbacks.core.messages import Notices
+from .losses import Losses
+
+# Keras's versions for TensorFlow would have the replicas meet, which they cannot inside a `cond`.
+_PLAIN_METHODS = (
+    "_apply_weight_decay",
+    "_backend_increment_gradient_accumulators",
+    "_backend_maybe_overwrite_model_variables",
+    "_backend_update_step",
+    "_overwrite_model_variables_with_average_value",
+)
+
+
+class Updates:
+    def __init__(self, model: keras.Model, losses: Losses) -> None:
+        self._model = model
+        self._losses = losses
+        self._notices = Notices()
+        self._weights: dict[int, tf.Tensor] = {}
+        self._weighted: set[tuple[int, int]] = set()
+        self._waited = device.buffer((), "float64")
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """Change the model's optimizers while its step is traced."""
+        with Patches() as patches:
+            for outer in optimizers_of(self._model):
+                patches.set(outer, "scale_loss", self._weighting(outer, outer.scale_loss))
+                patches.set(outer, "apply", self._summing_first(outer, outer.apply))
+                for each in optimizers.wrapped(outer):
+                    _make_plain(each, patches)
+            yield
+
+    def around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def weighted_step(batch: Any) -> Any:
+            own = self._losses.note(batch)
+            (total,) = self._sum([own])
+            replicas = tf.distribute.get_strategy().num_replicas_in_sync
+            self._weights[device.replica()] = own * replicas / total
+            return step(batch)
+
+        return device.plain_python(weighted_step)
+
+    def take_waited_seconds(self) -> tf.Tensor:
+        """Return how long this worker's steps have waited in their sums since the last call."""
+        seconds = self._waited.get()
+        self._waited.set(tf.zeros((), tf.float64))
+        return seconds
+
+    def _weighting(self, optimizer: Any, scale_loss: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        # On the loss, since synchronized batch norm carries its gradient to the other replicas.
+        def weighted(loss: Any) -> Any:
+            self._weighted.add((id(optimizer), device.replica()))
+            return scale_loss(loss) * tf.cast(self._weights[device.replica()], loss.dtype)
+
+        return device.plain_python(weighted)
+
+    def _summing_first(self, optimizer: Any, apply: Callable[..., None]) -> Callable[..., None]:
+        def summed_apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
+            variables = list(trainable_variables or optimizer._trainable_variables)
+            if not optimizer.built:
+                optimizer.build(variables)
+            pairs = [(g, v) for g, v in zip(grads, variables, strict=True) if g is not None]
+            own, key = (
+                [tf.convert_to_tensor(g) for g, _ in pairs],
+                (id(optimizer), device.replica()),
+            )
+            if key not in self._weighted:  # A step of the user's that does not scale its loss.
+                self._warn_of_own_loss()
+                own = [g * tf.cast(self._weights[device.replica()], g.dtype) for g in own]
+            self._weighted.discard(key)
+
+            def on_each_device(strategy: Any, summed: Any) -> None:
+                def update(_: Any, local: Any) -> None:
+                    apply(local, [variable for _, variable in pairs])
+
+                strategy.extended.update(variables[0].value, update, (summed,), group=False)
+
+            tf.distribute.get_replica_context().merge_call(on_each_device, (self._sum(own),))
+
+        return device.plain_python(summed_apply)
+
+    def _warn_of_own_loss(self) -> None:
+        if not self._losses.is_by_keras:
+            self._notices.warn(
+                "loss",
+                "this train_step does not call compute_loss. Gradients are summed over replicas, "
+                "so it must divide its loss by their number, as tf.nn.compute_average_loss does.",
+            )
+
+    def _sum(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        with tf.control_dependencies(tensors):
+            ready = tf.timestamp()
+        with tf.control_dependencies([ready]):
+            tensors = [tf.identity(tensor) for tensor in tensors]
+        totals: list[tf.Tensor] = tf.distribute.get_replica_context().all_reduce("SUM", tensors)
+        if device.replica() == 0:
+            with tf.control_dependencies(totals):
+                self._waited.add(tf.timestamp() - ready)
+        return totals
+
+
+def _make_plain(optimizer: Any, patches: Patches) -> None:
+    for name in _PLAIN_METHODS:
+        module = getattr(getattr(optimizer, name, None), "__module__", "")
+        if module.startswith("keras.src.backend.") and hasattr(BaseOptimizer, name):
+            patches.set(optimizer, name, getattr(BaseOptimizer, name).__get__(optimizer))
+    if hasattr(optimizer, "_tf_apply"):
+        patches.set(optimizer, "_tf_apply", optimizer._common_apply)

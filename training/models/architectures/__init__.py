@@ -1,0 +1,1 @@
+"""The models that `model.name` can choose. `catalog.py` lists them."""

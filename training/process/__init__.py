@@ -1,0 +1,1 @@
+"""This process: its exit codes, its terminal, and how it imports TensorFlow and the extras."""

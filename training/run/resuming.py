@@ -1,0 +1,133 @@
+"""Runs that exist: their config and data, which one `--resume` means, and whether it may go on."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...callbacks.checkpoint.choice import Metadata, choose_checkpoint
+from ...callbacks.core.differences import describe, differences
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
+from ...callbacks.core.settings import is_wandb_trial
+from ...callbacks.storage.run_directory import RunDirectory
+from ..config.loading import DEFAULT_RECIPE, load_config
+from ..config.schema import Config
+from ..data.splits import Splits
+from ..models.architectures.config import HOW_IT_RUNS
+
+# These change what is logged or judged, or how fast, but not the weights. The data is compared by
+# its content, so it may have moved.
+_FREE_TO_CHANGE = (
+    "callbacks.",
+    "validation.",
+    "steps_per_execution",
+    "worker_timeout_seconds",
+    "initial_checkpoint",
+    "data.dataset",
+    "data.path",
+    "data.validation_path",
+    "data.test_path",
+    "data.threads",
+    *(f"model.{key}" for key in HOW_IT_RUNS),
+)
+
+
+def find_run(
+    source: str | None, flags: Sequence[tuple[str, Any]], resume: bool
+) -> tuple[Config, RunDirectory]:
+    """Return the config, and the directory of the run that it starts or resumes."""
+    flags = [*flags, ("callbacks.resume", "true")] if resume else flags
+    if source is None and resume:
+        source = next(
+            (os.fspath(text) for key, text in flags if key in ("run_dir", "run-dir")), None
+        )
+        source = source if source and RunDirectory(source).config.exists() else None
+    if source is not None and RunDirectory(source).holds_any_run:
+        source = str(RunDirectory(source).config)
+    config = load_config(source or DEFAULT_RECIPE, flags)
+    if is_wandb_trial() and not any(key in ("run_dir", "run-dir") for key, _ in flags):
+        return config, _trial_directory()
+    if config.run_dir is not None or not config.callbacks.resume:
+        return config, RunDirectory(config.run_dir)
+    if source is not None and Path(source).name == "config.yml":
+        around = RunDirectory(Path(source).parent)
+        if around.holds_any_run:
+            return config, around
+    return config, _newest_run_like(config) or RunDirectory()
+
+
+def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) -> Path | None:
+    """Return where the run goes on. Raise if this config or this data would not have led there."""
+
+    def objection(_: Metadata) -> str | None:
+        summary = directory.surviving_summary()
+        if not directory.config.exists():
+            logger.warning("fitrig: config.yml is missing, so changes to it cannot be checked.")
+        elif changes := _changes(config, directory):
+            return f"the result would change, because {describe(changes)}"
+        if summary is None or summary.get("run_id") is None:
+            logger.warning("fitrig: with summary.json lost, changes to the data cannot be checked.")
+        elif summary.get("data_fingerprint") != data.fingerprint:
+            return "its data has changed"
+        return None
+
+    return choose_checkpoint(directory, objection).checkpoint
+
+
+def _trial_directory() -> RunDirectory:
+    """All trials share one config, and so its run_dir. One that is requeued keeps its run's id."""
+    ids = [os.environ.get(name, "") for name in ("WANDB_SWEEP_ID", "WANDB_RUN_ID")]
+    name = re.sub(r"[^\w-]", "_", "_".join(ids))
+    return RunDirectory(Path("runs") / name if all(ids) else None)
+
+
+def _changes(config: Config, directory: RunDirectory) -> dict[str, tuple[Any, Any]]:
+    changes = differences(load_config(directory.config).resolved(), config.resolved())
+    return {
+        key: (old, new)
+        for key, (old, new) in changes.items()
+        if not key.startswith(_FREE_TO_CHANGE) and not (key == "epochs" and new > old)
+    }
+
+
+def _newest_run_like(config: Config) -> RunDirectory | None:
+    for path in sorted(Path("runs").glob("*/config.yml"), key=lambda p: -p.stat().st_mtime_ns):
+        directory = RunDirectory(path.parent)
+        with contextlib.suppress(BadInputError):
+            summary = directory.surviving_summary()
+            is_trained = (
+                directory.holds_any_run if summary is None else "data_fingerprint" in summary
+            )
+            is_alike = is_trained and not _changes(config, directory)
+            if is_alike and load_config(directory.config).data == config.data:
+                return directory
+    return None
+
+
+def config_of_run(directory: RunDirectory, flags: Iterable[tuple[str, Any]] = ()) -> Config:
+    # A run of the harness has its class names by the time that it knows its hardware.
+    if "hardware" in directory.read_summary() and not directory.class_names.exists():
+        raise BadInputError(
+            f"{directory.name} was not made by `fitrig train`, so its model is unknown. "
+            "Give the model to fitrig.training.validate, or load a checkpoint into it."
+        )
+    return load_config(directory.config, flags).in_run(directory)
+
+
+def data_of_run(config: Config, directory: RunDirectory) -> Splits:
+    """Return the config's data, whose classes must be those that the run's logits stand for."""
+    data = config.load_data()
+    if directory.class_names.exists():
+        trained = json.loads(directory.class_names.read_text("utf-8"))
+        if trained != data.class_names:
+            raise BadInputError(
+                f"{directory.name} was trained on the classes {trained!s:.200}, and this data has "
+                f"{data.class_names!s:.200}."
+            )
+    return data

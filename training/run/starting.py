@@ -1,0 +1,122 @@
+"""Starting or resuming a run. All that can be checked without TensorFlow comes first."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...callbacks.core.process import available_cores
+from ...callbacks.storage.run_directory import RunDirectory
+from ..config.schema import Config
+from ..data.splits import Splits
+from ..data.stores import naming_bad_samples
+from ..distributed.joining import check_alike, leaving_together
+from ..distributed.launcher import launch, stop_with_the_launcher
+from ..distributed.placement import Placement, find_placement, is_in_a_cluster
+from ..fields.overrides import split_arguments, the_only
+from ..process.imports import start_tensorflow
+from ..process.terminal import open_console
+from .resuming import checkpoint_to_resume, find_run
+
+if TYPE_CHECKING:
+    import keras
+
+    from ..evaluation.as_saved import Referee
+
+
+def train(
+    arguments: Sequence[str],
+    resume: bool,
+    workers: int = 1,
+    threads: int | None = None,
+    referee: Referee | None = None,
+) -> None:
+    plain, flags = split_arguments(arguments)
+    config, directory = find_run(the_only(plain, "config"), flags, resume)
+    if is_in_a_cluster():
+        train_as_a_worker(config, directory)
+    elif workers > 1:
+        with claimed(config, directory):  # Bad input is then told once, and not by each worker.
+            pass
+        raise SystemExit(launch([*arguments, *["--resume"] * resume], workers))
+    else:
+        train_alone(config, directory, threads, referee)
+
+
+@contextlib.contextmanager
+def claimed(
+    config: Config, directory: RunDirectory
+) -> Iterator[tuple[Config, Splits, Path | None]]:
+    """Keep others out of a run that may be trained here.
+
+    Yields:
+        Its config, its data, and the checkpoint from which it resumes.
+    """
+    try:
+        _claim(config, directory)
+        config = config.in_run(directory)
+        data = config.load_data()
+        yield config, data, checkpoint_to_resume(config, data, directory)
+    finally:
+        directory.unlock()
+
+
+@naming_bad_samples()
+def train_alone(
+    config: Config,
+    directory: RunDirectory,
+    threads: int | None = None,
+    referee: Referee | None = None,
+) -> keras.callbacks.History:
+    with claimed(config, directory) as (config, data, checkpoint):
+        start_tensorflow(_threads(config, directory, Placement(), threads))
+        from ..distributed.strategies import strategy_for
+        from . import training
+
+        strategy = strategy_for(
+            Placement(), config.worker_timeout_seconds, mirrors=not config.model.pipeline_splits
+        )
+        return training.train(
+            config, data, directory, checkpoint, open_console(), strategy, referee
+        )
+
+
+@naming_bad_samples()
+def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
+    stop_with_the_launcher()
+    config = config.in_run(directory) if config.callbacks.resume else config
+    data = config.load_data()
+    start_tensorflow()
+    placement = find_placement()
+    start_tensorflow(_threads(config, directory, placement))
+    from ...callbacks.backends.clusters import cluster_of_strategy
+    from ..distributed.strategies import strategy_for
+    from . import training
+
+    strategy = strategy_for(placement, config.worker_timeout_seconds)
+    cluster = cluster_of_strategy(strategy)
+    with leaving_together(cluster):
+        check_alike(cluster, {**config.resolved(), "data": data.fingerprint})
+        directory = RunDirectory(cluster.broadcast(directory.name))  # A new one has a random name.
+        cluster.from_chief(lambda: _claim(config, directory))
+        found = cluster.from_chief(lambda: str(checkpoint_to_resume(config, data, directory) or ""))
+        console = open_console(quiet=not cluster.is_chief)
+        training.train(config, data, directory, Path(found) if found else None, console, strategy)
+
+
+def _claim(config: Config, directory: RunDirectory) -> None:
+    if directory.will_resume(config.callbacks.resume):
+        directory.lock()
+
+
+def _threads(
+    config: Config, directory: RunDirectory, placement: Placement, given: int | None = None
+) -> int:
+    """Return this worker's share of the cores or, for an exact resume, what the run had."""
+    summary = directory.surviving_summary() if config.callbacks.resume else None
+    before = (summary or {}).get("hardware", {})
+    if before.get("workers") == placement.size:
+        return int(before["threads"])
+    return given or max(1, available_cores() // len(placement.neighbours))

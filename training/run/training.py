@@ -1,0 +1,159 @@
+"""One run, from its checked config to its report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+from rich.console import Console
+
+from ...callbacks.backends.clusters import cluster_of_strategy
+from ...callbacks.sinks import wandb_runs
+from ...callbacks.storage.files import write_text
+from ...callbacks.storage.run_directory import RunDirectory
+from ..config.schema import Config
+from ..data.feed import Feed
+from ..data.splits import Splits
+from ..distributed.evaluation import SharedEvaluator
+from ..distributed.joining import check_shared, giving_up_after
+from ..evaluation.as_saved import Referee
+from ..evaluation.folders import until_the_run_ends
+from ..evaluation.results import publish
+from ..evaluation.validator import CheckpointSweep
+from ..loop.fit import fit
+from ..models.factory import summary_of
+from ..process.terminal import tracked
+from ..reporting.closing import leaving_a_report, print_checkpoint, print_results
+from .building import (
+    make_callbacks,
+    make_evaluator,
+    make_sweep,
+    make_trainee,
+    plain_training_batches,
+)
+from .feature_cache import HeadStartCallback
+
+
+def train(
+    config: Config,
+    data: Splits,
+    directory: RunDirectory,
+    checkpoint: Path | None,
+    console: Console,
+    strategy: tf.distribute.Strategy,
+    referee: Referee | None = None,
+) -> keras.callbacks.History:
+    """Train, or carry on training; validate every checkpoint; and test the best one.
+
+    Every worker runs this. The chief alone writes. `checkpoint` is the one from which it resumes.
+    """
+    cluster = cluster_of_strategy(strategy)
+    evaluator = make_evaluator(config, data, cluster)
+    sweep = make_sweep(config, evaluator, directory, console, is_trainer=True)
+    # The weights that the run began with may be gone by now.
+    needs_weights = config.initial_checkpoint or getattr(config.model, "pretrained", False)
+    resumed_from = checkpoint if needs_weights else None
+    with giving_up_after(config.worker_timeout_seconds, cluster):
+        model, batches, features = make_trainee(config, data, strategy, resumed_from)
+    callbacks = make_callbacks(config, console, sweep, evaluator, batches.steps_per_epoch, referee)
+
+    check_shared(cluster, directory)
+    with (
+        _recording(config, data, model, directory) if cluster.is_chief else contextlib.nullcontext()
+    ):
+        console.print(
+            f"Training {config.model.name} ({model.count_params():,} parameters) on "
+            f"{config.data.name} ({len(data.train):,} samples) in {directory.name}"
+            + (f", with {cluster.size} workers" if cluster.size > 1 else "")
+        )
+        if features is not None:
+            callbacks.append(HeadStartCallback())
+            track = partial(tracked, description="computing features", console=console)
+            samples = features.training_samples(directory.private, cluster.is_chief, track)
+            feed = Feed(last_batch=data.feed.last_batch)
+            batches = dataclasses.replace(batches, samples=samples, feed=feed)
+        history = fit(
+            model,
+            partial(batches.for_strategy, strategy),
+            steps_per_epoch=batches.steps_per_epoch,
+            epochs=config.epochs,
+            callbacks=callbacks,
+            steps_per_execution=config.steps_per_execution,
+        )
+        if cluster.is_chief:
+            directory.update_summary(samples=batches.samples_in(directory.read_summary()["steps"]))
+        with evaluator.agreeing_on_signals():
+            evaluator.led_by_chief(lambda: _judge(config, data, sweep, evaluator, console))
+    if cluster.is_chief:
+        print_results(console, directory, sweep.rows(), config.validation)
+    return history
+
+
+def validate(
+    config: Config, data: Splits, directory: RunDirectory, console: Console, follow: bool
+) -> None:
+    """Validate the checkpoints of a run that still need it, and test the best one."""
+    evaluator = make_evaluator(config, data)
+    sweep = make_sweep(config, evaluator, directory, console)
+    if follow:
+        until_the_run_ends(directory, sweep.validate_new)
+    with leaving_a_report(directory):
+        _judge(config, data, sweep, evaluator, console)
+    wandb_runs.finish_own_run()
+    print_results(console, directory, sweep.rows(), config.validation)
+
+
+def validate_one(
+    config: Config, data: Splits, directory: RunDirectory, console: Console, path: Path
+) -> None:
+    row = make_sweep(config, make_evaluator(config, data), directory, console).validate_one(path)
+    wandb_runs.finish_own_run()
+    if row is None or "error" in row:
+        raise OSError(f"Cannot load {path}: {row['error'] if row else 'it has gone'}")
+    print_checkpoint(console, row)
+
+
+@contextlib.contextmanager
+def _recording(
+    config: Config, data: Splits, model: keras.Model, directory: RunDirectory
+) -> Iterator[None]:
+    """Open the run, and close it with its status, its report and its W&B run however it ends."""
+    directory.open(config.resolved(), config.callbacks.resume)
+    with leaving_a_report(directory):
+        try:
+            directory.update_summary(data_fingerprint=data.fingerprint)
+            directory.assets.mkdir(exist_ok=True)
+            config.data.save_assets(directory.assets)
+            data.signature.save(directory.assets)
+            config.model.save_assets(directory.assets)
+            write_text(directory.assets / "model.txt", summary_of(model))
+            yield
+        except BaseException as error:
+            directory.close(error)
+            wandb_runs.finish_own_run(error)
+            raise
+        directory.close(None)
+    wandb_runs.finish_own_run()
+
+
+def _judge(
+    config: Config,
+    data: Splits,
+    sweep: CheckpointSweep,
+    evaluator: SharedEvaluator,
+    console: Console,
+) -> None:
+    sweep.validate_new(partial(tracked, description="validating", console=console))
+    # A run that has stopped early may have fewer checkpoints than it was to average.
+    average = min(config.validation.average or 0, len(sweep.usable()))
+    if average > 1:
+        sweep.add_average(average, plain_training_batches(config, data))
+    if data.test is not None:
+        sweep.test_best(evaluator.test)
+    sweep.hooks.conclude()
+    publish(sweep.directory, sweep.rows(), config.validation.wandb_artifact)
