@@ -16,8 +16,8 @@ from .core.rows import Row, RowCutter, writable
 from .session.ordering import EVERY_KEY
 from .session.session import Session
 
-# These describe a sweep, not one evaluation, so they never take the `val_` prefix.
-SWEEP_RESULTS = ("optimization_metric", "epoch_to_target")
+# These describe all evaluations so far, not one, so they never take the `val_` prefix.
+TARGET_RESULTS = ("optimization_metric", "epoch_to_target")
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -217,7 +217,7 @@ class Sink(Callback, abc.ABC):
     def after_evaluation(self, logs: Logs) -> None:
         step, epoch = self.session.position
         values = {
-            key if key in SWEEP_RESULTS else self.evaluation_prefix + key: value
+            key if key in TARGET_RESULTS else self.evaluation_prefix + key: value
             for key, value in writable(logs).items()
         }
         self.write([Row(step, logs.get("epoch", epoch), values, training=False)])
@@ -237,7 +237,7 @@ class Sink(Callback, abc.ABC):
         values = {
             key: value
             for key, value in logs.items()
-            if key not in but and (key in added or key in SWEEP_RESULTS or key.startswith("val_"))
+            if key not in but and (key in added or key in TARGET_RESULTS or key.startswith("val_"))
         }
         if row := writable(values):
             self.write([Row(progress.step, progress.epoch, row, training=False)])

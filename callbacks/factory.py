@@ -19,7 +19,8 @@ from .checkpoint.run_checkpoints import RunCheckpointCallback
 from .checkpoint.stopping import AgreementCallback, StopSignalsCallback
 from .core.errors import BadInputError
 from .core.periods import Period
-from .core.settings import RunSettings, Switches, as_dict, warn_of_near_misses, without_secrets
+from .core.secrets import without_secrets
+from .core.settings import RunSettings, Switches, as_dict, warn_of_near_misses
 from .measure.compilation_time import CompilationTimeCallback
 from .measure.cpu_memory import CPUMemoryCallback
 from .measure.device_memory import DeviceMemoryCallback
@@ -74,7 +75,7 @@ class CallbackFactory:
         config = without_secrets(plain(values))
         return [
             RunSummaryCallback(directory, config, settings.resume),
-            *run_callbacks(settings, Switches.read(values), directory, values),
+            *run_callbacks(settings, directory, values),
         ]
 
     @staticmethod
@@ -141,7 +142,7 @@ class CallbackFactory:
         mode: str = "max",
         tolerance: float = 0.02,
     ) -> list[Any]:
-        """Rewrite the list in place for a sweep over checkpoints, and return it.
+        """Rewrite the list in place for validating checkpoints, and return it.
 
             CallbackFactory.set_validation_only_callbacks(callbacks, paths, True, "accuracy", 0.9)
             for path in paths:
@@ -151,7 +152,8 @@ class CallbackFactory:
         Args:
             callbacks: A list from this factory.
             ckpt_list: The checkpoints, in the order in which they will be evaluated.
-            sweep: Whether to add `optimization_metric` and `epoch_to_target`.
+            sweep: Whether to add `optimization_metric` and `epoch_to_target`, by which a
+                hyperparameter sweep ranks its runs.
             target_field: The metric that those judge.
             target_value: The value that it should reach.
             mode: "max" if higher is better, else "min".
@@ -186,7 +188,7 @@ class CallbackFactory:
 
     @staticmethod
     def log_optimization_metric(callbacks: Iterable[Any]) -> float | None:
-        """Send a sweep's `optimization_metric` to the active W&B run, if any, and return it."""
+        """Send the list's `optimization_metric` to the active W&B run, if any, and return it."""
         for callback in callbacks:
             if isinstance(callback, OptimizationMetricCallback):
                 metric = callback.optimization_metric
@@ -198,30 +200,25 @@ class CallbackFactory:
 
 def run_callbacks(
     settings: RunSettings,
-    switches: Switches,
     directory: RunDirectory,
     config: Mapping[str, Any],
     *,
     steps_per_epoch: int | None = None,
     console: bool = True,
-    monitored: bool = True,
 ) -> list[Callback]:
-    """Return the callbacks that fill an open run directory. The harness shares this.
-
-    The harness validates checkpoints itself, and so turns `monitored` off.
-    """
+    """Return the callbacks that fill an open run directory. The harness shares this."""
     if LOSS_SCALE in settings.per_step:
-        switches = dataclasses.replace(switches, auto_loss_scaling=True)
-    callbacks = _measuring(switches, None, steps_per_epoch)
+        settings = dataclasses.replace(settings, auto_loss_scaling=True)
+    callbacks = _measuring(settings, None, steps_per_epoch)
     callbacks += [TimeSharesCallback(), EtaCallback()]
     if device.accelerators():
         callbacks.append(DeviceMemoryCallback())
     if settings.flops_per_sample:
         callbacks.append(FlopsCallback(settings.flops_per_sample, settings.peak_flops))
-    if not switches.accelerator_side_reduction:
+    if not settings.accelerator_side_reduction:
         callbacks.append(AllReduceMetricsCallback())
     callbacks.append(StepValuesCallback(settings.per_step))
-    callbacks += _safeguarding(settings, directory, monitored)
+    callbacks += _safeguarding(settings, directory)
     writers = _writing(settings, directory, config, console)
     for writer in writers:
         writer.chief_only = True
@@ -245,20 +242,16 @@ def _writing(
     return callbacks
 
 
-def _safeguarding(
-    settings: RunSettings, directory: RunDirectory, monitored: bool
-) -> list[Callback]:
+def _safeguarding(settings: RunSettings, directory: RunDirectory) -> list[Callback]:
     # Each acts after its hook, in this order: a diverged step is not saved, a stopped one is.
     checkpoints = RunCheckpointCallback(settings.checkpoint_every, directory)
     signals = StopSignalsCallback(checkpoints)
     resume = ResumeCallback(directory, checkpoints, signals)
     agreement = AgreementCallback(checkpoints, signals)
-    callbacks = [NonFiniteGuardCallback(), agreement, checkpoints, signals]
-    if monitored:
-        monitor = MonitorCallback(directory, settings)
-        checkpoints.on_written.append(monitor.judge)
-        resume.on_resumed.append(monitor.catch_up)
-        callbacks.append(monitor)
+    monitor = MonitorCallback(directory, settings)
+    checkpoints.on_written.append(monitor.judge)
+    resume.on_resumed.append(monitor.catch_up)
+    callbacks = [NonFiniteGuardCallback(), agreement, checkpoints, signals, monitor]
     return [resume, *callbacks] if settings.resume else callbacks
 
 

@@ -90,7 +90,7 @@ def _keys(schema: type[Section], but: Any = (), prefix: str = "") -> Iterator[Ke
         default = needed if field.is_required() else field.get_default(call_default_factory=True)
         shown = "" if default in (None, [], {}) else json.dumps(default).replace('"', "")
         choices = [str(each) for each in _choices(field.annotation)]
-        yield Key(prefix + name, shown, choices, _docstring(schema, name))
+        yield Key(prefix + name, shown, choices, field.description or _docstring(schema, name))
 
 
 def _section_in(field: FieldInfo) -> type[Section] | None:

@@ -14,7 +14,7 @@ import typer
 from docs.make_config_reference import tables
 from fitrig import callbacks, training
 from fitrig.callbacks.base import Callback
-from fitrig.callbacks.core.settings import RunSettings, Switches
+from fitrig.callbacks.core.settings import RunSettings
 from fitrig.training.cli.main import app
 from fitrig.training.config.loading import recipes
 from fitrig.training.search.parameters import Parameter
@@ -49,7 +49,7 @@ def names():
 
 
 def keys():
-    fields = (*dataclasses.fields(RunSettings), *dataclasses.fields(Switches))
+    fields = dataclasses.fields(RunSettings)
     yield from (f"hyperparams {name}" for name in {"wandb_params", *(f.name for f in fields)})
     for section, kinds, rows in tables():
         place = f"config {section or 'top'}{f' [{kinds}]' if kinds else ''}"

@@ -10,6 +10,7 @@ import json
 from collections import Counter
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
+from ..backends.logs import plain_value
 from ..compat import stock_callbacks
 from ..storage.json_files import LineLog, parse_row, read_lines
 from ..storage.run_directory import RunDirectory
@@ -77,7 +78,7 @@ class HistoryLog:
         """Write what the callbacks have recorded since the last save."""
         added = {}
         for name, callback in named(callbacks):
-            records = stock_callbacks.records_of(callback, self._lengths.get(name, {}))
+            records = stock_callbacks.records_of(callback, self._lengths.get(name, {}), plain_value)
             if records is not None and (name not in self._lengths or _has_content(records)):
                 added[name] = records
         if added:

@@ -1,10 +1,10 @@
-"""validation.jsonl."""
+"""validation.jsonl: the scores of a run's checkpoints."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, ContextManager, Dict, Iterable, Mapping
+from typing import Any, ContextManager, Dict, Iterable, Mapping, NamedTuple
 
 from ..core.messages import Notices
 from ..storage import json_files
@@ -14,14 +14,35 @@ from ..storage.locks import FileLock, taking_turns
 from ..storage.run_directory import RunDirectory
 from ..storage.set_aside import SetAside
 
-Row = Dict[str, Any]
+ValidationRow = Dict[str, Any]
+
+
+class Fingerprint(NamedTuple):
+    """What a row's scores were computed from. In the file it is `weights` or `weights-data`.
+
+    Attributes:
+        weights: The checkpoint's checksum.
+        data: A digest of the data and the metrics. It is empty for the scores that `fit` logged.
+    """
+
+    weights: str | None
+    data: str = ""
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> Fingerprint:
+        return cls(*str(row["fingerprint"]).split("-", 1))
+
+    @property
+    def text(self) -> str | None:
+        return f"{self.weights}-{self.data}" if self.data else self.weights
 
 
 class Ledger:
     """A row for each checkpoint that has been judged, which outlives the checkpoint's file.
 
     Attributes:
-        follower: Held by a sweep that follows the run. Nothing is deleted before it has seen it.
+        follower: Held by a validator that follows the run. No checkpoint is deleted before that
+            has scored it.
     """
 
     def __init__(self, directory: RunDirectory) -> None:
@@ -29,24 +50,31 @@ class Ledger:
         self._notices = Notices()
         self.follower = FileLock(directory.private / "follower_lock")
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ValidationRow]:
         """Return the last row of each checkpoint, in order of step."""
         return _latest(row for _, row in self._read() if row)
 
-    def rows_of_fit(self) -> list[Row]:
-        """Return `rows` as if no sweep had added any. A sweep may have used other data."""
-        return _latest(row for _, row in self._read() if row and not _is_swept(row))
+    def rows_of_fit(self) -> list[ValidationRow]:
+        """Return `rows` as if only `fit` had added any. A validator may have used other data."""
+        return _latest(row for _, row in self._read() if row and not Fingerprint.of(row).data)
 
-    def swept_steps(self) -> set[int]:
-        return {row["step"] for row in self.rows() if _is_swept(row)}
+    def validated_steps(self) -> set[int]:
+        """Return the steps whose last row is a validator's."""
+        return {row["step"] for row in self.rows() if Fingerprint.of(row).data}
 
     def name_of(self, checkpoint: Path) -> str:
         return Path(os.path.relpath(checkpoint, self._directory.path)).as_posix()
 
-    def add(self, checkpoint: Path, metadata: Mapping[str, Any], **fields: Any) -> Row:
-        """Add and return a row, whose `fields` are `fingerprint` and `metrics` or `error`."""
-        place = {key: metadata.get(key) for key in ("step", "epoch", "seconds")}
-        row = {"checkpoint": self.name_of(checkpoint), **place, **fields}
+    def add(
+        self, checkpoint: Path, metadata: Mapping[str, Any], fingerprint: Fingerprint, **fields: Any
+    ) -> ValidationRow:
+        """Add and return a row, whose `fields` are `metrics` or `error`."""
+        row = {
+            "checkpoint": self.name_of(checkpoint),
+            **{key: metadata.get(key) for key in ("step", "epoch", "seconds")},
+            "fingerprint": fingerprint.text,
+            **fields,
+        }
         with self._writing():
             append_text(self._directory.validation, json_files.dumps(row) + "\n", mend=True)
         return row
@@ -63,7 +91,7 @@ class Ledger:
                 aside.add(path.name, b"".join(taken))
                 write_bytes(path, b"".join(kept))
 
-    def _read(self) -> list[tuple[bytes, Row | None]]:
+    def _read(self) -> list[tuple[bytes, ValidationRow | None]]:
         """Return each line with its row. A line with no end may be on its way to the disk."""
         path = self._directory.validation
         lines = [(line, _row_of(line)) for line in read_lines(path)]
@@ -72,7 +100,7 @@ class Ledger:
                 self._notices.warn(
                     "garbled",
                     f"line {number} of {path.name} is garbled, and is left out. A checkpoint that "
-                    "is still there gets its row again at the next resume or sweep.",
+                    "is still there gets its row again at the next resume or validation.",
                 )
         return lines
 
@@ -81,24 +109,19 @@ class Ledger:
         return taking_turns(self._directory.private / "ledger_lock")
 
 
-def _row_of(line: bytes) -> Row | None:
+def _row_of(line: bytes) -> ValidationRow | None:
     row = parse_row(line) or {}
     has_place = isinstance(row.get("checkpoint"), str) and "step" in row
     has_result = isinstance(row.get("metrics"), dict) or "error" in row
     if not (has_place and has_result and isinstance(row["step"] or 0, int)):
         return None
-    for key in ("epoch", "fingerprint"):  # Without the latter, a sweep evaluates it again.
+    for key in ("epoch", "fingerprint"):  # Without the latter, a validator evaluates it again.
         row.setdefault(key, None)
     return row
 
 
-def _latest(rows: Iterable[Row]) -> list[Row]:
+def _latest(rows: Iterable[ValidationRow]) -> list[ValidationRow]:
     latest = {row["checkpoint"]: row for row in rows}
     # Files that fitrig did not write have only an epoch. An average follows its last member.
     clock = "epoch" if any(row["step"] is None for row in latest.values()) else "step"
     return sorted(latest.values(), key=lambda row: (row.get(clock) or 0, "averaged" in row))
-
-
-def _is_swept(row: Row) -> bool:
-    """A sweep's fingerprint has a second part, for its data."""
-    return "-" in str(row.get("fingerprint"))

@@ -1,4 +1,4 @@
-"""Judging checkpoints by what `fit` logged at their step."""
+"""Scoring checkpoints, and deleting those that retention does not keep."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ from ..core.targets import best_first
 from ..storage.run_directory import RunDirectory
 from .choice import resumes_exactly
 from .format import decode, stored_checksum, verify
-from .ledger import Ledger, Row
+from .ledger import Fingerprint, Ledger, ValidationRow
 from .retention import Pruner, Retention, own_checkpoints
 
 
 class MonitorCallback(Callback):
     """Keeps validation.jsonl and the summary's `best`, and deletes what retention lets go.
 
-    Only a checkpoint at an epoch's end has a score, and only if that epoch logged `monitor`. A
-    monitor with a value for each class is judged by their mean.
+    The scores are those that `fit` logs. So only a checkpoint at an epoch's end has one, and only
+    if that epoch logged `monitor`. A monitor with a value for each class is judged by their mean.
+
+    A loop that validates each checkpoint itself calls `expect_scores`, and then `take_scores`.
     """
 
     def __init__(self, directory: RunDirectory, settings: RunSettings) -> None:
@@ -35,19 +37,35 @@ class MonitorCallback(Callback):
         self._is_validated = self._monitor.startswith("val_")
         self._metric = self._monitor[4:] if self._is_validated else self._monitor
         self._mode = settings.monitor_mode
-        self._is_asked_for = settings.monitor is not None or settings.keep_best is not None
+        self._is_named = settings.monitor is not None
+        self._is_asked_for = self._is_named or settings.keep_best is not None
         self._retention = Retention(settings.keep_last, settings.keep_best)
+        self._reads_logs = True
         self._was_absent = self._has_caught_up = False
         self._begin_run()
 
     def _begin_run(self) -> None:
         self._ledger = Ledger(self._directory)
         self._pruner = Pruner(self._directory, self._retention)
-        self._rows: dict[int, Row] = {}
+        self._rows: dict[int, ValidationRow] = {}
         self._scores: dict[int, float] = {}
         self._best: int | None = None
         self._epoch_ends: set[int] = set()
         self._resume_point: set[int] = set()
+
+    def expect_scores(self, metric: str, mode: str) -> None:
+        """Go by a validator's rows and, unless `monitor` is set, by this metric of theirs."""
+        self._reads_logs = self._is_asked_for = False
+        if not self._is_named:
+            self._metric, self._mode = metric, mode
+
+    def take_scores(self, rows: Iterable[ValidationRow], spared: Iterable[int]) -> None:
+        """Prune by a validator's rows. A checkpoint that is in `spared` or has no row stays."""
+        self._scores = {}
+        for row in rows:
+            self._add_score(row)
+        unscored = self._pruner.steps - self._scores.keys()
+        self._pruner.prune(self._scores, self._mode, {*spared, *unscored})
 
     def begin(self) -> None:
         self._was_absent = False
@@ -82,7 +100,7 @@ class MonitorCallback(Callback):
         step, fields = metadata["step"], self._fields_of(metadata)
         self._note(path, metadata)
         if any(fields.values()):
-            row = self._ledger.add(path, metadata, fingerprint=stored_checksum(path), **fields)
+            row = self._ledger.add(path, metadata, Fingerprint(stored_checksum(path)), **fields)
             self._add_score(row)
             rivals = [step] if self._best is None else [self._best, step]
             if step == self._best or self._best_of(rivals) == step:
@@ -93,7 +111,7 @@ class MonitorCallback(Callback):
         """Take in a run that is resumed. A checkpoint that has lost its row gets it again."""
         self._begin_run()
         self._has_caught_up = True
-        for row in self._ledger.rows_of_fit():
+        for row in self._ledger.rows_of_fit() if self._reads_logs else ():
             self._add_score(row)
         for path, metadata in own_checkpoints(self._directory):
             # The metadata is unchecked. A file that cannot be judged is never deleted either.
@@ -107,7 +125,7 @@ class MonitorCallback(Callback):
         fields, row = self._fields_of(metadata), self._rows.get(metadata["step"], {})
         is_missing = any(values.keys() - row.get(part, {}) for part, values in fields.items())
         if is_missing and metadata["resumable"] and (whole := verify(path)):
-            self._add_score(self._ledger.add(path, metadata, fingerprint=whole.checksum, **fields))
+            self._add_score(self._ledger.add(path, metadata, Fingerprint(whole.checksum), **fields))
 
     def _check(self, value: Any) -> None:
         number = epoch_numbers({"": value}).get("")
@@ -136,7 +154,7 @@ class MonitorCallback(Callback):
         if metadata["position"]["closed"]:
             self._epoch_ends.add(metadata["step"])
 
-    def _add_score(self, row: Row) -> None:
+    def _add_score(self, row: ValidationRow) -> None:
         self._rows[row["step"]] = row
         values = row.get("metrics" if self._is_validated else "training", {})
         with contextlib.suppress(KeyError, TypeError, ValueError):
@@ -156,6 +174,8 @@ class MonitorCallback(Callback):
             )
 
     def _prune(self, newest: Mapping[str, Any]) -> None:
+        if not self._reads_logs:
+            return
         if resumes_exactly(newest):
             self._resume_point = {newest["step"]}
         # With no score at all, any of them may be the best.

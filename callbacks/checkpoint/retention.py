@@ -48,6 +48,11 @@ class Pruner:
         self._ledger = Ledger(directory)
         self._files: dict[int, tuple[Path, tuple[int, int]]] = {}
 
+    @property
+    def steps(self) -> set[int]:
+        """Those of the checkpoints that it could delete."""
+        return set(self._files)
+
     def add(self, path: Path, metadata: Mapping[str, Any]) -> None:
         """Note a checkpoint that this run has written."""
         if self._retention:
@@ -59,7 +64,7 @@ class Pruner:
         kept = self._retention.kept(self._files, scores, mode)
         doomed = {step for step in self._files.keys() - kept if step not in spared}
         if doomed and self._ledger.follower.is_held():
-            doomed &= self._ledger.swept_steps()
+            doomed &= self._ledger.validated_steps()
         for step in doomed:
             self._directory.check_ownership()
             path, version = self._files.pop(step)

@@ -99,7 +99,7 @@ class RunCheckpointCallback(CheckpointCallback):
         return self.session.cluster.is_chief
 
     def _poll(self) -> None:
-        if self.session.cluster.size == 1:  # Otherwise all must hear of it, when they next agree.
+        if self.session.cluster.size == 1:  # Otherwise all workers raise it when they next agree.
             super()._poll()
 
     def _wants_epoch_end(self) -> bool:

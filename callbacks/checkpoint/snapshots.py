@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
-import h5py
 import numpy as np
 
 from ..backends import variables
@@ -15,9 +14,8 @@ from ..compat.layers import is_variable
 from ..compat.optimizers import moving_averages
 from ..compat.saving import StockLayout, saved_weights, stock_layout
 from ..compat.version import IS_KERAS_2
-from ..storage.files import replacing, write_large
-from .format import BLANK_CHECKSUM, CHECKSUM, GROUP, METADATA, checksum_of, encode
-from .writer import FileImage, Shapes, add_datasets
+from .format import GROUP, encode
+from .writer import FileImage, Shapes
 
 _SLICE = 2**20
 
@@ -27,7 +25,13 @@ class NonFiniteStateError(FloatingPointError):
 
 
 class _Plan(NamedTuple):
-    """Where each value of a model comes from, and what it is checked for."""
+    """Where each value of a model comes from, and what it is checked for.
+
+    Attributes:
+        is_computed: Whether a layer saves values that it computes, so that the plan goes stale.
+        is_written_by_keras: Whether `save_weights` must write Keras's part of the file, which it
+            does on the training thread.
+    """
 
     signature: list[int]
     groups: dict[str, dict[str, Any]]
@@ -36,6 +40,7 @@ class _Plan(NamedTuple):
     variable_shapes: dict[str, list[list[int]]]
     checked: dict[str, Any]
     is_computed: bool
+    is_written_by_keras: bool
 
 
 class Snapshots:
@@ -72,28 +77,41 @@ class Snapshots:
         more = {array_path(position): array for position, array in enumerate(arrays)}
         sources = {**plan.sources, **more}
         shapes = {**plan.shapes, **{name: (a.shape, a.dtype) for name, a in more.items()}}
-        if IS_KERAS_2 or any(dtype.kind in "OSU" for _, dtype in shapes.values()):
-            written: Future[None] = Future()  # Its caller expects to hear of divergence later.
-            try:
-                _write_now(model, plan, sources, text, path)
-                written.set_result(None)
-            except NonFiniteStateError as error:
-                written.set_exception(error)
-            return written.result
-        if self._image is None or self._image.shapes != shapes or self._image.room < len(text):
-            self._image = None  # Let go of the old one first.
-            self._image = FileImage(plan.groups, shapes, 2 * len(text))
-        image, checked = self._image, plan.checked
-        for name, values in zip(sources, variables.views(sources.values())):
+        if plan.is_written_by_keras:
+            shapes = {name: each for name, each in shapes.items() if name.startswith(f"{GROUP}/")}
+            with _averages_in_place(model, averages):
+                image = FileImage({}, shapes, len(text), base=saved_weights(model))
+        else:
+            image = self._reused_image(plan.groups, shapes, len(text))
+        for name, values in zip(shapes, variables.views(sources[name] for name in shapes)):
             np.copyto(image.arrays[name], values)
         image.set_metadata(text)
+        # The values that only Keras's part holds must be checked before training changes them.
+        in_keras_part = {name: v for name, v in plan.checked.items() if name not in shapes}
+        diverged = _first_not_finite(in_keras_part, lambda name: variables.view(sources[name]))
+        in_image = {name: v for name, v in plan.checked.items() if name in shapes}
 
         def write() -> None:
-            _check(checked, image.arrays.__getitem__)
-            with replacing(path) as partial:
-                image.write(partial)
+            variable = diverged or _first_not_finite(in_image, image.arrays.__getitem__)
+            if variable is not None:
+                raise NonFiniteStateError(variable)
+            image.write(path)
 
         return write
+
+    def _reused_image(self, groups: Mapping[str, Any], shapes: Shapes, room: int) -> FileImage:
+        if self._image is None or self._image.shapes != shapes or self._image.room < room:
+            self._image = None  # Let go of the old one first.
+            self._image = FileImage(groups, shapes, 2 * room)
+        return self._image
+
+
+def write_weights(model: Any, metadata: Mapping[str, Any], path: Path) -> None:
+    """Write a checkpoint of the weights alone, such as an average. No run can resume from it."""
+    text = json.dumps({**metadata, "resumable": False}, allow_nan=False).encode()
+    image = FileImage({}, {}, len(text), base=saved_weights(model))
+    image.set_metadata(text)
+    image.write(path)
 
 
 def variable_path(group: str, position: int) -> str:
@@ -105,11 +123,14 @@ def array_path(position: int) -> str:
 
 
 def _make_plan(model: Any, averages: Mapping[int, Any]) -> _Plan:
+    found: StockLayout | None
     if IS_KERAS_2:
         weights = (weight for layer in model.layers for weight in layer.weights)
-        stock = StockLayout({}, {f"layers/{i}": weight for i, weight in enumerate(weights)})
+        found = StockLayout({}, {f"layers/{i}": weight for i, weight in enumerate(weights)})
     else:
-        stock = stock_layout(model)
+        found = stock_layout(model)
+    # Where it is not known what Keras saves, fitrig's own group holds every variable too.
+    stock = found or StockLayout({}, {})
     sources = {name: averages.get(id(value), value) for name, value in stock.datasets.items()}
     is_computed = not all(map(is_variable, sources.values()))
     paths = {id(source): name for name, source in sources.items()}
@@ -123,11 +144,14 @@ def _make_plan(model: Any, averages: Mapping[int, Any]) -> _Plan:
             if group in ("model", "optimizer", "nested_optimizer"):
                 checked[name] = variable
     layout = {name: variables.shape_and_type(source) for name, source in sources.items()}
+    has_text = any(dtype.kind in "OSU" for _, dtype in layout.values())
+    by_keras = IS_KERAS_2 or found is None or has_text
     signature = variables.signature(model)
-    return _Plan(signature, stock.groups, sources, layout, shapes, checked, is_computed)
+    return _Plan(signature, stock.groups, sources, layout, shapes, checked, is_computed, by_keras)
 
 
-def _check(checked: Mapping[str, Any], read: Callable[[str], Any]) -> None:
+def _first_not_finite(checked: Mapping[str, Any], read: Callable[[str], Any]) -> str | None:
+    """Return the name of the first variable that shows that training has diverged."""
     for name, variable in checked.items():
         values = read(name).reshape(-1)
         if "float" not in values.dtype.name:
@@ -136,24 +160,17 @@ def _check(checked: Mapping[str, Any], read: Callable[[str], Any]) -> None:
             part = values[start : start + _SLICE]
             # A mask or a running minimum may hold an infinity on purpose; a weight may not.
             if not np.isfinite(part).all() and (variable.trainable or np.isnan(part).any()):
-                raise NonFiniteStateError(getattr(variable, "path", variable.name))
+                return str(getattr(variable, "path", variable.name))
+    return None
 
 
-def _write_now(
-    model: Any, plan: _Plan, sources: Mapping[str, Any], text: bytes, path: Path
-) -> None:
-    """Let Keras write the weights, on this thread, and add the rest to its file."""
-    _check(plan.checked, lambda name: variables.view(sources[name]))
-    own = {name: variables.view(v) for name, v in sources.items() if name.startswith(f"{GROUP}/")}
-    shapes: Shapes = {name: (array.shape, array.dtype) for name, array in own.items()}
-    parts = {**{name: array.tobytes() for name, array in own.items()}, METADATA: text}
-    with replacing(path) as partial:
-        content = saved_weights(model, partial)
-        with h5py.File(content, "a") as file:
-            offsets = add_datasets(file, shapes, len(text))
-        for name, part in {**parts, CHECKSUM: BLANK_CHECKSUM}.items():
-            content.seek(offsets[name])
-            content.write(part)
-        whole, at = content.getbuffer(), offsets[CHECKSUM]
-        whole[at : at + len(BLANK_CHECKSUM)] = checksum_of(whole, at)
-        write_large(partial, whole)
+@contextlib.contextmanager
+def _averages_in_place(model: Any, averages: Mapping[int, Any]) -> Iterator[None]:
+    held = [(w, np.array(variables.view(w))) for w in model.weights if id(w) in averages]
+    try:
+        for weight, _ in held:
+            weight.assign(averages[id(weight)])
+        yield
+    finally:
+        for weight, value in held:
+            weight.assign(value)

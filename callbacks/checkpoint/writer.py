@@ -18,7 +18,7 @@ from typing import Any, Callable, Mapping, Tuple
 import h5py
 import numpy as np
 
-from ..storage.files import write_large
+from ..storage.files import replacing, write_large
 from .format import BLANK_CHECKSUM, CHECKSUM, FORMAT_VERSION, GROUP, METADATA, checksum_of
 
 # The shape and the NumPy type of each dataset, by its path.
@@ -38,17 +38,28 @@ class FileImage:
         arrays: Each dataset, as an array on those bytes.
     """
 
-    def __init__(self, groups: Mapping[str, Mapping[str, Any]], shapes: Shapes, room: int) -> None:
-        """Lay out the groups and datasets, with `room` bytes for the metadata."""
+    def __init__(
+        self, groups: Mapping[str, Mapping[str, Any]], shapes: Shapes, room: int, base: Any = b""
+    ) -> None:
+        """Lay out the file.
+
+        Args:
+            groups: The groups, each with its attributes.
+            shapes: The datasets.
+            room: How many bytes the metadata may take.
+            base: The bytes of an HDF5 file to add all that to, if Keras has written a part itself.
+        """
         self.shapes = shapes
         self.room = room
         values = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
         objects = 16 + sum(1 + name.count("/") for name in (*groups, *shapes))
-        self._bytes = _MemoryFile(-1, values + room + objects * _BYTES_AN_OBJECT + len(str(groups)))
-        with h5py.File(self._bytes, "w") as file:
+        size = len(base) + values + room + objects * _BYTES_AN_OBJECT + len(str(groups))
+        self._bytes = _MemoryFile(-1, size)
+        self._bytes.write(base)
+        with h5py.File(self._bytes, "r+" if len(base) else "w") as file:
             for name, attributes in groups.items():
                 file.require_group(name).attrs.update(attributes)
-            offsets = add_datasets(file, shapes, room)
+            offsets = _add_datasets(file, shapes, room)
         self.arrays = {
             name: np.ndarray(shape, dtype, self._bytes, offsets[name])
             for name, (shape, dtype) in shapes.items()
@@ -59,14 +70,15 @@ class FileImage:
         self._bytes[self._metadata_at : self._metadata_at + self.room] = text.ljust(self.room)
 
     def write(self, path: Path) -> None:
-        """Add the checksum, and write the file."""
+        """Add the checksum, and write the file so that it appears whole or not at all."""
         at = self._checksum_at
         with memoryview(self._bytes)[: self._bytes.length] as content:
             content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content, at)
-            write_large(path, content)
+            with replacing(path) as partial:
+                write_large(partial, content)
 
 
-def add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:
+def _add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:
     """Make room in a file for datasets, then the metadata and the checksum. Return the offsets."""
     file.require_group(GROUP).attrs["format_version"] = FORMAT_VERSION
     byte = np.dtype(np.uint8)

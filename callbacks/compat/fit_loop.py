@@ -2,8 +2,6 @@
 
 On each back end, `fit` loops over a local `epoch_iterator`. For each epoch that makes a generator,
 with `_enumerate_iterator`, which yields an execution's first step, its last step and the batches.
-
-Keras calls no hook after an exception. A script that catches one would be left with its run open.
 """
 
 from __future__ import annotations
@@ -16,7 +14,6 @@ import sys
 import threading
 from typing import Any, Callable, Iterable, Iterator, Mapping, Tuple
 
-from ..backends import device
 from .callback_lists import ListWatch
 from .frames import CallFrame
 from .patches import Patches
@@ -63,6 +60,24 @@ def epoch_iterator_of(model: Any, fit_variables: Mapping[str, Any]) -> Any:
     return iterator
 
 
+def executions_of(iterator: Any) -> Executions:
+    """Return Keras's own executions for one epoch."""
+    executions: Executions = iterator._enumerate_iterator()
+    return executions
+
+
+def current_batches(iterator: Any) -> Any:
+    """Return the batches that the loop is reading, and begin a pass if it is in none."""
+    if iterator._current_iterator is None:
+        iterator._current_iterator = iter(iterator._get_iterator())
+    return iterator._current_iterator
+
+
+def every_epoch_from(iterator: Any, executions: Callable[[], Executions], patches: Patches) -> None:
+    """Have each epoch take its executions from a function."""
+    patches.set(iterator, "_enumerate_iterator", executions)
+
+
 def next_epoch_from(iterator: Any, executions: Callable[[], Executions], patches: Patches) -> None:
     """Have the next epoch alone take its executions from a function."""
 
@@ -70,7 +85,7 @@ def next_epoch_from(iterator: Any, executions: Callable[[], Executions], patches
         patches.undo()
         return executions()
 
-    patches.set(iterator, "_enumerate_iterator", once)
+    every_epoch_from(iterator, once, patches)
 
 
 def rest_of_epoch(iterator: Any, done: int, batches: Any, saved: Mapping[str, Any]) -> Executions:
@@ -150,13 +165,45 @@ def end_epoch_with_last_logs(
     patches.set(model, "_get_metrics_result_or_logs", epoch_logs)
 
 
+def before_each_validation(model: Any, action: Callable[[], None], patches: Patches) -> None:
+    """Have `fit` call a function whenever it has decided to validate."""
+    is_due = model._should_eval
+
+    def should_eval(*arguments: Any) -> Any:
+        due = is_due(*arguments)
+        if due:
+            action()
+        return due
+
+    patches.set(model, "_should_eval", should_eval)
+
+
+def validation_iterator_of(model: Any) -> Any:
+    """Return the epoch iterator of `fit`'s validation data."""
+    return model._eval_epoch_iterator
+
+
+def is_first_validation(model: Any) -> bool:
+    """Return whether `fit` has yet to make that iterator."""
+    return getattr(model, "_eval_epoch_iterator", True) is None
+
+
 class InputErrors:
-    """Passes each error of a call's training or validation input to `on_error`, as it is raised."""
+    """Passes each error of a call's training or validation input to `on_error`, as it is raised.
+
+    Keras calls no hook after an exception, so a script that caught one would be left with its run
+    open. The exceptions in `end_of_data` are no errors.
+    """
 
     def __init__(
-        self, model: Any, call: CallFrame, on_error: Callable[[BaseException], None]
+        self,
+        model: Any,
+        call: CallFrame,
+        on_error: Callable[[BaseException], None],
+        end_of_data: tuple[type, ...],
     ) -> None:
         self._on_error = on_error
+        self._end_of_data = end_of_data
         self._thread = call.thread
         self._patches, self._until_validation = Patches(), Patches()
         variables = call.variables
@@ -175,7 +222,7 @@ class InputErrors:
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, (GeneratorExit, *device.end_of_data)):
+            if not isinstance(error, (GeneratorExit, *self._end_of_data)):
                 self._on_error(error)
             raise
 
@@ -200,7 +247,6 @@ class InputErrors:
 
     def _watch_validation(self, model: Any, kind: type) -> None:
         """`fit` makes the validation's iterator, which checks the data, when it is first due."""
-        is_due = model._should_eval
 
         def make(*arguments: Any, **named: Any) -> Any:
             if threading.get_ident() != self._thread:
@@ -211,13 +257,11 @@ class InputErrors:
             self._watch(iterator)
             return iterator
 
-        def should_eval(*arguments: Any) -> Any:
-            due = is_due(*arguments)
-            if due and getattr(model, "_eval_epoch_iterator", True) is None:
+        def watch_the_next_iterator() -> None:
+            if is_first_validation(model):
                 self._until_validation.set(sys.modules[kind.__module__], kind.__name__, make)
-            return due
 
-        self._patches.set(model, "_should_eval", should_eval)
+        before_each_validation(model, watch_the_next_iterator, self._patches)
 
 
 def after(count: int, items: Iterable[Any]) -> Iterator[Any]:

@@ -14,6 +14,11 @@ from .version import BACKEND, IS_KERAS_2, keras
 _INNER_ATTRIBUTES = ("inner_optimizer", "_optimizer", "_opt")
 _SCALE_ATTRIBUTES = ("dynamic_scale", "loss_scaling_factor", "loss_scale", "loss_scale_factor")
 
+# In Keras 3 the last argument of this method is the learning rate of an update.
+UPDATE_METHOD = "_backend_update_step"
+# In Keras 2.6 this method returns it.
+RATE_METHOD = "_decayed_lr"
+
 _OPTIMIZER = keras.optimizers.Optimizer
 
 
@@ -189,3 +194,8 @@ def variables_of(optimizer: Any) -> list[Any]:
     for wrapper in wrapped(optimizer)[:-1]:  # Such as the IPU's ALSOptimizer.
         found += [value for _, value in sorted(vars(wrapper).items())]
     return list(filter(is_variable, found))
+
+
+def is_update_due(optimizer: Any) -> Any:
+    """Inside a step that accumulates gradients, return whether this one will apply them."""
+    return (optimizer._iterations + 1) % optimizer.gradient_accumulation_steps == 0

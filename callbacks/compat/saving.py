@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
+import tempfile
 import threading
 from pathlib import Path
 from typing import IO, Any, Iterator, NamedTuple
 
 import h5py
 
+from ..core.messages import Notices
 from ..core.process import at_fork
 from .layers import all_layers
 from .optimizers import all_optimizers, parts_of
 from .patches import Patches
-from .version import keras
+from .version import KERAS_VERSION, WEIGHTS_SUFFIX, keras
 
 _one_thread = threading.RLock()
+_notices = Notices()
 
 
 class StockLayout(NamedTuple):
@@ -27,8 +31,24 @@ class StockLayout(NamedTuple):
     datasets: dict[str, Any]
 
 
-def stock_layout(model: Any) -> StockLayout:
-    """Return the layout. A source is a variable, or a value that its layer has just computed."""
+def stock_layout(model: Any) -> StockLayout | None:
+    """Return what Keras 3's `save_weights` would write, and where, without writing or copying it.
+
+    A source is a variable, or a value that its layer has just computed. If Keras's private saving
+    code is not as expected, this warns and returns None.
+    """
+    try:
+        return _record_layout(model)
+    except (AttributeError, ImportError, TypeError) as error:
+        _notices.warn(
+            "layout",
+            f"Keras {KERAS_VERSION} saves weights in a way that fitrig does not know ({error}). "
+            "Checkpoints go through save_weights and load_weights, and so are slower and larger.",
+        )
+        return None
+
+
+def _record_layout(model: Any) -> StockLayout:
     from keras.src.saving import saving_lib
 
     layout = StockLayout({}, {})
@@ -58,23 +78,26 @@ def stock_layout(model: Any) -> StockLayout:
 
 
 def saved_layers(model: Any) -> dict[str, Any]:
-    """Return each layer that saves anything, by the group of the file in which it does."""
+    """Return each layer that saves anything, by the group of the file in which it does.
+
+    Where `stock_layout` cannot tell, the groups get names that no file has.
+    """
     found = {}
 
-    def noting(layer: Any) -> Any:
-        def save_own_variables(store: Any) -> None:
-            own: dict[str, Any] = {}
-            type(layer).save_own_variables(layer, own)
-            if own:
-                found[store.folder] = layer
+    def saves_anything(layer: Any) -> bool:
+        own: dict[str, Any] = {}
+        type(layer).save_own_variables(layer, own)
+        return bool(own)
 
-        return save_own_variables
+    def note(layer: Any, store: Any) -> None:
+        found[store.folder] = layer
 
+    layers = [layer for layer in all_layers(model) if saves_anything(layer)]
     with Patches() as patches:
-        for layer in all_layers(model):
-            patches.set(layer, "save_own_variables", noting(layer))
-        stock_layout(model)
-    return found
+        for layer in layers:
+            patches.set(layer, "save_own_variables", functools.partial(note, layer))
+        is_known = stock_layout(model) is not None
+    return found if is_known else {f"unknown/{i}": layer for i, layer in enumerate(layers)}
 
 
 def _stock_optimizers(model: Any) -> list[Any]:
@@ -97,13 +120,15 @@ def load_weights(model: Any, path: Path) -> None:
         model.load_weights(str(path))
 
 
-def saved_weights(model: Any, path: Path) -> io.BytesIO:
-    """Return what `model.save_weights` would write to a path."""
+def saved_weights(model: Any) -> memoryview:
+    """Return the bytes that `model.save_weights` would write."""
     content = io.BytesIO()
-    with _standing_in(content, path):
-        model.save_weights(str(path))
-    # A model's own `save_weights` may have got there in another way.
-    return content if content.seek(0, os.SEEK_END) else io.BytesIO(path.read_bytes())
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"model{WEIGHTS_SUFFIX}")
+        with _standing_in(content, path):
+            model.save_weights(str(path))
+        # A model's own `save_weights` may have written the file without h5py.
+        return content.getbuffer() or memoryview(path.read_bytes())
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..backends.logs import plain_value
 from .patches import Patches
 from .version import keras
 
@@ -44,12 +43,15 @@ def state_of(callback: Any) -> dict[str, Any]:
     return state
 
 
-def records_of(callback: Any, lengths: Mapping[str, Any]) -> dict[str, Any] | None:
+def records_of(
+    callback: Any, lengths: Mapping[str, Any], plain_value: Callable[[Any], Any]
+) -> dict[str, Any] | None:
     """Return the part of a callback's state that only grows, or None if it has none.
 
     Args:
         callback: Any callback.
         lengths: How much to leave out of each list or text, in dicts like those that it returns.
+        plain_value: Turns a logged tensor into a number or a list.
     """
     if _is(callback, "History"):
         saved = lengths.get("history", {})

@@ -19,16 +19,18 @@ def lazy_exports(name: str) -> tuple[Callable[[str], Any], Callable[[], list[str
     """
     module = sys.modules[name]
     block = next(s for s in ast.parse(inspect.getsource(module)).body if isinstance(s, ast.If))
-    homes = {
-        alias.name: "." * line.level + (line.module or "")
+    lines = {
+        alias.name: line
         for line in block.body
         if isinstance(line, ast.ImportFrom)
         for alias in line.names
     }
 
     def find(export: str) -> Any:
-        if export not in homes:
+        if export not in lines:
             raise AttributeError(f"module {name!r} has no attribute {export!r}")
-        return getattr(importlib.import_module(homes[export], module.__package__), export)
+        line = lines[export]
+        home = importlib.__import__(line.module or "", vars(module), None, [export], line.level)
+        return getattr(home, export)
 
-    return find, lambda: sorted({*vars(module), *homes}), sorted(homes)
+    return find, lambda: sorted({*vars(module), *lines}), sorted(lines)

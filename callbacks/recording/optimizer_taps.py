@@ -1,4 +1,4 @@
-"""Listens to a model's optimizers during a step, for their learning rates and gradient norms."""
+"""Taps on a model's optimizers, for each step's learning rates and gradient norms."""
 
 from __future__ import annotations
 
@@ -49,9 +49,11 @@ class OptimizerTaps:
         outer, compiled = self._model.optimizer, self.named.compiled
         if compiled is not None:
             self._tap_rate(compiled, LEARNING_RATE)
-            if hasattr(compiled, "_backend_update_step") and device.scope() is None:
+            if hasattr(compiled, optimizers.UPDATE_METHOD) and device.scope() is None:
                 # Where Python skips an update, the step's row must still have the same columns.
-                self._taps.before(outer, "apply", lambda *_, **__: self.hear(LEARNING_RATE, 0, 0))
+                self._taps.before(
+                    outer, "apply", lambda *_, **__: self.capture(LEARNING_RATE, 0, 0)
+                )
         elif outer is not None and not outer.built:  # A `MultiOptimizer` may then find more parts.
             self._taps.after(
                 optimizers.innermost(outer), "build", lambda _: self._after_build(until)
@@ -60,14 +62,14 @@ class OptimizerTaps:
             # On JAX, one that scales the loss has a `stateless_apply` that does not call `apply`.
             stock = BACKEND == "jax" and keras.optimizers.Optimizer.stateless_apply
             if stock and type(outer).stateless_apply is not stock:
-                self._taps.before(outer, "stateless_apply", self._hear_stateless_gradients)
+                self._taps.before(outer, "stateless_apply", self._capture_stateless_gradients)
             else:
                 self._tap_gradients(outer, GRADIENT_NORM)
         self._tap_others(until)
 
-    def hear(self, key: str, total: Any, count: Any = 1) -> None:
+    def capture(self, key: str, total: Any, count: Any = 1) -> None:
         for part, value in (("total", total), ("count", count)):
-            self._taps.hear((key, part), float(value) if isinstance(value, int) else value)
+            self._taps.capture((key, part), float(value) if isinstance(value, int) else value)
 
     def _after_build(self, until: contextlib.ExitStack) -> None:
         self.look_again()
@@ -78,7 +80,9 @@ class OptimizerTaps:
             if not self._taps.is_new(optimizer):
                 continue
             if is_torch_optimizer(optimizer):
-                hook = optimizer.register_step_pre_hook(functools.partial(self._hear_torch, name))
+                hook = optimizer.register_step_pre_hook(
+                    functools.partial(self._capture_torch, name)
+                )
                 until.callback(hook.remove)
                 continue
             self._tap_rate(optimizer, f"{LEARNING_RATE}/{name}")
@@ -86,54 +90,54 @@ class OptimizerTaps:
                 self._tap_gradients(optimizer, f"{GRADIENT_NORM}/{name}")
 
     def _tap_rate(self, optimizer: Any, key: str) -> None:
-        def hear_update(rate: Any) -> None:
+        def capture_update(rate: Any) -> None:
             accumulated = getattr(optimizer, "gradient_accumulation_steps", None)
             if accumulated and BACKEND == "jax":
                 # JAX works out an update at every step, and then throws most of them away.
-                weight = device.detach((optimizer._iterations + 1) % accumulated == 0, "float32")
-                self.hear(key, device.detach(rate, "float32") * weight, weight)
+                weight = device.detach(optimizers.is_update_due(optimizer), "float32")
+                self.capture(key, device.detach(rate, "float32") * weight, weight)
             else:
-                self.hear(key, rate)
+                self.capture(key, rate)
 
-        if hasattr(optimizer, "_backend_update_step"):
+        if hasattr(optimizer, optimizers.UPDATE_METHOD):
             self._taps.before(
-                optimizer, "_backend_update_step", lambda *args: hear_update(args[-1])
+                optimizer, optimizers.UPDATE_METHOD, lambda *args: capture_update(args[-1])
             )
-        elif hasattr(optimizer, "_decayed_lr"):
-            self._taps.after(optimizer, "_decayed_lr", hear_update)
+        elif hasattr(optimizer, optimizers.RATE_METHOD):
+            self._taps.after(optimizer, optimizers.RATE_METHOD, capture_update)
 
     def _tap_gradients(self, optimizer: Any, key: str) -> None:
-        def hear_scaled(grads: Sequence[Tensor], *_: Any, **__: Any) -> None:
+        def capture_scaled(grads: Sequence[Tensor], *_: Any, **__: Any) -> None:
             is_scaled = optimizers.scales_loss(optimizer)
-            self._hear_gradients(key, grads, optimizer.scale_loss(1.0) if is_scaled else None)
+            self._capture_gradients(key, grads, optimizer.scale_loss(1.0) if is_scaled else None)
 
         def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
             pairs = list(grads_and_vars)  # It may be a `zip`, which can be read only once.
-            self._hear_gradients(key, [gradient for gradient, _ in pairs])  # Already unscaled.
+            self._capture_gradients(key, [gradient for gradient, _ in pairs])  # Already unscaled.
             return original(pairs, *args, **kwargs)
 
         if IS_KERAS_2:
             original = optimizer.apply_gradients
             self._taps.replace(optimizer, "apply_gradients", apply_gradients)
         else:
-            self._taps.before(optimizer, "apply", hear_scaled)
+            self._taps.before(optimizer, "apply", capture_scaled)
 
-    def _hear_gradients(self, key: str, gradients: Sequence[Tensor], scale: Any = None) -> None:
+    def _capture_gradients(self, key: str, gradients: Sequence[Tensor], scale: Any = None) -> None:
         present = [gradient for gradient in gradients if gradient is not None]
         if present:
             norm = device.norm(present)
-            self.hear(key, norm if scale is None else norm / device.detach(scale))
+            self.capture(key, norm if scale is None else norm / device.detach(scale))
 
-    def _hear_stateless_gradients(
+    def _capture_stateless_gradients(
         self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], *_: Any, **__: Any
     ) -> None:
         state = list(zip(self._model.optimizer.variables, optimizer_variables))
         with keras.StatelessScope(state_mapping=state):
             scale = device.detach(self._model.optimizer.scale_loss(1.0), "float32")
-        self._hear_gradients(GRADIENT_NORM, grads, scale)
+        self._capture_gradients(GRADIENT_NORM, grads, scale)
 
-    def _hear_torch(self, name: str, optimizer: Any, *arguments: Any) -> None:
-        self.hear(f"{LEARNING_RATE}/{name}", optimizers.last_learning_rate(optimizer))
+    def _capture_torch(self, name: str, optimizer: Any, *arguments: Any) -> None:
+        self.capture(f"{LEARNING_RATE}/{name}", optimizers.last_learning_rate(optimizer))
         if GRADIENT_NORM in self._kinds:
             weights = (each for group in optimizer.param_groups for each in group["params"])
-            self._hear_gradients(f"{GRADIENT_NORM}/{name}", [each.grad for each in weights])
+            self._capture_gradients(f"{GRADIENT_NORM}/{name}", [each.grad for each in weights])

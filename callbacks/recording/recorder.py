@@ -12,7 +12,7 @@ from ..compat import metrics, optimizers
 from ..compat.version import BACKEND
 from .optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 from .rings import Ring
-from .taps import LOSS_SCALE, Heard, LayerTap, OutsideTaps, Taps
+from .taps import LOSS_SCALE, Captured, LayerTap, OutsideTaps, Taps
 
 # A key, and the part of it: the "total" and "count" of a mean, a step's "own" loss, or a "value".
 Column = Tuple[str, str]
@@ -56,20 +56,20 @@ class StepRecorder:
         self._layouts: list[tuple[Column, ...]] = []
         self._rings: dict[int, Ring] = {}
         self._returned: tuple[int, Tensor] | None = None
-        self._heard_means: set[int] = set()
+        self._captured_means: set[int] = set()
 
     def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Return a step that does what `step` does, and records."""
 
         def recorded_step(*args: Any) -> Any:
-            with self._taps.listening() as heard:
+            with self._taps.capturing() as captured:
                 result = device.call_users(step, *args)
             logs, state = device.split_result(result)
-            logs = self._taps.mend(logs)
+            logs = self._taps.untapped_logs(logs)
             row = {SAMPLES: _batch_size(args[-1])}
             if self._training:
-                row.update(self._logged_columns(heard, logs))
-                row.update(self._optimizer_columns(heard, state))
+                row.update(self._logged_columns(captured, logs))
+                row.update(self._optimizer_columns(captured, state))
             return device.join_result(self._keep(row, logs), state)
 
         return device.plain_python(recorded_step)
@@ -118,43 +118,45 @@ class StepRecorder:
         self._rings[layout].push([vector])
         return logs
 
-    def _logged_columns(self, heard: Heard, logs: Any) -> Iterator[tuple[Column, Tensor]]:
+    def _logged_columns(self, captured: Captured, logs: Any) -> Iterator[tuple[Column, Tensor]]:
         for key, value in _scalars(logs):
-            metric = self._source_of(key, value, heard)
+            metric = self._source_of(key, value, captured)
             if metric is not None and metrics.is_mean(metric):
-                yield from self._mean_columns(heard, key, metric)
+                yield from self._mean_columns(captured, key, metric)
             else:
                 # A custom step may return its own loss, with no metric to average it.
                 yield (key, "own" if metric is None and key.endswith("loss") else "value"), value
 
-    def _source_of(self, key: str, value: Tensor, heard: Heard) -> Any:
+    def _source_of(self, key: str, value: Tensor, captured: Captured) -> Any:
         """Return the metric that a logged value reports, or None."""
-        if id(value) in heard.results:
-            return heard.results[id(value)][0]
+        if id(value) in captured.results:
+            return captured.results[id(value)][0]
         metric = metrics.metric_named(key, metrics.all_metrics(self._model))
-        if metric is None or not metrics.is_mean(metric) or self._was_heard(heard, metric):
+        if metric is None or not metrics.is_mean(metric) or self._was_captured(captured, metric):
             return metric
         # Either the step leaves this mean unused, or it is a `tf.function` of its own that was
         # traced before it could be tapped.
         return metric if hasattr(type(self._model).train_step, "get_concrete_function") else None
 
-    def _was_heard(self, heard: Heard, metric: Any) -> bool:
-        if self._taps.take(heard, (id(metric), "total")) is not None:
-            self._heard_means.add(id(metric))
-        return id(metric) in self._heard_means
+    def _was_captured(self, captured: Captured, metric: Any) -> bool:
+        if self._taps.take(captured, (id(metric), "total")) is not None:
+            self._captured_means.add(id(metric))
+        return id(metric) in self._captured_means
 
-    def _mean_columns(self, heard: Heard, key: str, metric: Any) -> Iterator[tuple[Column, Tensor]]:
-        if self._was_heard(heard, metric):
+    def _mean_columns(
+        self, captured: Captured, key: str, metric: Any
+    ) -> Iterator[tuple[Column, Tensor]]:
+        if self._was_captured(captured, metric):
             for part in ("total", "count"):
-                value = self._taps.take(heard, (id(metric), part))
+                value = self._taps.take(captured, (id(metric), part))
                 yield (key, part), 0.0 if value is None else value
 
-    def _optimizer_columns(self, heard: Heard, state: Any) -> Iterator[tuple[Column, Tensor]]:
+    def _optimizer_columns(self, captured: Captured, state: Any) -> Iterator[tuple[Column, Tensor]]:
         # The others may update in some steps only, and each row must have the same columns.
         others = self._taps.optimizers.keys_of_others
         for key in (LEARNING_RATE, GRADIENT_NORM, *others):
             for part in ("total", "count"):
-                value = self._taps.take(heard, (key, part))
+                value = self._taps.take(captured, (key, part))
                 if value is not None or key in others:
                     yield (OPTIMIZER_PREFIX + key, part), 0.0 if value is None else value
         optimizer = self._model.optimizer

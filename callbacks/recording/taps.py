@@ -2,10 +2,6 @@
 
 Keras keeps only running totals in float32, and a step's own loss cannot be had from those once an
 epoch is long. So what the step adds to each total is caught on its way in.
-
-Any tap inside would change where the compiler splits its graphs, and so the speed and the rounding.
-PyTorch runs each step from Python, so each mean can instead start the step at zero, and get its
-running total back afterwards. That is the very addition that the step would have made.
 """
 
 from __future__ import annotations
@@ -31,8 +27,8 @@ class LayerTap(NamedTuple):
     listen: Callable[[Any], None]
 
 
-class Heard:
-    """What the taps heard during one step on one replica."""
+class Captured:
+    """What the taps captured during one step on one replica."""
 
     def __init__(self) -> None:
         self.scope = device.scope()
@@ -47,7 +43,7 @@ class Heard:
 
 
 class Taps:
-    """Sums up, under a name each, the values that pass by. Attached only inside `listening`."""
+    """Sums up, under a name each, the values that pass by. Attached only inside `capturing`."""
 
     def __init__(
         self, model: Any, training: bool, gradient_norm: bool, layers: Sequence[LayerTap]
@@ -59,39 +55,39 @@ class Taps:
         self._hooks = contextlib.ExitStack()
         self._patches = Patches()
         self._tapped: set[int] = set()
-        self._heard: dict[int, Heard] = {}
+        self._captured: dict[int, Captured] = {}
         self._relays: dict[tuple[int, Hashable], Buffer] = {}
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[Heard]:
+    def capturing(self) -> Iterator[Captured]:
         # Replicas are traced in threads that take turns, so their steps overlap.
-        replica, first = device.replica(), not self._heard
-        heard = self._heard[replica] = Heard()
+        replica, first = device.replica(), not self._captured
+        captured = self._captured[replica] = Captured()
         try:
             if first and self._training:
                 self._tap_metrics()
                 self.optimizers.attach(self._hooks)
             for tap in self._layers if first else ():
                 self.after(tap.layer, "call", tap.listen)
-            yield heard
+            yield captured
         finally:
-            del self._heard[replica]
-            if not self._heard:
+            del self._captured[replica]
+            if not self._captured:
                 self._patches.undo()
                 self._hooks.close()
                 self._tapped.clear()
 
-    def take(self, heard: Heard, name: Hashable) -> Tensor | None:
-        """Return the step's sum under a name, or None if nothing was heard."""
+    def take(self, captured: Captured, name: Hashable) -> Tensor | None:
+        """Return the step's sum under a name, or None if nothing was added."""
         relay = self._relays.get((device.replica(), name))
-        if relay is not None and name not in heard.relayed:
-            heard.relayed.add(name)
-            heard.add(name, relay.get())
+        if relay is not None and name not in captured.relayed:
+            captured.relayed.add(name)
+            captured.add(name, relay.get())
             relay.set(0.0)
-        return heard.sums.get(name)
+        return captured.sums.get(name)
 
-    def mend(self, logs: Any) -> Any:
-        """Return the logs that the step would have given with nobody listening."""
+    def untapped_logs(self, logs: Any) -> Any:
+        """Return the logs that the step would have given without the taps."""
         return logs
 
     def clear(self) -> None:
@@ -100,14 +96,14 @@ class Taps:
         for relay in self._relays.values():
             relay.set(0.0)
 
-    def hear(self, name: Hashable, value: Any) -> None:
+    def capture(self, name: Hashable, value: Any) -> None:
         replica = device.replica()
-        heard = self._heard.get(replica)
-        if heard is None:
+        captured = self._captured.get(replica)
+        if captured is None:
             return
         value = device.detach(value, "float32")
-        if device.scope() == heard.scope:
-            heard.add(name, value)
+        if device.scope() == captured.scope:
+            captured.add(name, value)
             return
         # A tensor cannot leave a `cond`, an inner function or JAX's `grad`, except by a buffer.
         if (replica, name) not in self._relays:
@@ -152,15 +148,15 @@ class Taps:
 
     def _tap_mean(self, metric: Any) -> None:
         def note(result: Tensor) -> None:
-            heard = self._heard.get(device.replica())
-            if heard is not None:
-                heard.results[id(result)] = (metric, result)
+            captured = self._captured.get(device.replica())
+            if captured is not None:
+                captured.results[id(result)] = (metric, result)
 
         def tap(part: str) -> None:
             self.before(
                 getattr(metric, part),
                 "assign_add",
-                lambda value, *_, **__: self.hear((id(metric), part), value),
+                lambda value, *_, **__: self.capture((id(metric), part), value),
             )
 
         tap("total")
@@ -169,14 +165,21 @@ class Taps:
 
 
 class OutsideTaps(Taps):
+    """Captures a step that `torch.compile` has compiled, without entering it.
+
+    A tap inside would change where the compiler splits its graphs, and so the speed and the
+    rounding. PyTorch runs each step from Python, so each mean can instead start the step at zero,
+    and get its running total back afterwards. The step would have made that same addition.
+    """
+
     def __init__(self, model: Any, training: bool) -> None:
         super().__init__(model, training, gradient_norm=False, layers=())
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[Heard]:
-        heard = Heard()
+    def capturing(self) -> Iterator[Captured]:
+        captured = Captured()
         if not self._training:
-            yield heard
+            yield captured
             return
         means = filter(metrics.is_mean, metrics.all_metrics(self._model))
         parts = {(id(m), part): getattr(m, part) for m in means for part in ("total", "count")}
@@ -187,24 +190,24 @@ class OutsideTaps(Taps):
         for variable in parts.values():
             variable.assign(0)
         try:
-            yield heard
+            yield captured
         finally:
             for name, variable in parts.items():
-                heard.add(name, _copy(variable))
+                captured.add(name, _copy(variable))
                 variable.assign_add(before[name])
         for key, (rate, updates) in states.items():
             updated = 1.0 if updates is None else _copy(by_key[key].iterations) - updates
-            heard.add((key, "total"), rate * updated)
-            heard.add((key, "count"), updated)
+            captured.add((key, "total"), rate * updated)
+            captured.add((key, "count"), updated)
 
-    def mend(self, logs: Any) -> Any:
+    def untapped_logs(self, logs: Any) -> Any:
         if not self._training or not isinstance(logs, dict):
             return logs
         mended, known = {}, metrics.all_metrics(self._model)
         for key, value in logs.items():
             metric = metrics.metric_named(key, known)
             is_running = metric is not None and metrics.is_mean(metric) and bool(metric.count.value)
-            mended[key] = metric.result() if is_running else self.mend(value)
+            mended[key] = metric.result() if is_running else self.untapped_logs(value)
         return mended
 
 

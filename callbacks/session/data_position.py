@@ -13,11 +13,15 @@ from ..backends import device, variables
 from ..compat.fit_loop import (
     Executions,
     UnsupportedLoop,
+    before_each_validation,
     between_epochs,
     empty_execution,
     epoch_iterator_of,
+    executions_of,
+    is_first_validation,
     next_epoch_from,
     rest_of_epoch,
+    validation_iterator_of,
 )
 from ..compat.inputs.reader import Reader
 from ..compat.patches import Patches
@@ -85,7 +89,7 @@ class DataPosition:
             session.train_meter.extras.add(LAST_BATCH)
             self._training.source.last_trained_batch = session.train_meter.last_batch
         if fit_variables.get("validation_data") is not None:
-            self._watch_validation()
+            before_each_validation(session.model, self._begin_validation, self._patches)
 
     def close(self) -> None:
         for patches in (self._epoch_logs, self._first_epoch, self._patches):
@@ -162,7 +166,7 @@ class DataPosition:
 
     def _executions_after(self, position: Position, saved: Mapping[str, Any] | None) -> Executions:
         reader, iterator = self._training, self._iterator
-        executions: Executions = iterator._enumerate_iterator()
+        executions = executions_of(iterator)
         if reader is None:
             return executions
         if saved is None or saved["kind"] != type(reader.source).__name__:
@@ -192,19 +196,9 @@ class DataPosition:
         between_epochs(iterator, resumed.iterator, saved["keras"])
         return executions if position.closed else iter(())
 
-    def _watch_validation(self) -> None:
-        model = self._session.model
-        is_due = model._should_eval
-
-        def should_eval(*arguments: Any) -> Any:
-            due = is_due(*arguments)
-            if due and not self._session.call.has_returned:
-                self._begin_validation()
-            return due
-
-        self._patches.set(model, "_should_eval", should_eval)
-
     def _begin_validation(self) -> None:
+        if self._session.call.has_returned:
+            return
         model, random = self._session.model, global_states()
         values = []
         if device.replicas(model) == 1:  # Such as the seeds of layers that also sample in tests.
@@ -213,7 +207,7 @@ class DataPosition:
             small = (v for v in held if np.prod(v.shape) <= _LARGEST_KEPT_VARIABLE)
             values = [(v, np.array(variables.view(v))) for v in small if not v.trainable]
         self._before_validation = _BeforeValidation(self._state(True), random, values)
-        if getattr(model, "_eval_epoch_iterator", True) is None:
+        if is_first_validation(model):
             self._before_first_validation()
 
     def _before_first_validation(self) -> None:
@@ -242,7 +236,7 @@ class DataPosition:
 
     def _follow_validation(self, first_states: States, saved: Mapping[str, Any] | None) -> None:
         session = self._session
-        iterator = session.model._eval_epoch_iterator
+        iterator = validation_iterator_of(session.model)
         if _reads_arrays(iterator):
             return  # Each validation is the same.
         try:

@@ -8,8 +8,9 @@ import math
 import sys
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Protocol
 
+from ..backends import device
 from ..backends.clusters import cluster_of
 from ..backends.logs import epoch_numbers, plain_logs
 from ..compat import optimizers, poplar
@@ -24,9 +25,6 @@ from ..core.progress import OWN_LOOP, OwnLoop, Position, Progress
 from ..recording.meter import Meter
 from .ordering import check_order
 
-if TYPE_CHECKING:
-    from ..base import Callback
-
 _progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
 _open: list[Session] = []
 
@@ -37,6 +35,21 @@ def progress_of(model: Any) -> Progress:
         return _progress.setdefault(model, Progress())
     except TypeError:  # Hooks are being called by hand, with no model.
         return Progress()
+
+
+class Member(Protocol):
+    """What a session needs of a callback. `base.Callback` has it all."""
+
+    params: Any
+    provides: tuple[str, ...]
+
+    def before_training(self) -> None: ...
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def end(self, error: BaseException | None) -> None: ...
 
 
 class Session:
@@ -59,7 +72,7 @@ class Session:
     """
 
     @classmethod
-    def join(cls, member: Callback, model: Any, training: bool, watch: ListWatch | None) -> Session:
+    def join(cls, member: Member, model: Any, training: bool, watch: ListWatch | None) -> Session:
         """Add a callback to the call that is now beginning."""
         session = next((s for s in _open if s._admits(member, model, training)), None)
         if session is None:
@@ -90,8 +103,8 @@ class Session:
         most = self.steps_per_execution if self.own_loop is None else self.own_loop.most_steps
         self.train_meter = Meter(model, True, most, self.abort)
         self.test_meter = Meter(model, False, self.steps_per_execution, self.abort)
-        self._members: list[Callback] = []
-        self._ended: list[Callback] = []
+        self._members: list[Member] = []
+        self._ended: list[Member] = []
         self._closers: list[Callable[[BaseException | None], None]] = []
         self._under_way = False
         self._logs: Logs = {}
@@ -108,7 +121,7 @@ class Session:
             self.test_meter.begin_epoch(self._expected_steps)
         if watch is not None:
             watch.on_error = self.abort
-            input_errors = InputErrors(model, self.call, self.abort)
+            input_errors = InputErrors(model, self.call, self.abort, device.end_of_data)
             self.at_close(lambda error: input_errors.close())
         _open.append(self)
         _end_abandoned_after_cells()
@@ -176,10 +189,10 @@ class Session:
         for member in self._members:
             member.flush()
 
-    def is_led_by(self, member: Callback) -> bool:
+    def is_led_by(self, member: Member) -> bool:
         return self._members[0] is member
 
-    def callback_before(self, member: Callback) -> Any:
+    def callback_before(self, member: Member) -> Any:
         """Return the callback that stands just before a member in its list, if that is known."""
         callbacks = [] if self.watch is None else self.callbacks
         return next((a for a, b in zip(callbacks, callbacks[1:]) if b is member), None)
@@ -242,7 +255,7 @@ class Session:
         self.evaluated_steps += self.execution.steps
         self.steps_tested += self.execution.steps
 
-    def leave(self, member: Callback) -> None:
+    def leave(self, member: Member) -> None:
         """End a member's part. The last to leave closes the session."""
         self._ended.append(member)
         member.end(None)
@@ -270,7 +283,7 @@ class Session:
         steps = (self.params or {}).get("steps")
         return int(steps) if steps and steps > 0 else None
 
-    def _admits(self, member: Callback, model: Any, training: bool) -> bool:
+    def _admits(self, member: Member, model: Any, training: bool) -> bool:
         return (
             model is self.model
             and member.params == self.params  # A loop written by hand may give each its own dict.

@@ -10,7 +10,7 @@ from typing import Any, Mapping
 from ..core.errors import BadInputError, did_you_mean
 from ..core.messages import logger
 from ..core.process import at_fork
-from ..core.settings import arguments_without_secrets
+from ..core.secrets import arguments_without_secrets
 from ..storage.files import write_text
 
 # fitrig's name for each setting, and that of `wandb.init`.

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
-from ..base import SWEEP_RESULTS, Sink
+from ..base import TARGET_RESULTS, Sink
 from ..core.errors import DivergedError
 from ..core.executions import Logs
 from ..core.messages import Notices
 from ..core.periods import PeriodLike
 from ..core.rows import Row
-from ..core.settings import as_dict, without_secrets
+from ..core.secrets import without_secrets
+from ..core.settings import as_dict
 from ..storage.json_files import plain
 from ..storage.run_directory import RunDirectory
 from . import wandb_runs
@@ -145,6 +146,13 @@ def _send(shared: wandb_runs.SharedRun, rows: list[Row]) -> None:
         if row.step is None:
             del values["step"]
         shared.run.log(values)
-        for key in SWEEP_RESULTS:
+        for key in TARGET_RESULTS:
             if key in values:
                 shared.run.summary[key] = values[key]
+
+
+def open_wandb_run(callbacks: Iterable[Any]) -> None:
+    """Open the run of each W&B callback in a list, unless an earlier call has."""
+    for callback in callbacks:
+        if isinstance(callback, CustomWandbCallback):
+            callback._connect()

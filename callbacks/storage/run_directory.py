@@ -258,7 +258,7 @@ class RunDirectory:
             return
         logger.warning(
             "fitrig: %s/summary.json is missing or damaged, and is rebuilt. Its list of earlier "
-            "resumes is lost, and so are the results of a sweep, until that is run again.",
+            "resumes is lost, and so are the results of validation, until that is run again.",
             self.name,
         )
         self._write_summary({**_EMPTY_SUMMARY, "run_id": None})  # A checkpoint will tell.

@@ -1,1 +1,1 @@
-"""Callbacks that turn evaluations of checkpoints into a sweep."""
+"""Callbacks for validating checkpoints: each one's epoch, and the results against a target."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from typing import Any, Iterable
 
 from ..base import Callback
 from ..core.errors import BadInputError, did_you_mean
@@ -26,10 +27,6 @@ class TargetCallback(Callback, abc.ABC):
     @abc.abstractmethod
     def _result(self) -> float | None:
         """Return the value of the one key that it provides."""
-
-    def _remember(self, epoch: float, value: float) -> None:
-        """Take in an evaluation that was made earlier, such as by another process."""
-        self._results.append((epoch, value))
 
     def after_epoch(self, logs: Logs) -> None:
         if any(key.startswith("val_") for key in logs):
@@ -56,3 +53,10 @@ class TargetCallback(Callback, abc.ABC):
         result = self._result()
         if result is not None:
             logs[self.provides[0]] = result
+
+
+def add_earlier_results(callbacks: Iterable[Any], results: list[Result]) -> None:
+    """Give the target callbacks of a list (epoch, value) pairs that were evaluated without them."""
+    for callback in callbacks:
+        if isinstance(callback, TargetCallback):
+            callback._results += results

@@ -7,9 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...callbacks.checkpoint.format import list_checkpoints
-from ...callbacks.checkpoint.ledger import Ledger
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import Ledger, RunDirectory, list_checkpoints
 from ..data.splits import Splits
 from ..evaluation.results import scored
 from ..process.imports import start_tensorflow

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.storage import json_files
-from ...callbacks.storage.files import sync, write_text
-from ...callbacks.storage.locks import taking_turns
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import (
+    BadInputError,
+    RunDirectory,
+    json_files,
+    sync,
+    taking_turns,
+    write_text,
+)
 from ..data.signature import Signature
 from ..evaluation.folders import checkpoint_named
 from ..process.imports import start_tensorflow

@@ -8,13 +8,10 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import keras
-from keras.src.trainers.data_adapters import is_grain_dataset, is_tf_dataset, is_torch_dataloader
 
 from ...callbacks import CallbackFactory
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.settings import as_dict
-from ...callbacks.session.session import aborting_on_error
-from ...callbacks.sinks.run_summary import RunSummaryCallback
+from ...callbacks.harness_api import BadInputError, RunSummaryCallback, aborting_on_error, as_dict
+from ..compat.private_names import is_tf_dataset, is_torch_or_grain_loader
 from ..data import user_data
 from ..loop import fit as loop
 from ..loop.requirements import check_count, check_model
@@ -120,7 +117,7 @@ def fit(
 def _is_read_by_keras(x: Any) -> bool:
     """These inputs go to `model.fit` as they are, and bring their own order."""
     is_python = inspect.isgenerator(x) or isinstance(x, keras.utils.PyDataset)
-    return is_python or is_torch_dataloader(x) or is_grain_dataset(x)
+    return is_python or is_torch_or_grain_loader(x)
 
 
 def _with_a_run(callbacks: list[Any], run_dir: Any, hyperparams: Any) -> list[Any]:

@@ -7,8 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import BadInputError, RunDirectory
 from ..config.schema import Config
 from ..data.signature import Signature
 from ..data.splits import Splits

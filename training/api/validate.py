@@ -12,9 +12,8 @@ from typing import Any, Literal
 import keras
 from pydantic import ValidationError
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.messages import logger
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import BadInputError, RunDirectory, logger
+from ..compat.private_names import loss_weights_of
 from ..evaluation.averaging import learning_batch_norms
 from ..evaluation.config import ValidationConfig
 from ..evaluation.evaluator import Evaluator
@@ -28,7 +27,7 @@ from ..evaluation.folders import (
 )
 from ..evaluation.held_out import HeldOut, as_dataset
 from ..evaluation.results import publish
-from ..evaluation.validator import CheckpointSweep
+from ..evaluation.validator import CheckpointValidator
 from ..fields.overrides import Layer, explain
 from ..loop.requirements import check_count, check_model, require_tensorflow
 
@@ -126,18 +125,20 @@ def validate(
         if isinstance(directory, PlainFolder):
             directory.prepare()
         stack.enter_context(evaluator.loader.borrowing())
-        sweep = CheckpointSweep(directory, evaluator, data, config, callbacks, _loss_of(model))
+        validator = CheckpointValidator(
+            directory, evaluator, data, config, callbacks, _loss_of(model)
+        )
         if only is not None:
-            return _results(sweep, [row] if (row := sweep.validate_one(only)) else [])
+            return _results(validator, [row] if (row := validator.validate_one(only)) else [])
         if follow:
-            until_the_run_ends(directory, sweep.validate_new)
+            until_the_run_ends(directory, validator.validate_new)
         else:
-            sweep.validate_new()
+            validator.validate_new()
         if average:
-            sweep.add_average(average, training)
-        sweep.hooks.conclude()
-        publish(directory, sweep.rows(), wandb_artifact)
-        return _results(sweep, sweep.rows())
+            validator.add_average(average, training)
+        validator.hooks.conclude()
+        publish(directory, validator.rows(), wandb_artifact)
+        return _results(validator, validator.rows())
 
 
 def _config(**values: Any) -> ValidationConfig:
@@ -172,15 +173,14 @@ def _loss_of(model: keras.Model) -> str:
         except (AttributeError, NotImplementedError, TypeError, ValueError):
             return str(getattr(loss, "__name__", loss if isinstance(loss, str) else type(loss)))
 
-    weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
-    return " ".join([*map(describe, keras.tree.flatten(model.loss)), repr(weights)])
+    return " ".join([*map(describe, keras.tree.flatten(model.loss)), repr(loss_weights_of(model))])
 
 
-def _results(sweep: CheckpointSweep, rows: list[dict[str, Any]]) -> ValidationResults:
+def _results(validator: CheckpointValidator, rows: list[dict[str, Any]]) -> ValidationResults:
     for row in rows:
         if "error" in row:
             logger.warning("fitrig: could not load %s: %s", row["checkpoint"], row["error"])
-    results = sweep.results(rows)
+    results = validator.results(rows)
     del results["judged_by"]
-    path = results["best"] and Path(os.path.normpath(sweep.path_of(results["best"])))
+    path = results["best"] and Path(os.path.normpath(validator.path_of(results["best"])))
     return ValidationResults(rows, best_path=path, **results)

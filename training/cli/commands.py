@@ -11,11 +11,13 @@ from typing import Any, TextIO
 from rich import box
 from rich.table import Table
 
-from ...callbacks.checkpoint.format import list_checkpoints
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.storage import json_files
-from ...callbacks.storage.files import replacing
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import (
+    BadInputError,
+    RunDirectory,
+    json_files,
+    list_checkpoints,
+    replacing,
+)
 from ..api.export import export as export_run
 from ..api.loading import is_export, load, untrained
 from ..config.loading import load_config

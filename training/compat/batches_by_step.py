@@ -10,8 +10,7 @@ import numpy as np
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
 
-from ...callbacks.compat.random_state import host_generators, restore, states_of
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError, host_generators, restore, states_of
 
 # Takes the number of steps done, and returns the batches that follow them.
 BatchFunction = Callable[[int], Iterable[Any]]

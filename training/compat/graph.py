@@ -1,4 +1,4 @@
-"""A model as a flat list of calls. All that reads Keras's private graph is here."""
+"""A model as a flat list of calls, read from Keras's private graph."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.models import functional
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 
 # Before Keras 3.16, a model's `training` overrides the one that a layer was first called with.
 _OUTER_TRAINING_WINS = hasattr(functional, "operation_fn")

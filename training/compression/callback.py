@@ -10,12 +10,16 @@ from typing import Any
 
 import keras
 
-from ...callbacks.base import Callback, Sink
-from ...callbacks.compat.optimizers import innermost
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.executions import Execution, Logs
-from ...callbacks.core.messages import logger
-from ...callbacks.storage.files import sync
+from ...callbacks.harness_api import (
+    BadInputError,
+    Callback,
+    Execution,
+    Logs,
+    Sink,
+    innermost,
+    logger,
+    sync,
+)
 from ..compat.graph import require_graph
 from ..serving.formats import ExportError, format_named, require_writers
 from .preparing import compression_of

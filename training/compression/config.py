@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
-from ...callbacks.core.errors import did_you_mean
-from ...callbacks.core.progress import ceil_steps
+from ...callbacks.harness_api import ceil_steps, did_you_mean
 from ..fields.sections import Count, Number, Positive, Section, Share, key_error, listed
 
 _Epoch = Annotated[Number, Field(ge=0)]

@@ -9,8 +9,7 @@ from typing import Any
 import keras
 from pydantic import ValidationError
 
-from ...callbacks.compat.layers import all_layers
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError, all_layers
 from ..compat.graph import is_graph
 from ..evaluation.held_out import as_dataset
 from ..fields.overrides import Layer, explain

@@ -9,8 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ...callbacks.compat.layers import all_layers
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError, all_layers
 from .config import Sparsity
 from .scopes import ignored_layers
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import keras
 
-from ...callbacks.compat.layers import all_layers
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError, all_layers
 from ..models.editing.manipulator import name_matches, near_names
 
 _REGEX = "{re}"

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from ...callbacks.checkpoint.format import list_checkpoints
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import RunDirectory, list_checkpoints
 from ..compression.config import CompressionConfig, compression_section
 from ..data.config import DataConfig
 from ..data.sources.catalog import data_section

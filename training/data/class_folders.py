@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 
 _SETS = {
     "train": ("train", "training"),

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 from ..fields.sections import Choice, Counts, Number, Section, Seed, key_error, listed
 from .feed import Feed
 from .images import ImageFormat

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 from ..fields.sections import Count, Number, Positive, Section, Whole, listed
 
 _NotNegative = Annotated[Number, Field(ge=0)]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 
 ENDINGS = (
     ".jpg",

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 from .images import ImageFormat
 from .tokens import Tokens
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 from .splits import shuffled
 
 _FINGERPRINTED_SAMPLES = 1024

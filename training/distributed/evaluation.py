@@ -1,4 +1,4 @@
-"""Validation on all the workers. The chief runs the sweep, and the others lend it their shares."""
+"""Validation on all the workers. The chief leads, and each worker evaluates its share."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from ...callbacks.compat.metrics import all_metrics
-from ...callbacks.core.cluster import Cluster
-from ...callbacks.core.errors import WorkerLostError
-from ...callbacks.core.process import StopHandler, error_for
+from ...callbacks.harness_api import Cluster, StopHandler, WorkerLostError, all_metrics, error_for
 from ..data.batches import Shard, evaluation_batches
 from ..data.splits import SampleSet, Splits
 from ..evaluation.evaluator import Evaluator

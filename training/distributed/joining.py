@@ -16,11 +16,15 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...callbacks.core.cluster import Cluster
-from ...callbacks.core.differences import differences
-from ...callbacks.core.errors import BadInputError, DivergedError, WorkerLostError
-from ...callbacks.storage import json_files
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks import DivergedError
+from ...callbacks.harness_api import (
+    BadInputError,
+    Cluster,
+    RunDirectory,
+    WorkerLostError,
+    differences,
+    json_files,
+)
 from ..process.exits import BAD_INPUT, DIVERGED, FAILED
 from .placement import LOOPBACK, Placement
 

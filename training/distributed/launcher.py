@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from ...callbacks.core.process import StopHandler
+from ...callbacks.harness_api import StopHandler
 from .placement import LOOPBACK, free_ports
 
 _LAUNCHED = "FITRIG_LAUNCHED"

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 
 LOOPBACK = "127.0.0.1"
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")

@@ -6,13 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 from tensorflow.python.eager.context import context
 
-from ...callbacks.backends.clusters import cluster_of_strategy
-from ...callbacks.core.errors import BadInputError
-from ..loop.step_functions import make_function
+from ...callbacks.harness_api import BadInputError, cluster_of_strategy
+from ..compat.private_names import patch_models_under
+from ..loop.step_functions import on_replicas
 from .joining import roll_call
 from .placement import Placement, find_placement
 
@@ -58,18 +57,15 @@ def strategy_for(
     placement: Placement, timeout_seconds: float, mirrors: bool = True
 ) -> tf.distribute.Strategy:
     """Without `mirrors`, a lone process leaves its devices to the stages of one model."""
-    _mend_keras()
     if placement.size > 1:
+        _patch_models()
         _joined.append(_join(placement, timeout_seconds))
         return _joined[0]
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     if mirrors and len(devices) > 1:
+        _patch_models()
         return ManyDevices([device.name for device in devices])
     return tf.distribute.get_strategy()
-
-
-def is_ours(strategy: tf.distribute.Strategy) -> bool:
-    return isinstance(strategy, ManyDevices | ManyWorkers)
 
 
 def _join(placement: Placement, timeout_seconds: float) -> ManyWorkers:
@@ -96,26 +92,8 @@ def _join(placement: Placement, timeout_seconds: float) -> ManyWorkers:
     return strategy
 
 
-@functools.cache
-def _mend_keras() -> None:
-    """A strategy is never shown the model, so two of Keras's methods must come to it.
-
-    Under any other strategy they do what they did.
-    """
-
-    def under_ours(name: str, mended: Callable[..., Any]) -> None:
-        stock = getattr(keras.Model, name)
-
-        @functools.wraps(stock)
-        def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_ours(model.distribute_strategy):
-                return mended(stock, model, *args, **kwargs)
-            return stock(model, *args, **kwargs)
-
-        setattr(keras.Model, name, method)
-
-    under_ours("_make_function", lambda _, model, step: make_function(model, step))
-    under_ours("_maybe_symbolic_build", _build_on_a_local_batch)
+def _patch_models() -> None:
+    patch_models_under((ManyDevices, ManyWorkers), on_replicas, _build_on_a_local_batch)
 
 
 def _build_on_a_local_batch(

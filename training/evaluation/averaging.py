@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ...callbacks.compat.layers import all_layers
-from ...callbacks.compat.patches import Patches
+from ...callbacks.harness_api import Patches, all_layers
+from ..compat.private_names import batch_moments
 
 MOST_BATCHES = 500
 
@@ -50,7 +50,7 @@ def recompute_statistics(model: keras.Model, batches: tf.data.Dataset) -> None:
     def listening(number: int, call: Callable[..., Any]) -> Callable[..., Any]:
         def listen(inputs: Any, training: Any = None, mask: Any = None) -> Any:
             values = tf.cast(inputs, tf.float32)
-            mean, variance = layers[number]._moments(values, mask)
+            mean, variance = batch_moments(layers[number], values, mask)
             count = tf.size(values, tf.int64) if mask is None else tf.math.count_nonzero(mask)
             seen.append((number, count, mean, variance))
             return call(inputs, training=True, mask=mask)

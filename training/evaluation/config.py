@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
 
-from ...callbacks.core.errors import BadInputError, did_you_mean
-from ...callbacks.core.targets import Target, infer_mode
+from ...callbacks.harness_api import BadInputError, Target, did_you_mean, infer_mode
 from ..fields.sections import Count, Number, Positive, Section, key_error
 
 

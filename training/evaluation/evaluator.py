@@ -9,11 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ...callbacks.compat.metrics import output_losses
-from ...callbacks.compat.patches import Patches
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError, Patches, output_losses
 from ..loop.losses import rows_in, weight_by_samples
-from ..loop.step_functions import repeated
+from ..loop.step_functions import on_one_device
 from .held_out import HeldOut
 from .weights import Weights, WeightsLoader
 
@@ -32,20 +30,20 @@ class Evaluator:
     def __init__(self, model: keras.Model, data: HeldOut) -> None:
         self.model = model
         self.shortcut: Callable[[HeldOut], HeldOut] = lambda data: data
-        self._run = repeated(model, self._test_step)
+        self._run = on_one_device(model, self._test_step)
         self.metrics = self._evaluate(data.open(), 1)  # It also builds a model that is not built.
         if output_losses(model):  # They may have been made only now.
-            self._run = repeated(model, self._test_step)
+            self._run = on_one_device(model, self._test_step)
         self.loader = WeightsLoader(model)
 
     def load(self, weights: Weights) -> None:
         try:
             is_stale = self.loader.put(weights)
         except BaseException:
-            self._run = repeated(self.model, self._test_step)  # Some layers may have loaded.
+            self._run = on_one_device(self.model, self._test_step)  # Some layers may have loaded.
             raise
         if is_stale:
-            self._run = repeated(self.model, self._test_step)
+            self._run = on_one_device(self.model, self._test_step)
 
     def evaluate(self, data: HeldOut) -> dict[str, Any]:
         data = self.shortcut(data)
@@ -59,7 +57,7 @@ class Evaluator:
         try:
             for done in range(0, steps, _MOST_STEPS):
                 logs = self._run(iterator, min(steps - done, _MOST_STEPS))
-        except tf.errors.OutOfRangeError:
+        except StopIteration:
             raise BadInputError(
                 "The data is too large to keep in memory, and gave fewer batches when it was read "
                 "again. Pass a tf.data.Dataset or a PyDataset, not a generator."

@@ -9,17 +9,20 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ...callbacks.checkpoint.format import (
+from ...callbacks.harness_api import (
+    FORMAT_VERSION,
+    BadInputError,
+    Ledger,
+    Notices,
+    RunDirectory,
+    did_you_mean,
     epoch_in_name,
+    logger,
     read_metadata,
     step_in_name,
     stored_checksum,
+    write_text,
 )
-from ...callbacks.checkpoint.ledger import Ledger
-from ...callbacks.core.errors import BadInputError, did_you_mean
-from ...callbacks.core.messages import Notices, logger
-from ...callbacks.storage.files import write_text
-from ...callbacks.storage.run_directory import FORMAT_VERSION, RunDirectory
 
 PathLike = str | os.PathLike[str]
 # The step, if it is known, and the epoch, if it is known.

@@ -10,7 +10,8 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
+from ..compat.private_names import evaluation_dataset
 from ..data.batches import untuned
 
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -65,11 +66,8 @@ def as_dataset(
     x: Any, y: Any = None, sample_weight: Any = None, batch_size: int = 32
 ) -> tf.data.Dataset:
     """Return anything that `model.evaluate` takes as the batches that it would evaluate."""
-    from keras.src.trainers.data_adapters import get_data_adapter
-
     try:
-        adapter = get_data_adapter(x, y, sample_weight, batch_size=batch_size, shuffle=False)
-        return adapter.get_tf_dataset()
+        return evaluation_dataset(x, y, sample_weight, batch_size)
     except (TypeError, ValueError) as error:
         raise BadInputError(f"Cannot read the data: {error}") from None
 

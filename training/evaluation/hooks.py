@@ -16,18 +16,21 @@ from ...callbacks import (
     EpochFromCkptNameCallback,
     ThroughputEstimatorCallback,
 )
-from ...callbacks.session.session import aborting_on_error
-from ...callbacks.sinks.wandb_sink import CustomWandbCallback
-from ...callbacks.validation.target import TargetCallback
+from ...callbacks.harness_api import (
+    ValidationRow,
+    aborting_on_error,
+    add_earlier_results,
+    open_wandb_run,
+)
 from .config import ValidationConfig
 from .held_out import HeldOut
-from .results import Row, scored, value_of
+from .results import scored, value_of
 
 # Here the throughput is known, and the step has been traced before the first evaluation.
 _LEFT_OUT = (ThroughputEstimatorCallback, CompilationTimeCallback)
 
 
-class SweepHooks:
+class ValidationHooks:
     """Callbacks see a whole evaluation as one execution."""
 
     def __init__(
@@ -47,12 +50,12 @@ class SweepHooks:
                 tolerance=config.tolerance,
             )
 
-    def remember(self, rows: Sequence[Row]) -> None:
+    def remember(self, rows: Sequence[ValidationRow]) -> None:
         """Count evaluations that were made earlier towards the target's results."""
-        for callback in self._each(TargetCallback):
-            for row in scored(rows):
-                if row["epoch"] is not None:
-                    callback._remember(row["epoch"], value_of(row, self._metric))
+        timed = [row for row in scored(rows) if row["epoch"] is not None]
+        add_earlier_results(
+            self._callbacks, [(r["epoch"], value_of(r, self._metric)) for r in timed]
+        )
 
     def evaluate(
         self, path: Path, measure: Callable[[], dict[str, Any]], data: HeldOut | None = None
@@ -80,8 +83,7 @@ class SweepHooks:
 
     def conclude(self) -> None:
         """Open the W&B run, if no evaluation has, and send it the optimization metric."""
-        for callback in self._each(CustomWandbCallback):
-            callback._connect()
+        open_wandb_run(self._callbacks)
         CallbackFactory.log_optimization_metric(self._callbacks)
 
     def _each(self, kinds: type | tuple[type, ...]) -> list[Any]:

@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...callbacks.core.messages import logger
-from ...callbacks.core.settings import is_wandb_trial
-from ...callbacks.core.targets import best_first, infer_mode
-from ...callbacks.sinks import wandb_runs
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import (
+    RunDirectory,
+    ValidationRow,
+    best_first,
+    infer_mode,
+    is_wandb_trial,
+    logger,
+    wandb_runs,
+)
 from .config import ValidationConfig
-
-Row = Mapping[str, Any]
 
 _RESULTS = ("epoch_to_target", "steps_to_target", "time_to_target", "optimization_metric")
 
 
-def summarize(rows: Sequence[Row], config: ValidationConfig) -> dict[str, Any]:
+def summarize(rows: Sequence[ValidationRow], config: ValidationConfig) -> dict[str, Any]:
     """Return the fields of summary.json. An average can be the best, but reaches no target."""
     goal, trained = config.goal, [row for row in scored(rows) if row["epoch"] is not None]
     results = [(row["epoch"], value_of(row, config.metric)) for row in trained]
     reaching = (r for r in scored(rows) if goal and not goal.shortfall(value_of(r, config.metric)))
-    first: Row = next(reaching, {})
+    first: ValidationRow = next(reaching, {})
     return {
         "judged_by": {"metric": config.metric, "mode": config.direction, "target": config.target},
         "best": best_of([row for row in rows if "metrics" in row], config),
@@ -33,7 +35,7 @@ def summarize(rows: Sequence[Row], config: ValidationConfig) -> dict[str, Any]:
     }
 
 
-def reason_to_stop(rows: Sequence[Row], config: ValidationConfig) -> str | None:
+def reason_to_stop(rows: Sequence[ValidationRow], config: ValidationConfig) -> str | None:
     """Return why training need not go on. It depends on the rows alone, so a resume agrees."""
     rows, goal = scored(rows), config.goal
     values = [value_of(row, config.metric) for row in rows]
@@ -46,21 +48,21 @@ def reason_to_stop(rows: Sequence[Row], config: ValidationConfig) -> str | None:
     return None
 
 
-def scored(rows: Sequence[Row]) -> list[Row]:
+def scored(rows: Sequence[ValidationRow]) -> list[ValidationRow]:
     """Return the rows of checkpoints that training wrote, and that could be evaluated."""
     return [row for row in rows if "metrics" in row and "averaged" not in row]
 
 
-def best_of(rows: Sequence[Row], config: ValidationConfig) -> Row | None:
+def best_of(rows: Sequence[ValidationRow], config: ValidationConfig) -> ValidationRow | None:
     ranking = best_first((value_of(row, config.metric) for row in rows), config.direction)
     return rows[ranking[0]] if ranking else None
 
 
-def value_of(row: Row, metric: str) -> float:
+def value_of(row: ValidationRow, metric: str) -> float:
     return float(row["metrics"][metric])
 
 
-def publish(directory: RunDirectory, rows: Sequence[Row], with_artifact: bool) -> None:
+def publish(directory: RunDirectory, rows: Sequence[ValidationRow], with_artifact: bool) -> None:
     """Send the summary's results, a table of the checkpoints and, if asked, the best one."""
     run = wandb_runs.active_run()
     if run is None:
@@ -94,7 +96,7 @@ def _summary_values(summary: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _best_values(rows: Sequence[Row]) -> dict[str, float]:
+def _best_values(rows: Sequence[ValidationRow]) -> dict[str, float]:
     best, measured = {}, [row["metrics"] for row in rows if "metrics" in row]
     for name in measured[0] if measured else ():
         if (mode := infer_mode(name)) and not isinstance(measured[0][name], list):
@@ -103,7 +105,7 @@ def _best_values(rows: Sequence[Row]) -> dict[str, float]:
     return best
 
 
-def _table(rows: Sequence[Row], best: Row | None) -> dict[str, Any]:
+def _table(rows: Sequence[ValidationRow], best: ValidationRow | None) -> dict[str, Any]:
     names = list(dict.fromkeys(name for row in rows for name in row.get("metrics", ())))
     place = ["checkpoint", "step", "epoch", "seconds"]
     return {

@@ -1,4 +1,4 @@
-"""Evaluating each checkpoint of a folder once, however often the sweep is stopped and started."""
+"""Evaluating each checkpoint of a folder once, however often validation is restarted."""
 
 from __future__ import annotations
 
@@ -12,33 +12,42 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ...callbacks.checkpoint.format import epoch_in_name, step_in_name, verify
-from ...callbacks.checkpoint.ledger import Ledger, Row
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.messages import Notices
-from ...callbacks.storage.files import replacing
-from ...callbacks.storage.locks import taking_turns
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import (
+    BadInputError,
+    Fingerprint,
+    Ledger,
+    Notices,
+    RunDirectory,
+    ValidationRow,
+    epoch_in_name,
+    step_in_name,
+    taking_turns,
+    verify,
+)
 from .averaging import average_weights, recompute_statistics
 from .config import ValidationConfig
 from .evaluator import Evaluator
 from .folders import CheckpointFiles, PlainFolder
 from .held_out import HeldOut
-from .hooks import SweepHooks
+from .hooks import ValidationHooks
 from .results import scored, summarize
 from .weights import Weights, WeightsLoader
 
+_LOCK = "sweep_lock"  # Its name is part of the run directory's format.
+
 Track = Callable[[Sequence[Path]], Iterable[Path]]
+# A checkpoint's name, and what its row was computed from.
+_Key = tuple[str, Fingerprint]
 
 
-class CheckpointSweep:
+class CheckpointValidator:
     """A checkpoint is done when it has a row for the same weights, data and metrics.
 
-    Several processes may sweep one folder. They take turns, and each evaluates what is left.
+    Several processes may validate one folder. They take turns, and each evaluates what is left.
 
     Args:
         identity: What else the results depend on.
-        repeats_others: Whether callbacks also hear of what other processes evaluate.
+        repeats_others: Whether callbacks are also given what other processes evaluate.
         warm_up_steps: Checkpoints up to this step, such as half-pruned ones, do not compete.
     """
 
@@ -55,7 +64,7 @@ class CheckpointSweep:
     ) -> None:
         self.directory = directory
         self.config = config
-        self.hooks = SweepHooks(evaluator.model, callbacks, config)
+        self.hooks = ValidationHooks(evaluator.model, callbacks, config)
         self._ledger = Ledger(directory)
         self._files = CheckpointFiles(directory.checkpoints)
         self._evaluator = evaluator
@@ -63,16 +72,16 @@ class CheckpointSweep:
         self._task = _digest(data.fingerprint, identity, *evaluator.metrics)
         self._repeats_others = repeats_others
         self._warm_up_steps = warm_up_steps
-        self._before = {_key(row) for row in self._ledger.rows()}
-        self._heard: set[tuple[str, str]] = set()
-        self._failed: set[tuple[str, str]] = set()
+        self._rows_at_start = {_key(row) for row in self._ledger.rows()}
+        self._reported: set[_Key] = set()
+        self._failed: set[_Key] = set()
         self._notices = Notices()
         self._ledger_size = -1
-        self._done: set[tuple[str, str]] = set()
+        self._done: set[_Key] = set()
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ValidationRow]:
         """Return the rows for this data. A run's rows outlive the checkpoints that it deletes."""
-        rows = [row for row in self._ledger.rows() if str(row["fingerprint"]).endswith(self._task)]
+        rows = [row for row in self._ledger.rows() if Fingerprint.of(row).data == self._task]
         if isinstance(self.directory, PlainFolder):
             rows = [row for row in rows if self.path_of(row).exists()]
         present = {row["checkpoint"]: row["fingerprint"] for row in rows}
@@ -81,12 +90,11 @@ class CheckpointSweep:
             row
             for row in rows
             if "averaged" not in row
-            or row["fingerprint"].startswith(
-                _digest(*(present.get(n, "") for n in row["averaged"]))
-            )
+            or Fingerprint.of(row).weights
+            == _digest(*(present.get(n, "") for n in row["averaged"]))
         ]
 
-    def competing(self, rows: Sequence[Row]) -> list[Row]:
+    def competing(self, rows: Sequence[ValidationRow]) -> list[ValidationRow]:
         after = self._warm_up_steps
         return [row for row in rows if not after or (row["step"] or 0) > after]
 
@@ -103,17 +111,17 @@ class CheckpointSweep:
     def validate_new(self, track: Track = iter) -> None:
         """Write a row for each checkpoint that lacks one, and the results to the summary."""
         waiting = [path for path in self.checkpoints() if self._needs_row(path)]
-        self._hear_of_others(but=waiting)
+        self._report_earlier_rows(but=waiting)
         reads = read_ahead(waiting, self._read)
         for _, read in zip(track(waiting), reads, strict=True):
-            with taking_turns(self.directory.private / "sweep_lock"):
+            with taking_turns(self.directory.private / _LOCK):
                 if self._needs_row(read.path):
                     self._validate(read)
         if waiting:
-            self._hear_of_others()
+            self._report_earlier_rows()
         self._summarize()
 
-    def validate_one(self, path: Path) -> Row | None:
+    def validate_one(self, path: Path) -> ValidationRow | None:
         """Return one checkpoint's row, and leave the summary as it is."""
         name = self._ledger.name_of(path)
         row = next((row for row in self.rows() if row["checkpoint"] == name), {})
@@ -133,27 +141,28 @@ class CheckpointSweep:
         is_plain = isinstance(self.directory, PlainFolder)
         folder = (self.directory.path if is_plain else self.directory.checkpoints) / "averages"
         path = folder / f"{until}_mean_of_{count}.weights.h5"
-        fingerprint = f"{_digest(*(row['fingerprint'] for row in members))}-{self._task}"
+        fingerprint = Fingerprint(_digest(*(row["fingerprint"] for row in members)), self._task)
         if not path.exists() or (self._ledger.name_of(path), fingerprint) not in self._rows_done():
             started, model = time.perf_counter(), self._evaluator.model
             average_weights(model, [partial(self.load, self.path_of(row)) for row in members])
             if training_batches is not None:
                 recompute_statistics(model, training_batches)
             folder.mkdir(exist_ok=True)
-            with replacing(path) as partial_file:
-                self._evaluator.loader.save(partial_file)
+            self._evaluator.loader.save(
+                path, {key: last.get(key) for key in ("step", "epoch", "seconds")}
+            )
             self.load(path)
             self._ledger.add(
                 path,
                 last,
-                fingerprint=fingerprint,
+                fingerprint,
                 averaged=[row["checkpoint"] for row in members],
                 metrics=self._evaluator.evaluate(self._data),
                 evaluation_seconds=time.perf_counter() - started,
             )
         self._summarize()
 
-    def results(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def results(self, rows: Sequence[ValidationRow]) -> dict[str, Any]:
         results = summarize(self.competing(rows) or rows, self.config)
         if self.directory.read_summary().get("status") == "diverged":
             results["optimization_metric"] = 0.0
@@ -181,25 +190,25 @@ class CheckpointSweep:
             if problem is None:
                 self.directory.update_summary(test=self._evaluator.evaluate(data))
                 return
-            self._ledger.add(read.path, best, fingerprint=best["fingerprint"], error=problem)
+            self._ledger.add(read.path, best, Fingerprint.of(best), error=problem)
         self.directory.update_summary(test=None)
 
-    def _validate(self, read: Read) -> Row | None:
+    def _validate(self, read: Read) -> ValidationRow | None:
         started, problem = time.perf_counter(), self._load(read)
-        fingerprint = f"{read.fingerprint}-{self._task}"
+        fingerprint = Fingerprint(read.fingerprint, self._task)
         key = self._ledger.name_of(read.path), fingerprint
         if problem is None:
             measure = partial(self._evaluator.evaluate, self._data)
             metrics = self.hooks.evaluate(read.path, measure, self._data)
             fields = {"metrics": metrics, "evaluation_seconds": time.perf_counter() - started}
-            self._heard.add(key)
-            return self._ledger.add(read.path, read.place, fingerprint=fingerprint, **fields)
+            self._reported.add(key)
+            return self._ledger.add(read.path, read.place, fingerprint, **fields)
         if not read.path.exists():  # A resume has set it aside.
             return None
         self._failed.add(key)
         said = (r for r in self.rows() if _key(r) == key and r.get("error") == problem)
         return next(said, None) or self._ledger.add(
-            read.path, read.place, fingerprint=fingerprint, error=problem
+            read.path, read.place, fingerprint, error=problem
         )
 
     def _read(self, path: Path) -> Read:
@@ -222,11 +231,11 @@ class CheckpointSweep:
         return next((row["epoch"] for row in unseen if not self.path_of(row).exists()), None)
 
     def _needs_row(self, path: Path) -> bool:
-        """One that could not be loaded is tried again by each new sweep: the cause may be gone."""
-        key = self._ledger.name_of(path), f"{self._files.fingerprint(path)}-{self._task}"
+        """One that could not be loaded is tried again by each new validator: the cause may go."""
+        key = self._ledger.name_of(path), Fingerprint(self._files.fingerprint(path), self._task)
         return key not in self._failed and key not in self._rows_done()
 
-    def _rows_done(self) -> set[tuple[str, str]]:
+    def _rows_done(self) -> set[_Key]:
         file = self.directory.validation
         size = file.stat().st_size if file.exists() else 0
         if size != self._ledger_size:
@@ -234,14 +243,14 @@ class CheckpointSweep:
             self._done = {_key(row) for row in self._ledger.rows() if "metrics" in row}
         return self._done
 
-    def _hear_of_others(self, but: Sequence[Path] = ()) -> None:
+    def _report_earlier_rows(self, but: Sequence[Path] = ()) -> None:
         outdated = set(map(self._ledger.name_of, but))
         for row in scored(self.rows()):
             key = _key(row)
-            if key in self._heard or row["checkpoint"] in outdated:
+            if key in self._reported or row["checkpoint"] in outdated:
                 continue
-            self._heard.add(key)
-            if self._repeats_others and key not in self._before:
+            self._reported.add(key)
+            if self._repeats_others and key not in self._rows_at_start:
                 self.hooks.evaluate(self.directory.path / key[0], row["metrics"].copy)
             else:
                 self.hooks.remember([row])
@@ -254,8 +263,8 @@ class CheckpointSweep:
         return results
 
 
-def _key(row: Mapping[str, Any]) -> tuple[str, str]:
-    return row["checkpoint"], row["fingerprint"]
+def _key(row: Mapping[str, Any]) -> _Key:
+    return row["checkpoint"], Fingerprint.of(row)
 
 
 def _digest(*parts: str) -> str:

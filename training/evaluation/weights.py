@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +11,15 @@ import h5py
 import keras
 import numpy as np
 
-from ...callbacks.compat.layers import all_layers, is_variable
-from ...callbacks.compat.patches import Patches
-from ...callbacks.compat.saving import load_weights, saved_layers, saved_weights
-from ...callbacks.storage.hdf5 import open_hdf5
+from ...callbacks.harness_api import (
+    Patches,
+    all_layers,
+    is_variable,
+    load_weights,
+    open_hdf5,
+    saved_layers,
+    write_weights,
+)
 
 # What one layer saves, by name.
 Store = dict[str, Any]
@@ -88,10 +93,10 @@ class WeightsLoader:
             for weight, value in unsaved:
                 weight.assign(value)
 
-    def save(self, path: Path) -> None:
-        """Write the present weights as Keras does, without the optimizer."""
+    def save(self, path: Path, metadata: Mapping[str, Any]) -> None:
+        """Write the present weights as a checkpoint, without the optimizer."""
         with self._without_optimizer():
-            path.write_bytes(saved_weights(self._model, path).getbuffer())
+            write_weights(self._model, metadata, path)
 
     def _put_by_keras(self, path: Path) -> bool:
         self._last_stores = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 
 
 def decode_text(raw: bytes, name: object) -> str:

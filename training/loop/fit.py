@@ -9,15 +9,19 @@ from typing import Any, Literal
 
 import keras
 
-from ...callbacks.backends import device
-from ...callbacks.compat import fit_loop
-from ...callbacks.compat.frames import CallFrame
-from ...callbacks.compat.patches import Patches
-from ...callbacks.compat.version import BACKEND
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.progress import OWN_LOOP, OwnLoop
-from ...callbacks.session.session import aborting_on_error
+from ...callbacks.harness_api import (
+    BACKEND,
+    OWN_LOOP,
+    BadInputError,
+    CallFrame,
+    OwnLoop,
+    Patches,
+    aborting_on_error,
+    device,
+    fit_loop,
+)
 from ..compat.batches_by_step import RAN_OUT, BatchesByStep, BatchFunction
+from ..compat.private_names import skip_build_in_fit
 
 _SECONDS_PER_EXECUTION = 0.25
 _MOST_STEPS = 1000
@@ -97,7 +101,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
             self._until_begin.set(model, "steps_per_execution", 1)
             self._until_end.set(model, "make_train_function", self._make_train_function)
             if BACKEND == "tensorflow":  # Under a strategy the harness has built the model.
-                self._until_begin.set(model, "_maybe_symbolic_build", lambda **named: None)
+                skip_build_in_fit(model, self._until_begin)
             try:
                 yield
             finally:
@@ -107,7 +111,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
         self._until_begin.undo()
         with contextlib.suppress(fit_loop.UnsupportedLoop):
             iterator = fit_loop.epoch_iterator_of(self._trained, CallFrame().variables)
-            self._until_end.set(iterator, "_enumerate_iterator", lambda: self._executions(iterator))
+            fit_loop.every_epoch_from(iterator, lambda: self._executions(iterator), self._until_end)
         super().on_train_begin(logs)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -136,14 +140,13 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
         # Under a strategy, to read the metrics again would be one more meeting of the workers.
         fit_loop.end_epoch_with_last_logs(self._trained, self._epoch_logs)
         while done < length and not own.halted:
-            if iterator._current_iterator is None:
-                iterator._current_iterator = iter(iterator._get_iterator())
+            batches = fit_loop.current_batches(iterator)
             step = self._epoch * length + done
             ahead = [stop - step for stop in (ask() for ask in self._stops) if stop and stop > step]
             self._steps = min(own.next_steps, length - done, *ahead)
             if BACKEND == "torch":
                 iterator.steps_per_execution = self._steps
-            yield done, done + self._steps - 1, iterator._current_iterator
+            yield done, done + self._steps - 1, batches
             done += self._steps
 
     def _make_train_function(self, force: bool = False) -> None:
@@ -160,9 +163,9 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
 
 def _in_a_graph(model: keras.Model) -> Callable[..., Any]:
-    from .step_functions import make_train_function
+    from .step_functions import train_function
 
-    return make_train_function(model)
+    return train_function(model)
 
 
 def _step_by_step(model: keras.Model) -> Callable[..., Any]:

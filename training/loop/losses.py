@@ -10,9 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ...callbacks.backends import device
-from ...callbacks.compat.metrics import output_losses
-from ...callbacks.compat.patches import Patches
+from ...callbacks.harness_api import Patches, device, output_losses
+from ..compat.private_names import mask_of
 
 
 def weight_by_samples(model: keras.Model, patches: Patches, samples: Callable[[], Any]) -> None:
@@ -32,7 +31,7 @@ def rows_in(batch: Any) -> tf.Tensor:
     return tf.shape(next(leaf for leaf in keras.tree.flatten(batch) if leaf is not None))[0]
 
 
-class Losses:
+class ReplicaLosses:
     """A replica's loss is a mean over its samples, and is weighted by their number elsewhere.
 
     Attributes:
@@ -63,7 +62,7 @@ class Losses:
             x: Any = None, y: Any = None, y_pred: Any = None, *more: Any, **named: Any
         ) -> Any:
             self.is_by_keras, rows = True, self._rows[device.replica()]
-            mask = getattr(y_pred, "_keras_mask", None)
+            mask = mask_of(y_pred)
             loss = compute_loss(x, y, y_pred, *more, **named)
             if mask is not None:  # Then it is a mean over what the mask leaves, not over samples.
                 own = tf.stack([tf.reduce_sum(tf.cast(mask, tf.float32)), rows])

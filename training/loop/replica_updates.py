@@ -13,27 +13,14 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from ...callbacks.backends import device
-from ...callbacks.compat import optimizers
-from ...callbacks.compat.optimizers import optimizers_of
-from ...callbacks.compat.patches import Patches
-from ...callbacks.core.messages import Notices
-from .losses import Losses
-
-# Keras's versions for TensorFlow would have the replicas meet, which they cannot inside a `cond`.
-_PLAIN_METHODS = (
-    "_apply_weight_decay",
-    "_backend_increment_gradient_accumulators",
-    "_backend_maybe_overwrite_model_variables",
-    "_backend_update_step",
-    "_overwrite_model_variables_with_average_value",
-)
+from ...callbacks.harness_api import Notices, Patches, device, optimizers_of, wrapped
+from ..compat.private_names import update_each_replica_alone, variables_trained_by
+from .losses import ReplicaLosses
 
 
-class Updates:
-    def __init__(self, model: keras.Model, losses: Losses) -> None:
+class ReplicaUpdates:
+    def __init__(self, model: keras.Model, losses: ReplicaLosses) -> None:
         self._model = model
         self._losses = losses
         self._notices = Notices()
@@ -48,8 +35,8 @@ class Updates:
             for outer in optimizers_of(self._model):
                 patches.set(outer, "scale_loss", self._weighting(outer, outer.scale_loss))
                 patches.set(outer, "apply", self._summing_first(outer, outer.apply))
-                for each in optimizers.wrapped(outer):
-                    _make_plain(each, patches)
+                for each in wrapped(outer):
+                    update_each_replica_alone(each, patches)
             yield
 
     def around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -78,7 +65,7 @@ class Updates:
 
     def _summing_first(self, optimizer: Any, apply: Callable[..., None]) -> Callable[..., None]:
         def summed_apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
-            variables = list(trainable_variables or optimizer._trainable_variables)
+            variables = list(trainable_variables or variables_trained_by(optimizer))
             if not optimizer.built:
                 optimizer.build(variables)
             pairs = [(g, v) for g, v in zip(grads, variables, strict=True) if g is not None]
@@ -119,12 +106,3 @@ class Updates:
             with tf.control_dependencies(totals):
                 self._waited.add(tf.timestamp() - ready)
         return totals
-
-
-def _make_plain(optimizer: Any, patches: Patches) -> None:
-    for name in _PLAIN_METHODS:
-        module = getattr(getattr(optimizer, name, None), "__module__", "")
-        if module.startswith("keras.src.backend.") and hasattr(BaseOptimizer, name):
-            patches.set(optimizer, name, getattr(BaseOptimizer, name).__get__(optimizer))
-    if hasattr(optimizer, "_tf_apply"):
-        patches.set(optimizer, "_tf_apply", optimizer._common_apply)

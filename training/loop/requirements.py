@@ -6,8 +6,7 @@ from typing import Any
 
 import keras
 
-from ...callbacks.backends import device
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError, device
 
 _IN_KERAS = {"fit": "fit", "validate": "evaluate"}
 

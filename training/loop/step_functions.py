@@ -9,60 +9,61 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ...callbacks.backends import device
-from ...callbacks.backends.base import Buffer
-from ...callbacks.backends.clusters import cluster_of
-from ...callbacks.compat.fit_loop import around_step
-from ...callbacks.compat.layers import all_layers
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.messages import logger
-from .losses import Losses
-from .replica_updates import Updates
+from ...callbacks.harness_api import (
+    BadInputError,
+    Buffer,
+    all_layers,
+    cluster_of,
+    device,
+    fit_loop,
+    logger,
+)
+from .losses import ReplicaLosses
+from .replica_updates import ReplicaUpdates
 
 Step = Callable[[Any], Any]
 
 
-def make_train_function(model: keras.Model) -> Callable[[Any, int], Any]:
+def train_function(model: keras.Model) -> Callable[[Any, int], Any]:
+    """Return `run(iterator, steps)`, which trains the model and gives its last step's logs."""
     if model.distribute_strategy.num_replicas_in_sync > 1:
-        return make_function(model, model.train_step)
-    return repeated(model, model.train_step, lambda step: around_step(model, step))
+        return on_replicas(model, model.train_step)
+    return on_one_device(model, model.train_step, lambda step: fit_loop.around_step(model, step))
 
 
-def repeated(
-    model: keras.Model, model_step: Step, watch: Callable[[Step], Step] = lambda step: step
+def on_one_device(
+    model: keras.Model, model_step: Step, wrap: Callable[[Step], Step] = lambda step: step
 ) -> Callable[[Any, int], Any]:
-    """Return `run(iterator, steps)`, which gives the logs of its last step.
-
-    The number of steps is a tensor, and the graph holds one copy of the step. So there is one
-    trace, and the weights are the same however the steps are grouped into executions.
-    """
+    """Return `run(iterator, steps)`, which raises StopIteration if the data has fewer batches."""
     if model.run_eagerly:
-        return lambda iterator, steps: [model_step(iterator.get_next()) for _ in range(steps)][-1]
+        return lambda iterator, steps: [model_step(next(iterator)) for _ in range(steps)][-1]
     step = tf.function(model_step, jit_compile=model.jit_compile, autograph=False)
-    watched_step = watch(step)
+    wrapped_step = wrap(step)
 
     @tf.function(autograph=False)  # type: ignore[untyped-decorator]
-    def run(iterator: Any, steps: tf.Tensor) -> Any:
+    def traced(iterator: Any, steps: tf.Tensor) -> Any:
         outputs = step.get_concrete_function(iterator.element_spec).structured_outputs
         blank = tf.nest.map_structure(lambda value: tf.zeros(value.shape, value.dtype), outputs)
-        return tf.while_loop(
-            lambda done, _: done < steps,
-            lambda done, _: (done + 1, watched_step(iterator.get_next())),
-            (0, blank),
-        )[1]
+        return _fused_loop(wrapped_step, iterator, steps, blank)
 
-    return lambda iterator, steps: run(iterator, tf.constant(steps))
+    def run(iterator: Any, steps: int) -> Any:
+        done, logs = traced(iterator, tf.constant(steps))
+        if int(done) < steps:
+            raise StopIteration
+        return logs
+
+    return run
 
 
-def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Return `run(iterator, steps)`, which raises StopIteration once the data has run out.
+def on_replicas(model: keras.Model, step: Step) -> Callable[..., Any]:
+    """Return `run(iterator, steps)`, which raises StopIteration if the data has no batch left.
 
     Keras's own puts the step in a `tf.function` inside the loop's, where replicas cannot meet.
     """
     strategy, cluster = model.distribute_strategy, cluster_of(model)
     is_training = step == model.train_step
-    losses = Losses(model)
-    updates = Updates(model, losses)
+    losses = ReplicaLosses(model)
+    updates = ReplicaUpdates(model, losses)
     # The logs of a step cannot be a variable of the loop before the step has been traced.
     last_logs: dict[str, Buffer] = {}
     steps_run = device.buffer((), "int64")
@@ -87,19 +88,9 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
             steps_run.add(1)
         return True
 
-    def loop(iterator: Any, steps: tf.Tensor) -> tuple[tf.Tensor, dict[str, Any], tf.Tensor]:
-        def body(done: tf.Tensor, _: Any) -> tuple[tf.Tensor, tf.Tensor]:
-            batch = iterator.get_next_as_optional()
-            ran = tf.cond(batch.has_value(), lambda: one_step(batch.get_value()), lambda: False)
-            return done + tf.cast(ran, tf.int32), ran
-
+    def execution(iterator: Any, steps: tf.Tensor) -> tuple[tf.Tensor, dict[str, Any], tf.Tensor]:
         with losses.attached(), updates.attached() if is_training else contextlib.nullcontext():
-            done, _ = tf.while_loop(
-                lambda done, going: going & (done < steps),
-                body,
-                (0, True),
-                parallel_iterations=1,
-            )
+            done, _ = _fused_loop(one_step, iterator, steps, blank=False)
         with strategy.scope():
             results = model.get_metrics_result()  # Each sums its variables over all replicas.
         logs = {
@@ -111,7 +102,7 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
     def everywhere(key: str) -> Any:
         return strategy.experimental_distribute_values_from_function(lambda _: last_logs[key].get())
 
-    traced = tf.function(loop, autograph=False)
+    traced = tf.function(execution, autograph=False)
 
     def run(iterator: Any, steps: int | None = None) -> Any:
         if not isinstance(iterator, tf.distribute.DistributedIterator):
@@ -129,6 +120,28 @@ def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[..
         return logs
 
     return run
+
+
+def _fused_loop(step: Step, iterator: Any, steps: tf.Tensor, blank: Any) -> tuple[tf.Tensor, Any]:
+    """Run up to `steps` steps. Return how many ran, and the last one's outputs or else `blank`.
+
+    The number of steps is a tensor, and the graph holds one copy of the step. So there is one
+    trace, and the weights are the same however the steps are grouped into executions.
+    """
+
+    def body(done: tf.Tensor, _: tf.Tensor, last: Any) -> tuple[tf.Tensor, tf.Tensor, Any]:
+        batch = iterator.get_next_as_optional()
+        has_batch = batch.has_value()
+        outputs = tf.cond(has_batch, lambda: step(batch.get_value()), lambda: last)
+        return done + tf.cast(has_batch, tf.int32), has_batch, outputs
+
+    done, _, outputs = tf.while_loop(
+        lambda done, has_batch, _: has_batch & (done < steps),
+        body,
+        (0, True, blank),
+        parallel_iterations=1,
+    )
+    return done, outputs
 
 
 def _warn_of_batch_norm(model: keras.Model) -> None:

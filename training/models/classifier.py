@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import keras
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
+from ..compat.private_names import is_probabilities
 from ..data.signature import Signature
 
 
@@ -32,7 +33,7 @@ def check_classifier(model: keras.Model, name: str, signature: Signature) -> Non
             f"{name} must return logits of shape (batch, {classes}). For a batch of 2 it "
             f"returns {type(output).__name__ if shape is None else tuple(shape)}."
         )
-    if hasattr(output, "_keras_logits") or _ends_in_softmax(model):
+    if is_probabilities(output) or _ends_in_softmax(model):
         raise BadInputError(f"{name} must return logits. Remove its last activation.")
 
 

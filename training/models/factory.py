@@ -9,14 +9,13 @@ from typing import Any
 import keras
 from pydantic import ValidationError
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.messages import logger
+from ...callbacks.harness_api import BadInputError, logger
 from ..compat.graph import Graph, fresh_names, require_graph
 from .architectures.catalog import model_section
 from .architectures.config import ModelConfig
 from .editing.freezing import freeze, unfreeze
 from .editing.pipeline import place_stages
-from .editing.recompute import find_stretches
+from .editing.recompute import find_recomputed
 from .editing.replacements import pad_first_convolution, replace_batch_norm
 from .editing.segments import Recomputed, Segment, grouped, run_by_steps
 
@@ -101,7 +100,7 @@ def arrange(model: keras.Model, config: ModelConfig) -> None:
         return
     require_graph(model, "model.recompute" if config.recompute else "model.pipeline_splits")
     graph = Graph(model)
-    spans = find_stretches([(*call.within, call.name) for call in graph.calls], config.recompute)
+    spans = find_recomputed([(*call.within, call.name) for call in graph.calls], config.recompute)
     segments: Sequence[Segment] = [Recomputed(graph, s, grouped(graph, s, ())) for s in spans]
     if spans:
         logger.info(f"Recomputing {sum(map(len, spans))} layers, in {len(spans)} stretches")

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ...callbacks.backends import variables
+from ...callbacks.harness_api import views
 from ..compat.graph import Graph, is_graph, standardized
 from .architectures.backbone import FEATURES
 
@@ -43,7 +43,7 @@ class FrozenBackbone:
 
     def checksum(self) -> str:
         crc = 0
-        for values in variables.views(self.weights):
+        for values in views(self.weights):
             crc = zlib.crc32(np.ascontiguousarray(values).view(np.uint8).data, crc)
         return f"{crc:08x}"
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from ...callbacks.core.errors import did_you_mean
-from ...callbacks.core.periods import Period
+from ...callbacks.harness_api import Period, did_you_mean
 from ..fields.sections import (
     Count,
     Number,

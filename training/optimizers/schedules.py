@@ -9,9 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.periods import Period
-from ...callbacks.core.progress import ceil_steps
+from ...callbacks.harness_api import BadInputError, Period, ceil_steps
 from .config import ScheduleConfig
 
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-from ...callbacks.core.errors import BadInputError, DivergedError
-from ...callbacks.core.process import StopHandler, error_for
+from ...callbacks import DivergedError
+from ...callbacks.harness_api import BadInputError, StopHandler, error_for
 
 FAILED, BAD_INPUT, DIVERGED = 1, 2, 3
 

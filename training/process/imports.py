@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...callbacks.core.errors import BadInputError, did_you_mean
+from ...callbacks.harness_api import BadInputError, did_you_mean
 
 # A variable that the user has set stays as it is, even when it is empty.
 _NO_TELEMETRY = {

@@ -11,11 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.messages import logger
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import BadInputError, RunDirectory, ValidationRow, logger
 from ..evaluation.config import ValidationConfig
-from ..evaluation.results import Row
 from .page.report import write_report
 
 
@@ -38,7 +35,10 @@ def leaving_a_report(directory: RunDirectory) -> Iterator[None]:
 
 
 def print_results(
-    console: Console, directory: RunDirectory, rows: Sequence[Row], config: ValidationConfig
+    console: Console,
+    directory: RunDirectory,
+    rows: Sequence[ValidationRow],
+    config: ValidationConfig,
 ) -> None:
     summary, run = directory.read_summary(), PurePosixPath(directory.name)
     best = summary["best"]
@@ -62,7 +62,7 @@ def print_results(
     print_labelled(console, lines)
 
 
-def print_checkpoint(console: Console, row: Row) -> None:
+def print_checkpoint(console: Console, row: ValidationRow) -> None:
     metrics = {f"Validation {name}": _shown(name, v) for name, v in row["metrics"].items()}
     print_labelled(console, {"Checkpoint": row["checkpoint"], **metrics})
 
@@ -85,7 +85,7 @@ def _to_target(summary: Mapping[str, Any], metric: str, target: float) -> dict[s
     }
 
 
-def _table(rows: Sequence[Row], best: Row | None) -> Table:
+def _table(rows: Sequence[ValidationRow], best: ValidationRow | None) -> Table:
     names = list(dict.fromkeys(name for row in rows for name in row.get("metrics", ())))
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("step", "epoch", *(f"val_{name}" for name in names)):

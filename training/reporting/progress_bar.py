@@ -5,8 +5,7 @@ from __future__ import annotations
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ...callbacks.base import Callback
-from ...callbacks.core.executions import Execution, Logs
+from ...callbacks.harness_api import Callback, Execution, Logs
 
 
 class ProgressBarCallback(Callback):

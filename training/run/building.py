@@ -10,16 +10,22 @@ import keras
 import tensorflow as tf
 from rich.console import Console
 
-from ...callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
-from ...callbacks.core.cluster import ALONE, Cluster
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.messages import logger
-from ...callbacks.core.settings import RunSettings, Switches, is_wandb_trial
-from ...callbacks.factory import run_callbacks
-from ...callbacks.sinks.run_summary import RunSummaryCallback
-from ...callbacks.sinks.tensorboard_sink import TensorBoardCallback
-from ...callbacks.sinks.wandb_sink import CustomWandbCallback
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks import CustomWandbCallback
+from ...callbacks.harness_api import (
+    ALONE,
+    BadInputError,
+    Cluster,
+    MonitorCallback,
+    RunCheckpointCallback,
+    RunDirectory,
+    RunSettings,
+    RunSummaryCallback,
+    TensorBoardCallback,
+    is_wandb_trial,
+    logger,
+    run_callbacks,
+)
+from ..compat.private_names import build_for_training
 from ..compression.callback import CompressionCallback
 from ..config.schema import Config
 from ..data.batches import TrainingBatches
@@ -27,9 +33,9 @@ from ..data.feed import Augment
 from ..data.splits import Splits
 from ..data.transforms import normalize_inside
 from ..distributed.evaluation import SharedEvaluator
-from ..evaluation.as_saved import Referee, ValidateAsSavedCallback
 from ..evaluation.averaging import learning_batch_norms
-from ..evaluation.validator import CheckpointSweep
+from ..evaluation.during_training import StopRule, ValidateDuringTrainingCallback
+from ..evaluation.validator import CheckpointValidator
 from ..loop.classifier_step import use_own_step
 from ..models.architectures.config import HOW_IT_RUNS
 from ..models.classifier import compile_classifier
@@ -65,20 +71,20 @@ def make_evaluator(config: Config, data: Splits, cluster: Cluster = ALONE) -> Sh
     return evaluator
 
 
-def make_sweep(
+def make_validator(
     config: Config,
     evaluator: SharedEvaluator,
     directory: RunDirectory,
     console: Console,
     is_trainer: bool = False,
-) -> CheckpointSweep:
+) -> CheckpointValidator:
     callbacks = _run_callbacks(config, directory, console, steps_per_epoch=None)
     if not is_trainer and directory.is_live:
         # The trainer passes on what is evaluated here: a W&B run takes one writer at a time.
         callbacks = [each for each in callbacks if not isinstance(each, _DASHBOARDS)]
     model = config.model.model_dump(exclude=set(HOW_IT_RUNS))
     identity = f"{model} {config.precision} {config.data.normalize}"
-    return CheckpointSweep(
+    return CheckpointValidator(
         directory,
         evaluator,
         evaluator.validation,
@@ -97,15 +103,15 @@ def plain_training_batches(config: Config, data: Splits) -> tf.data.Dataset:
     return batches.dataset().take(batches.steps_per_epoch)
 
 
-class Trainee(NamedTuple):
+class TrainingSetup(NamedTuple):
     model: keras.Model
     batches: TrainingBatches
     features: FeatureCache | None
 
 
-def make_trainee(
+def make_training_setup(
     config: Config, data: Splits, strategy: tf.distribute.Strategy, resumed_from: Path | None
-) -> Trainee:
+) -> TrainingSetup:
     replicas = strategy.num_replicas_in_sync
     if config.batch_size < replicas:
         raise BadInputError(
@@ -148,27 +154,30 @@ def make_trainee(
             for layer in learning_batch_norms(model):
                 layer.synchronized = True
             # Variables that are mirrored must be made before the step is traced.
-            model._symbolic_build(data_batch=next(iter(batches.dataset()))[:2])
-    return Trainee(model, batches, features)
+            build_for_training(model, next(iter(batches.dataset()))[:2])
+    return TrainingSetup(model, batches, features)
 
 
 def make_callbacks(
     config: Config,
     console: Console,
-    sweep: CheckpointSweep,
+    validator: CheckpointValidator,
     evaluator: SharedEvaluator,
     steps_per_epoch: int,
-    referee: Referee | None,
+    stop_rule: StopRule | None,
 ) -> list[Any]:
-    directory, validation = sweep.directory, config.validation
+    directory, validation = validator.directory, config.validation
     callbacks = _run_callbacks(config, directory, console, steps_per_epoch)
-    settings = _settings(config, directory)
-    prunes = settings.keep_last or settings.keep_best
-    may_stop = validation.stop_at_target or validation.patience or referee or is_wandb_trial()
+    monitor = next(each for each in callbacks if isinstance(each, MonitorCallback))
+    monitor.expect_scores(validation.metric, validation.direction)
+    prunes = config.callbacks.keep_last or config.callbacks.keep_best
+    may_stop = validation.stop_at_target or validation.patience or stop_rule or is_wandb_trial()
     if prunes or may_stop:
         saver = next(each for each in callbacks if isinstance(each, RunCheckpointCallback))
         callbacks.append(
-            ValidateAsSavedCallback(saver, sweep, settings, evaluator.led_by_chief, referee)
+            ValidateDuringTrainingCallback(
+                saver, monitor, validator, evaluator.led_by_chief, stop_rule
+            )
         )
     if is_live(console):
         callbacks.append(ProgressBarCallback(console))
@@ -179,7 +188,7 @@ def make_callbacks(
 def _ready(
     model: keras.Model, config: Config, data: Splits, optimizer: keras.Optimizer | None
 ) -> FeatureCache | None:
-    """Compile a model for this data's batches. Return the cache, if it can do with features."""
+    """Compile a model for this data. Return a feature cache, if its backbone is frozen."""
     if data.feed.normalize.place == "model":
         normalize_inside(model, data.feed.normalize, data.signature.dtype == "uint8")
     compile_classifier(model, optimizer)
@@ -207,23 +216,15 @@ def _check_what_learns(model: keras.Model, config: Config, data: Splits) -> None
         )
 
 
-def _settings(config: Config, directory: RunDirectory) -> RunSettings:
-    return RunSettings.read({**config.callbacks.model_dump(), "run_dir": directory.path})
-
-
 def _run_callbacks(
     config: Config, directory: RunDirectory, console: Console, steps_per_epoch: int | None
 ) -> list[Any]:
     section = config.callbacks.model_dump()
-    switches = Switches.read(section)
-    if scales_automatically(config.precision, config.loss_scale):
-        switches = dataclasses.replace(switches, auto_loss_scaling=True)
+    scales_loss = scales_automatically(config.precision, config.loss_scale)
     return run_callbacks(
-        _settings(config, directory),
-        switches,
+        RunSettings.read({**section, "run_dir": directory.path, "auto_loss_scaling": scales_loss}),
         directory,
         {**config.resolved(), "wandb_params": section["wandb_params"]},
         steps_per_epoch=steps_per_epoch,
         console=not is_live(console),
-        monitored=False,
     )

@@ -12,8 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ...callbacks.base import Callback
-from ...callbacks.storage.files import replacing
+from ...callbacks.harness_api import Callback, replacing
 from ..config.schema import Config
 from ..data.batches import evaluation_batches
 from ..data.feed import Augment

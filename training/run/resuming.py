@@ -10,12 +10,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.checkpoint.choice import Metadata, choose_checkpoint
-from ...callbacks.core.differences import describe, differences
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.messages import logger
-from ...callbacks.core.settings import is_wandb_trial
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import (
+    BadInputError,
+    Metadata,
+    RunDirectory,
+    choose_checkpoint,
+    describe,
+    differences,
+    is_wandb_trial,
+    logger,
+)
 from ..config.loading import DEFAULT_RECIPE, load_config
 from ..config.schema import Config
 from ..data.splits import Splits

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...callbacks.core.process import available_cores
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import RunDirectory, available_cores
 from ..config.schema import Config
 from ..data.splits import Splits
 from ..data.stores import naming_bad_samples
@@ -23,7 +22,7 @@ from .resuming import checkpoint_to_resume, find_run
 if TYPE_CHECKING:
     import keras
 
-    from ..evaluation.as_saved import Referee
+    from ..evaluation.during_training import StopRule
 
 
 def train(
@@ -31,7 +30,7 @@ def train(
     resume: bool,
     workers: int = 1,
     threads: int | None = None,
-    referee: Referee | None = None,
+    stop_rule: StopRule | None = None,
 ) -> None:
     plain, flags = split_arguments(arguments)
     config, directory = find_run(the_only(plain, "config"), flags, resume)
@@ -42,7 +41,7 @@ def train(
             pass
         raise SystemExit(launch([*arguments, *["--resume"] * resume], workers))
     else:
-        train_alone(config, directory, threads, referee)
+        train_alone(config, directory, threads, stop_rule)
 
 
 @contextlib.contextmanager
@@ -68,7 +67,7 @@ def train_alone(
     config: Config,
     directory: RunDirectory,
     threads: int | None = None,
-    referee: Referee | None = None,
+    stop_rule: StopRule | None = None,
 ) -> keras.callbacks.History:
     with claimed(config, directory) as (config, data, checkpoint):
         start_tensorflow(_threads(config, directory, Placement(), threads))
@@ -79,7 +78,7 @@ def train_alone(
             Placement(), config.worker_timeout_seconds, mirrors=not config.model.pipeline_splits
         )
         return training.train(
-            config, data, directory, checkpoint, open_console(), strategy, referee
+            config, data, directory, checkpoint, open_console(), strategy, stop_rule
         )
 
 
@@ -91,7 +90,7 @@ def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
     start_tensorflow()
     placement = find_placement()
     start_tensorflow(_threads(config, directory, placement))
-    from ...callbacks.backends.clusters import cluster_of_strategy
+    from ...callbacks.harness_api import cluster_of_strategy
     from ..distributed.strategies import strategy_for
     from . import training
 

@@ -12,19 +12,16 @@ import keras
 import tensorflow as tf
 from rich.console import Console
 
-from ...callbacks.backends.clusters import cluster_of_strategy
-from ...callbacks.sinks import wandb_runs
-from ...callbacks.storage.files import write_text
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import RunDirectory, cluster_of_strategy, wandb_runs, write_text
 from ..config.schema import Config
 from ..data.feed import Feed
 from ..data.splits import Splits
 from ..distributed.evaluation import SharedEvaluator
 from ..distributed.joining import check_shared, giving_up_after
-from ..evaluation.as_saved import Referee
+from ..evaluation.during_training import StopRule
 from ..evaluation.folders import until_the_run_ends
 from ..evaluation.results import publish
-from ..evaluation.validator import CheckpointSweep
+from ..evaluation.validator import CheckpointValidator
 from ..loop.fit import fit
 from ..models.factory import summary_of
 from ..process.terminal import tracked
@@ -32,8 +29,8 @@ from ..reporting.closing import leaving_a_report, print_checkpoint, print_result
 from .building import (
     make_callbacks,
     make_evaluator,
-    make_sweep,
-    make_trainee,
+    make_training_setup,
+    make_validator,
     plain_training_batches,
 )
 from .feature_cache import HeadStartCallback
@@ -46,7 +43,7 @@ def train(
     checkpoint: Path | None,
     console: Console,
     strategy: tf.distribute.Strategy,
-    referee: Referee | None = None,
+    stop_rule: StopRule | None = None,
 ) -> keras.callbacks.History:
     """Train, or carry on training; validate every checkpoint; and test the best one.
 
@@ -54,13 +51,15 @@ def train(
     """
     cluster = cluster_of_strategy(strategy)
     evaluator = make_evaluator(config, data, cluster)
-    sweep = make_sweep(config, evaluator, directory, console, is_trainer=True)
+    validator = make_validator(config, evaluator, directory, console, is_trainer=True)
     # The weights that the run began with may be gone by now.
     needs_weights = config.initial_checkpoint or getattr(config.model, "pretrained", False)
     resumed_from = checkpoint if needs_weights else None
     with giving_up_after(config.worker_timeout_seconds, cluster):
-        model, batches, features = make_trainee(config, data, strategy, resumed_from)
-    callbacks = make_callbacks(config, console, sweep, evaluator, batches.steps_per_epoch, referee)
+        model, batches, features = make_training_setup(config, data, strategy, resumed_from)
+    callbacks = make_callbacks(
+        config, console, validator, evaluator, batches.steps_per_epoch, stop_rule
+    )
 
     check_shared(cluster, directory)
     with (
@@ -88,9 +87,9 @@ def train(
         if cluster.is_chief:
             directory.update_summary(samples=batches.samples_in(directory.read_summary()["steps"]))
         with evaluator.agreeing_on_signals():
-            evaluator.led_by_chief(lambda: _judge(config, data, sweep, evaluator, console))
+            evaluator.led_by_chief(lambda: _judge(config, data, validator, evaluator, console))
     if cluster.is_chief:
-        print_results(console, directory, sweep.rows(), config.validation)
+        print_results(console, directory, validator.rows(), config.validation)
     return history
 
 
@@ -99,19 +98,21 @@ def validate(
 ) -> None:
     """Validate the checkpoints of a run that still need it, and test the best one."""
     evaluator = make_evaluator(config, data)
-    sweep = make_sweep(config, evaluator, directory, console)
+    validator = make_validator(config, evaluator, directory, console)
     if follow:
-        until_the_run_ends(directory, sweep.validate_new)
+        until_the_run_ends(directory, validator.validate_new)
     with leaving_a_report(directory):
-        _judge(config, data, sweep, evaluator, console)
+        _judge(config, data, validator, evaluator, console)
     wandb_runs.finish_own_run()
-    print_results(console, directory, sweep.rows(), config.validation)
+    print_results(console, directory, validator.rows(), config.validation)
 
 
 def validate_one(
     config: Config, data: Splits, directory: RunDirectory, console: Console, path: Path
 ) -> None:
-    row = make_sweep(config, make_evaluator(config, data), directory, console).validate_one(path)
+    row = make_validator(config, make_evaluator(config, data), directory, console).validate_one(
+        path
+    )
     wandb_runs.finish_own_run()
     if row is None or "error" in row:
         raise OSError(f"Cannot load {path}: {row['error'] if row else 'it has gone'}")
@@ -144,16 +145,16 @@ def _recording(
 def _judge(
     config: Config,
     data: Splits,
-    sweep: CheckpointSweep,
+    validator: CheckpointValidator,
     evaluator: SharedEvaluator,
     console: Console,
 ) -> None:
-    sweep.validate_new(partial(tracked, description="validating", console=console))
+    validator.validate_new(partial(tracked, description="validating", console=console))
     # A run that has stopped early may have fewer checkpoints than it was to average.
-    average = min(config.validation.average or 0, len(sweep.usable()))
+    average = min(config.validation.average or 0, len(validator.usable()))
     if average > 1:
-        sweep.add_average(average, plain_training_batches(config, data))
+        validator.add_average(average, plain_training_batches(config, data))
     if data.test is not None:
-        sweep.test_best(evaluator.test)
-    sweep.hooks.conclude()
-    publish(sweep.directory, sweep.rows(), config.validation.wandb_artifact)
+        validator.test_best(evaluator.test)
+    validator.hooks.conclude()
+    publish(validator.directory, validator.rows(), config.validation.wandb_artifact)

@@ -11,8 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.settings import without_secrets
+from ...callbacks.harness_api import BadInputError, without_secrets
 from ..process.exits import FAILED
 from ..process.terminal import open_console
 from ..reporting.closing import print_labelled

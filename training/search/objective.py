@@ -6,10 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...callbacks.core.errors import BadInputError, did_you_mean
-from ...callbacks.core.targets import best_first, infer_mode
+from ...callbacks.harness_api import (
+    BadInputError,
+    ValidationRow,
+    best_first,
+    did_you_mean,
+    infer_mode,
+)
 from ..evaluation.config import ValidationConfig
-from ..evaluation.results import Row, summarize, value_of
+from ..evaluation.results import summarize, value_of
 from .sweep_file import Metric
 
 _OF_THE_TARGET = {
@@ -39,7 +44,7 @@ class Objective(NamedTuple):
         usual = _OF_THE_TARGET.get(name) or f"{infer_mode(name)}imize"
         return cls(name, metric.goal if metric is not None and metric.goal else usual)
 
-    def value(self, rows: Sequence[Row], validation: ValidationConfig) -> float | None:
+    def value(self, rows: Sequence[ValidationRow], validation: ValidationConfig) -> float | None:
         """Return a trial's score so far. For a `val_` key it is the best checkpoint's."""
         if self.name in _OF_THE_TARGET:
             result: float | None = summarize(rows, validation)[self.name]

@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.messages import logger
+from ...callbacks.harness_api import BadInputError, logger
 from ..config.loading import DEFAULT_RECIPE, load_config, recipes
 from ..config.schema import Config
 from ..fields.overrides import COMMAND_LINE, split_arguments

@@ -14,8 +14,7 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
-from ...callbacks.checkpoint.ledger import Ledger
-from ...callbacks.core.process import available_cores
+from ...callbacks.harness_api import Ledger, available_cores
 from ..distributed.placement import without_a_cluster
 from ..evaluation.results import reason_to_stop
 from ..process.exits import DIVERGED

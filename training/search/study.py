@@ -14,8 +14,7 @@ import psutil
 import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
-from ...callbacks.core.errors import BadInputError
-from ...callbacks.core.settings import without_secrets
+from ...callbacks.harness_api import BadInputError, without_secrets
 from .plan import Plan, grid_point
 
 SECONDS_BETWEEN_HEARTBEATS = 20

@@ -16,9 +16,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.harness_api import RunDirectory, ValidationRow
 from ..config.loading import load_config
-from ..evaluation.results import Row, scored
+from ..evaluation.results import scored
 from ..process.exits import exiting
 from ..run.starting import train
 from .objective import Objective
@@ -34,7 +34,7 @@ def main() -> None:
     threading.Thread(target=_listen, args=(answers,), daemon=True).start()
     objective, directory = Objective(*job["objective"]), RunDirectory(job["run_dir"])
 
-    def referee(rows: Sequence[Row]) -> str | None:
+    def stop_rule(rows: Sequence[ValidationRow]) -> str | None:
         value = objective.value(rows, load_config(directory.config).validation)
         try:
             print(json.dumps([len(scored(rows)), value]), file=questions, flush=True)
@@ -47,7 +47,7 @@ def main() -> None:
         while directory.is_live and time.monotonic() < deadline:
             time.sleep(0.1)
         arguments = [*job["arguments"], f"--run_dir={job['run_dir']}"]
-        train(arguments, resume=True, threads=job["threads"], referee=referee)
+        train(arguments, resume=True, threads=job["threads"], stop_rule=stop_rule)
 
 
 def _listen(answers: queue.Queue[Any]) -> None:

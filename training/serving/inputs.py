@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...callbacks.core.errors import BadInputError
+from ...callbacks.harness_api import BadInputError
 from ..data.arrays import as_inputs, class_numbers
 from ..data.class_folders import files_below
 from ..data.images import ENDINGS, ImageFormat

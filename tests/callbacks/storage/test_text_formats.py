@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from fitrig.callbacks.core.settings import without_secrets
+from fitrig.callbacks.core.secrets import without_secrets
 from fitrig.callbacks.storage import json_files
 from fitrig.callbacks.storage.yaml_text import to_yaml
 

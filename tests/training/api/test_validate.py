@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from fitrig.callbacks import CallbackFactory
+from fitrig.callbacks.checkpoint.format import verify
 from fitrig.training import find_checkpoint, validate
 from fitrig.training.evaluation.held_out import HeldOut
 from tests.support.files import read_json, read_rows
@@ -34,7 +35,7 @@ def write_lines(weights, ending=".weights.h5"):
         save(f"saved/epoch_{epoch}{ending}")
 
 
-def sweep_lines(x=1.0, **arguments):
+def validate_lines(x=1.0, **arguments):
     return validate(line(), "saved", np.full((5, 1), x), np.zeros((5, 1)), **arguments)
 
 
@@ -53,7 +54,7 @@ def train(epochs=3, callbacks=(), **hyperparams):
 def test_plain_files_in_order_of_epoch(ending, warnings_logged):
     write_lines({10: 3, 2: 4, 9: 1, 1.5: 8}, ending)
     Path("saved/best.weights.h5").touch()
-    results = sweep_lines(target=4.5)
+    results = validate_lines(target=4.5)
     assert [row["epoch"] for row in results.rows] == [1.5, 2, 9, 10]
     assert losses(results) == [8, 4, 1, 3]
     assert (results.epoch_to_target, results.steps_to_target) == (2, None)
@@ -73,12 +74,12 @@ def test_only_what_is_left_or_changed_is_evaluated():
 
     def evaluated(**arguments):
         spy = Spy()
-        sweep_lines(callbacks=[spy], **arguments)
+        validate_lines(callbacks=[spy], **arguments)
         return [logs["loss"] for logs in spy.evaluations]
 
     write_lines({1: 1, 2: 2, 3: 3})
     with pytest.raises(KeyboardInterrupt):
-        sweep_lines(callbacks=[Stop()])
+        validate_lines(callbacks=[Stop()])
     assert evaluated() == [3]
     assert evaluated(batch_size=2, target=1) == []
     write_lines({2: 7})
@@ -209,25 +210,27 @@ def test_data_is_known_by_its_samples_whether_or_not_it_fits_in_memory():
 
 def test_an_average_is_a_candidate_but_reaches_no_target():
     write_lines({1: 50, 2: 4, 3: -3, 4: 2})
-    results = sweep_lines(average=3, target=1.5)
+    results = validate_lines(average=3, target=1.5)
     assert losses(results) == [50, 4, 3, 2, 1]
     assert results.best["averaged"] == [f"epoch_{n}.weights.h5" for n in (2, 3, 4)]
     assert results.epoch_to_target is None
     model = line()
     model.load_weights(find_checkpoint("saved", "best"))
     assert model.get_weights()[0] == 1
-    assert sweep_lines(average=3).rows == results.rows
+    place = {"step": None, "epoch": 4, "seconds": None, "resumable": False}
+    assert verify(find_checkpoint("saved", "best")).metadata == place
+    assert validate_lines(average=3).rows == results.rows
     with pytest.raises(ValueError, match="Cannot average 5 checkpoints: saved has 4"):
-        sweep_lines(average=5)
+        validate_lines(average=5)
     write_lines({3: 9})
-    assert losses(sweep_lines()) == [50, 4, 9, 2]
+    assert losses(validate_lines()) == [50, 4, 9, 2]
 
 
 def test_a_cut_archive_gets_an_error_row():
     write_lines({1: 1, 2: 2}, ".keras")
     cut = Path("saved/epoch_1.keras")
     cut.write_bytes(cut.read_bytes()[:500])
-    assert losses(sweep_lines()) == [None, 2]
+    assert losses(validate_lines()) == [None, 2]
 
 
 def test_deleted_checkpoints_that_may_have_reached_the_target_are_owned_up_to(warnings_logged):
@@ -263,9 +266,9 @@ def test_an_average_has_the_statistics_of_its_own_activations():
 
 def test_one_named_checkpoint_and_results_kept_elsewhere():
     write_lines({1: 5, 2: 1, 3: 2})
-    assert losses(sweep_lines(checkpoint="last", results_dir="out")) == [2]
-    assert losses(sweep_lines(results_dir="out")) == [5, 1, 2]
-    assert losses(sweep_lines(x=3, checkpoint="best", results_dir="out")) == [3]
+    assert losses(validate_lines(checkpoint="last", results_dir="out")) == [2]
+    assert losses(validate_lines(results_dir="out")) == [5, 1, 2]
+    assert losses(validate_lines(x=3, checkpoint="best", results_dir="out")) == [3]
     assert len(list(Path("saved").iterdir())) == 3
 
 
@@ -305,7 +308,7 @@ def test_wandb_gets_rows_a_table_results_and_the_artifact():
     write_lines({1: 5, 2: 1, 3: 2})
     model, hyperparams = line(), {"wandb": True}
     callbacks = CallbackFactory.get_callbacks(1, 5, model, 1, hyperparams=hyperparams)
-    sweep_lines(target=2, callbacks=callbacks, wandb_artifact=True)
+    validate_lines(target=2, callbacks=callbacks, wandb_artifact=True)
     run = finished_run()
     assert (run.column("epoch"), run.column("loss")) == ([1, 2, 3], [5, 1, 2])
     assert (run.summary["best_checkpoint"], run.summary["best_val_loss"]) == (
@@ -335,7 +338,7 @@ def test_wandb_gets_rows_a_table_results_and_the_artifact():
 def test_bad_arguments_write_nothing(arguments, message):
     write_lines({1: 1})
     with pytest.raises(ValueError, match=message):
-        sweep_lines(**arguments)
+        validate_lines(**arguments)
     assert [path.name for path in Path("saved").iterdir()] == ["epoch_1.weights.h5"]
 
 
@@ -347,7 +350,7 @@ def test_bad_folders_and_endless_data():
     assert losses(validate(line(), "saved", endless, steps=3)) == [1]
     shutil.rmtree("saved")
     with pytest.raises(ValueError, match="not a folder"):
-        sweep_lines()
+        validate_lines()
     Path("saved").mkdir()
     with pytest.raises(ValueError, match="has no checkpoints"):
-        sweep_lines()
+        validate_lines()

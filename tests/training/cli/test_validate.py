@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fitrig.training.evaluation.validator import CheckpointSweep
+from fitrig.training.evaluation.validator import CheckpointValidator
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows
 from tests.support.processes import FITRIG, environment
@@ -122,7 +122,7 @@ def test_average_and_named_checkpoints(tiny_config, capsys):
 
 
 def test_a_signal_during_the_closing_sweep_leaves_a_run_that_resumes(tiny_config, monkeypatch):
-    real = CheckpointSweep._validate
+    real = CheckpointValidator._validate
 
     def signalled(sweep, read):
         if sweep.rows():
@@ -130,7 +130,7 @@ def test_a_signal_during_the_closing_sweep_leaves_a_run_that_resumes(tiny_config
         return real(sweep, read)
 
     with monkeypatch.context() as patch:
-        patch.setattr(CheckpointSweep, "_validate", signalled)
+        patch.setattr(CheckpointValidator, "_validate", signalled)
         assert run_here("train", tiny_config, "--run_dir=a") == 128 + signal.SIGTERM
     assert (read_json("a/summary.json")["status"], len(metrics_of("a"))) == ("interrupted", 1)
     assert run_here("train", "--run_dir=a", "--resume") == 0

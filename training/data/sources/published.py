@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ....callbacks.core.errors import BadInputError
+from ....callbacks.harness_api import BadInputError
 from ...fields.sections import FullPath
 from ...process.imports import start_tensorflow
 from ..arrays import KEYS, source_from

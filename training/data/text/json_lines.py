@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ....callbacks.core.errors import BadInputError
-from .samples import Row, positions
+from ....callbacks.harness_api import BadInputError
+from .samples import Record, positions
 
 ENDINGS = (".json", ".jsonl", ".ndjson")
 
@@ -23,7 +23,7 @@ class _Object(list[tuple[str, Any]]):
         return "an object"
 
 
-def json_rows(text: str, wanted: Sequence[str], path: Path) -> Iterator[Row]:
+def json_rows(text: str, wanted: Sequence[str], path: Path) -> Iterator[Record]:
     for where, value in _values(text, path):
         if not isinstance(value, _Object):
             example = json.dumps(dict.fromkeys(wanted, "..."))

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ....callbacks.core.errors import BadInputError
+from ....callbacks.harness_api import BadInputError
 from ...fields.encodings import decode_text
 from ..class_folders import files_by_class, set_roots
 from . import json_lines
 from .hub import read_dataset
-from .samples import Columns, Labelled, Row, as_text, class_order, collect
+from .samples import Columns, Labelled, Record, as_text, class_order, collect
 from .tables import starts_with_header, table_rows
 
 __all__ = [
@@ -62,7 +62,7 @@ def from_lists(texts: Sequence[Any], labels: Sequence[Any]) -> Labelled:
     return collect(((f"index {i}", pair) for i, pair in pairs), "The list")
 
 
-def _rows(text: str, wanted: Sequence[str], path: Path) -> Iterator[Row]:
+def _rows(text: str, wanted: Sequence[str], path: Path) -> Iterator[Record]:
     is_json = path.suffix.lower() in json_lines.ENDINGS
     return (json_lines.json_rows if is_json else table_rows)(text, wanted, path)
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....callbacks.core.errors import BadInputError, did_you_mean
+from ....callbacks.harness_api import BadInputError, did_you_mean
 from ...fields.encodings import decode_text
 
 MAX_SHOWN = 12
 
 # Where a sample is, as a message names it, and then its text and perhaps its label.
-Row = tuple[str, Sequence[Any]]
+Record = tuple[str, Sequence[Any]]
 
 _WHOLE = re.compile(r"-?[0-9]{1,100}")
 # As spreadsheets and numpy.savetxt write 1: 1.0, 1,00 or 1.0e+00. But 1,000 may be a thousand.
@@ -81,7 +81,7 @@ def class_order(labels: Iterable[str]) -> list[str]:
     return sorted(names, key=int) if all(map(_WHOLE.fullmatch, names)) else names
 
 
-def collect(rows: Iterable[Row], source: object) -> Labelled:
+def collect(rows: Iterable[Record], source: object) -> Labelled:
     texts, labels = [], []
     first_seen: dict[str, tuple[str, str]] = {}
     for where, (text, value) in rows:

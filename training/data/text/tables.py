@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ....callbacks.core.errors import BadInputError
-from .samples import Row, lacking, plain, positions
+from ....callbacks.harness_api import BadInputError
+from .samples import Record, lacking, plain, positions
 
 SEPARATORS = ",\t;|"
 MAX_LINES_ABOVE = 100
@@ -98,7 +98,7 @@ class _Record(NamedTuple):
     fields: list[str]
 
 
-def table_rows(text: str, wanted: Sequence[str], path: Path) -> Iterator[Row]:
+def table_rows(text: str, wanted: Sequence[str], path: Path) -> Iterator[Record]:
     lines = io.StringIO(text).readlines()  # splitlines() also breaks at U+2028 and the like.
     with _fields_of_any_length():
         header = find_header(lines, wanted, path)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from ....callbacks.core.errors import BadInputError
+from ....callbacks.harness_api import BadInputError
 from ...fields.sections import Params
 from ...process.imports import import_function
 from .config import ModelConfig

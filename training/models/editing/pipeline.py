@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from ....callbacks.core.errors import BadInputError
-from ....callbacks.core.messages import logger
-from ....callbacks.core.stages import stages_of
+from ....callbacks.harness_api import BadInputError, logger, stages_of
 from ...compat.graph import Graph, require_graph
+from ...compat.private_names import move_to_current_device
 from .segments import Segment, Stage, grouped
 
 
@@ -47,7 +46,7 @@ def place_stages(
                 if id(variable) not in moved:  # A shared layer stays where it first runs.
                     moved.add(id(variable))
                     with tf.device(device):
-                        variable._initialize(variable.numpy())
+                        move_to_current_device(variable)
         share = sum(costs[span.start : span.stop]) / sum(costs)
         logger.info(
             f"Stage {number} on {device}, from {graph.calls[span.start].name}: "

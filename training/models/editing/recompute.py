@@ -6,14 +6,14 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from ....callbacks.core.errors import BadInputError
+from ....callbacks.harness_api import BadInputError
 from .manipulator import name_matches, near_names
 
 # A call's name, after those of the nested models around it.
 Path = Sequence[str]
 
 
-def find_stretches(paths: Sequence[Path], entries: Sequence[str]) -> list[range]:
+def find_recomputed(paths: Sequence[Path], entries: Sequence[str]) -> list[range]:
     """Return the positions of each stretch, in order.
 
     An entry is a pattern for a name or its first words, and each name that it finds is a stretch:

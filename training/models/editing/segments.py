@@ -13,8 +13,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ....callbacks.core.errors import BadInputError
+from ....callbacks.harness_api import BadInputError
 from ...compat.graph import Call, Graph, Values, standardized, uncast_value
+from ...compat.private_names import mask_of
 
 
 class Segment:
@@ -30,7 +31,7 @@ class Segment:
         self._outputs = sorted(graph.crossing(span.stop) & {x for c in calls for x in c.outputs})
         self._layers = [call.layer for call in calls if call.layer is not None]
         for slot in self._inputs + self._outputs:
-            if getattr(graph.tensors[slot], "_keras_mask", None) is not None:
+            if mask_of(graph.tensors[slot]) is not None:
                 raise BadInputError(f"{self._title} would lose a Keras mask at one of its ends.")
         for layer in self._layers:
             if layer.activity_regularizer is not None:

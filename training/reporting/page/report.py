@@ -6,9 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ....callbacks.core.errors import BadInputError
-from ....callbacks.storage.files import replacing
-from ....callbacks.storage.run_directory import RunDirectory
+from ....callbacks.harness_api import BadInputError, RunDirectory, replacing
 from .run_page import comparison_page, run_page
 from .runs import read_runs
 from .sweep_page import sweep_page

@@ -9,17 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from ....callbacks.checkpoint.ledger import Ledger
-from ....callbacks.core.differences import flattened
-from ....callbacks.core.errors import BadInputError
-from ....callbacks.core.settings import without_secrets
-from ....callbacks.core.targets import best_first, infer_mode
-from ....callbacks.storage.json_files import plain
-from ....callbacks.storage.run_directory import RunDirectory
+from ....callbacks.harness_api import (
+    BadInputError,
+    Ledger,
+    RunDirectory,
+    ValidationRow,
+    best_first,
+    flattened,
+    infer_mode,
+    json_files,
+    without_secrets,
+)
 from ...fields.yaml_files import read_yaml
 from .series import Series, number, read_series
-
-Row = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def _read_config(path: Path) -> dict[str, Any] | None:
         config, _ = read_yaml(path)
     except BadInputError:
         return None  # The curves are worth showing anyway. The parser's message may quote a secret.
-    return dict(without_secrets(plain(config)))
+    return dict(without_secrets(json_files.plain(config)))
 
 
 def _resumes(listed: Any) -> list[Resume]:
@@ -129,13 +131,13 @@ class Criterion:
     target: float | None
 
 
-def section(mapping: Row, key: str) -> Row:
+def section(mapping: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     """Return the mapping under a key. A user's own config may have anything there."""
     value = mapping.get(key)
     return value if isinstance(value, Mapping) else {}
 
 
-def numbers_in(mapping: Row, prefix: str = "") -> dict[str, float]:
+def numbers_in(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     return {prefix + key: n for key, value in mapping.items() if (n := number(value)) is not None}
 
 
@@ -144,7 +146,7 @@ def finite(value: Any) -> float | None:
     return found if found is not None and math.isfinite(found) else None
 
 
-def from_row(row: Row) -> Evaluation:
+def from_row(row: Mapping[str, Any]) -> Evaluation:
     averaged, error = row.get("averaged"), row.get("error")
     return Evaluation(
         step=finite(row.get("step")),
@@ -156,7 +158,7 @@ def from_row(row: Row) -> Evaluation:
     )
 
 
-def gather(rows: Sequence[Row], windows: Mapping[str, Series]) -> list[Evaluation]:
+def gather(rows: Sequence[ValidationRow], windows: Mapping[str, Series]) -> list[Evaluation]:
     """Return the checkpoints' rows and the other validations in metrics.jsonl, in order of step."""
     saved = [from_row(row) for row in rows]
     unsaved: dict[float, dict[str, float]] = {}
@@ -175,7 +177,9 @@ def gather(rows: Sequence[Row], windows: Mapping[str, Series]) -> list[Evaluatio
     return sorted(found, key=lambda e: (e.step is None, e.step or 0, e.averaged))
 
 
-def criterion_of(summary: Row, config: Row, evaluations: Sequence[Evaluation]) -> Criterion:
+def criterion_of(
+    summary: ValidationRow, config: ValidationRow, evaluations: Sequence[Evaluation]
+) -> Criterion:
     """Return what the summary says the run was judged by, else what its config says."""
     stated = section(summary, "judged_by") or section(config, "validation")
     if "metric" not in stated:
@@ -190,7 +194,9 @@ def criterion_of(summary: Row, config: Row, evaluations: Sequence[Evaluation]) -
     )
 
 
-def best_of(summary: Row, evaluations: Sequence[Evaluation], by: Criterion) -> Evaluation | None:
+def best_of(
+    summary: ValidationRow, evaluations: Sequence[Evaluation], by: Criterion
+) -> Evaluation | None:
     """Return the summary's best. A run that has none yet, or saves nothing, may still have one."""
     if stated := section(summary, "best"):
         return from_row(stated)

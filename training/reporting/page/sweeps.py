@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ....callbacks.core.errors import BadInputError
-from ....callbacks.core.settings import without_secrets
+from ....callbacks.harness_api import BadInputError, without_secrets
 from .formats import setting
 from .runs import finite, section
 

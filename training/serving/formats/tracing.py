@@ -10,8 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ....callbacks.compat.layers import all_layers
-from ....callbacks.compat.patches import Patches
+from ....callbacks.harness_api import Patches, all_layers
 from . import ExportError, Runner
 
 

@@ -4,7 +4,7 @@ import tensorflow as tf
 from keras import layers
 
 from fitrig.callbacks.core.errors import BadInputError
-from fitrig.training.models.editing.recompute import find_stretches
+from fitrig.training.models.editing.recompute import find_recomputed
 from tests.training.models.nets import IMAGES, assert_all_close, gradients, made
 
 PATHS = [["stem"], ["b1_conv"], ["b1_relu"], ["b10_conv"], ["net"], ["net", "dense"], ["head"]]
@@ -20,7 +20,7 @@ PATHS = [["stem"], ["b1_conv"], ["b1_relu"], ["b10_conv"], ["net"], ["net", "den
     ],
 )
 def test_entries_name_stretches(entries, expected):
-    assert find_stretches(PATHS, entries) == [range(*ends) for ends in expected]
+    assert find_recomputed(PATHS, entries) == [range(*ends) for ends in expected]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_entries_name_stretches(entries, expected):
 )
 def test_bad_entries_are_refused(entries, message):
     with pytest.raises(BadInputError, match=message):
-        find_stretches(PATHS, entries)
+        find_recomputed(PATHS, entries)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph", pytest.param("xla", marks=pytest.mark.slow)])

@@ -1,0 +1,65 @@
+"""All that `fitrig.training` may use of the library, beside its public names.
+
+These names are not public, and may change. Each is imported on first use, so a command that only
+reads a config or a run does not load Keras.
+"""
+
+from typing import TYPE_CHECKING
+
+from .core.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from .backends import device
+    from .backends.base import Buffer
+    from .backends.clusters import cluster_of, cluster_of_strategy
+    from .backends.variables import views
+    from .base import Callback, Sink
+    from .checkpoint.choice import Metadata, choose_checkpoint
+    from .checkpoint.format import (
+        epoch_in_name,
+        list_checkpoints,
+        read_metadata,
+        step_in_name,
+        stored_checksum,
+        verify,
+    )
+    from .checkpoint.ledger import Fingerprint, Ledger, ValidationRow
+    from .checkpoint.monitor import MonitorCallback
+    from .checkpoint.run_checkpoints import RunCheckpointCallback
+    from .checkpoint.snapshots import write_weights
+    from .compat import fit_loop
+    from .compat.frames import CallFrame
+    from .compat.layers import all_layers, children_of, is_variable
+    from .compat.metrics import all_metrics, output_losses
+    from .compat.optimizers import innermost, optimizers_of, wrapped
+    from .compat.patches import Patches
+    from .compat.random_state import host_generators, restore, states_of
+    from .compat.saving import load_weights, saved_layers
+    from .compat.version import BACKEND
+    from .core.cluster import ALONE, Cluster
+    from .core.differences import describe, differences, flattened
+    from .core.errors import BadInputError, WorkerLostError, did_you_mean
+    from .core.executions import Execution, Logs
+    from .core.messages import Notices, logger
+    from .core.periods import Period
+    from .core.process import StopHandler, available_cores, error_for
+    from .core.progress import OWN_LOOP, OwnLoop, ceil_steps
+    from .core.secrets import without_secrets
+    from .core.settings import RunSettings, as_dict, is_wandb_trial
+    from .core.stages import stages_of
+    from .core.targets import Target, best_first, infer_mode
+    from .factory import run_callbacks
+    from .session.session import aborting_on_error
+    from .sinks import wandb_runs
+    from .sinks.run_summary import RunSummaryCallback
+    from .sinks.tensorboard_sink import TensorBoardCallback
+    from .sinks.wandb_sink import open_wandb_run
+    from .storage import json_files
+    from .storage.files import replacing, sync, write_text
+    from .storage.hdf5 import open_hdf5
+    from .storage.locks import taking_turns
+    from .storage.run_directory import FORMAT_VERSION, RunDirectory
+    from .storage.yaml_text import to_yaml
+    from .validation.target import add_earlier_results
+
+__getattr__, __dir__, __all__ = lazy_exports(__name__)
