@@ -21,7 +21,7 @@ TARGET_RESULTS = ("optimization_metric", "epoch_to_target")
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
-    """A Keras callback that is told what really ran. Override `begin` to `end`, not `on_*`.
+    """The base of fitrig's callbacks. Override `begin`, `after_execution` and so on, not `on_*`.
 
     Attributes:
         provides: The keys that it puts in the logs, or changes there.
@@ -232,7 +232,7 @@ class Sink(Callback, abc.ABC):
         self._cutter.window.set_state(state)
 
     def _write_epoch(self, logs: Logs, but: set[str]) -> Any:
-        """Write what the epoch has beside its training values, and return the keys of that."""
+        """Write an epoch's values other than its training metrics, and return their keys."""
         progress, added = self.session.progress, self.session.added_to_epoch(logs)
         values = {
             key: value

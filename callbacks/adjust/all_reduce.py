@@ -146,7 +146,10 @@ class AllReduceMetricsCallback(Callback):
                 execution.publish(logs, key, Mean(totals, weights), shown=logs[key])
 
     def _take_waited(self) -> float:
-        """Where waits inside steps are not timed, the whole execution counts as one."""
+        """Return the seconds that this worker has waited for the others since the last call.
+
+        Where waits inside steps are not timed, the whole execution counts as one.
+        """
         cluster, watch = self.session.cluster, self.session.watch
         waited = cluster.waited_seconds - self._waited_before
         self._waited_before = cluster.waited_seconds

@@ -8,7 +8,7 @@ from ..core.executions import Execution, Logs
 
 
 class CorrectionMetricCallback(Callback):
-    """Multiplies a metric, and its `val_` twin, for all later callbacks.
+    """Multiplies a metric, and the same metric with `val_`, by a factor for all later callbacks.
 
     If 1,000 samples are padded to 1,024 with ones that always count as wrong, the factor
     1024 / 1000 gives the true accuracy. What `evaluate` returns is not corrected.

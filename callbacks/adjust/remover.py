@@ -9,7 +9,7 @@ from ..core.executions import Execution, Logs
 
 
 class DataRemoverCallback(Callback):
-    """Drops fields from the logs, and their `val_` twins, so that no later callback sees them.
+    """Drops keys from the logs, with or without `val_`, so that no later callback sees them.
 
     Args:
         fields_to_remove: The keys. One that is not in the logs is passed over.

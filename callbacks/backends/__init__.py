@@ -1,4 +1,4 @@
-"""State and arithmetic inside a compiled step, with one implementation for each back end."""
+"""What differs between JAX, PyTorch, TensorFlow and the IPU: devices, variables and clusters."""
 
 from __future__ import annotations
 

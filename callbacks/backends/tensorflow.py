@@ -204,7 +204,10 @@ class StrategyCluster(Cluster):
             raise self._lost("has died, or cannot be reached") from error
 
     def _watch(self, call: Callable[[], Result], progress: Callable[[], Any]) -> Result:
-        """A thread that waits inside TensorFlow cannot be woken, so another one makes the call."""
+        """Make a call in which the workers meet, with a timeout.
+
+        A thread that waits inside TensorFlow cannot be woken, so another one makes the call.
+        """
         outcome: futures.Future[Result] = futures.Future()
 
         def run() -> None:

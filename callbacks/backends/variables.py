@@ -56,7 +56,7 @@ def views(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def shape_and_type(value: Any) -> tuple[tuple[int, ...], Any]:
-    """Return those of `view(value)`, without fetching a variable from its device."""
+    """Return the shape and the dtype of `view(value)`, without fetching it from its device."""
     if not IS_KERAS_2 and is_variable(value) and value.dtype in _PLAIN_TYPES:
         return tuple(value.shape), _PLAIN_TYPES[value.dtype]
     array = view(value)

@@ -1,1 +1,1 @@
-"""Checkpoints: when to save one, and what its file holds."""
+"""Checkpoints: their format, saving, resuming, scoring and retention."""

@@ -96,7 +96,10 @@ class CheckpointCallback(Callback):
             self._snapshots = Snapshots()  # Give the memory back.
 
     def _is_between_hooks(self) -> bool:
-        """After an exception in a hook, some callbacks have seen the step and others have not."""
+        """Return whether every callback has seen the last step.
+
+        After an exception in a hook, some callbacks have seen the step and others have not.
+        """
         watch, session = self.session.watch, self.session
         in_a_hook = watch is None or watch.failed_hook in ("on_train_batch_end", "on_epoch_end")
         return session.epoch_is_trained and not in_a_hook
@@ -106,7 +109,7 @@ class CheckpointCallback(Callback):
         return False
 
     def _more_metadata(self, position: Position) -> dict[str, Any]:
-        """Called before any other state is taken."""
+        """Return what a subclass adds to the metadata, before any other state is taken."""
         return {}
 
     def _state_of(self, optimizer: Any) -> Any:

@@ -15,8 +15,8 @@ from .format import DamagedCheckpointError, list_checkpoints, verify
 Metadata = Mapping[str, Any]
 
 
-class Choice(NamedTuple):
-    """Where a run goes on.
+class ResumePoint(NamedTuple):
+    """The checkpoint from which a run resumes, and those that were passed over.
 
     Attributes:
         checkpoint: The one to resume from; None if the run must start from its first step.
@@ -31,7 +31,7 @@ def choose_checkpoint(
     directory: RunDirectory,
     objection: Callable[[Metadata], str | None],
     inside_epochs: bool = True,
-) -> Choice:
+) -> ResumePoint:
     """Return the newest checkpoint that is whole, and at which the loop can begin.
 
     Args:
@@ -69,13 +69,13 @@ def choose_checkpoint(
             # It does not say where the data stood. That is better than to lose whole epochs.
             chosen = chosen or ((path, metadata) if inside_epochs else None)
     if chosen is None:
-        return Choice(None, passed_over)
+        return ResumePoint(None, passed_over)
     reason = objection(chosen[1])
     if reason:
         raise BadInputError(f"Cannot resume {directory.name}: {reason}.")
     newer = list_checkpoints(directory.checkpoints)
     newer = newer[newer.index(chosen[0]) + 1 :]
-    return Choice(chosen[0], {path: why for path, why in passed_over.items() if path in newer})
+    return ResumePoint(chosen[0], {path: why for path, why in passed_over.items() if path in newer})
 
 
 def unreadable(directory: RunDirectory, path: Path, error: OSError) -> OSError:
@@ -93,6 +93,6 @@ def resumes_exactly(metadata: Metadata) -> bool:
 
 
 def _is_near(older: Metadata, newer: Metadata) -> bool:
-    """Return whether going back to the older one costs no more than the newer one's epoch."""
+    """Return whether resuming from the older checkpoint loses at most the newer one's epoch."""
     ended = older["position"]["epoch"] + older["position"]["closed"]
     return bool(older.get("fit") == newer.get("fit") and ended == newer["position"]["epoch"])

@@ -139,7 +139,10 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
 
 
 def _fastest_crc32() -> Callable[..., int]:
-    """zlib-ng gives the same sum in a third of the time. The library does not depend on it."""
+    """Return a CRC-32 function.
+
+    zlib-ng gives the same sum in a third of the time. The library does not depend on it.
+    """
     try:
         from zlib_ng import zlib_ng
     except ImportError:

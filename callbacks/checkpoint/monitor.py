@@ -18,11 +18,11 @@ from ..storage.run_directory import RunDirectory
 from .choice import resumes_exactly
 from .format import decode, stored_checksum, verify
 from .ledger import Fingerprint, Ledger, ValidationRow
-from .retention import Pruner, Retention, own_checkpoints
+from .retention import CheckpointPruner, Retention, own_checkpoints
 
 
 class MonitorCallback(Callback):
-    """Keeps validation.jsonl and the summary's `best`, and deletes what retention lets go.
+    """Scores checkpoints, records the best in the summary, and deletes those that are not kept.
 
     The scores are those that `fit` logs. So only a checkpoint at an epoch's end has one, and only
     if that epoch logged `monitor`. A monitor with a value for each class is judged by their mean.
@@ -46,7 +46,7 @@ class MonitorCallback(Callback):
 
     def _begin_run(self) -> None:
         self._ledger = Ledger(self._directory)
-        self._pruner = Pruner(self._directory, self._retention)
+        self._pruner = CheckpointPruner(self._directory, self._retention)
         self._rows: dict[int, ValidationRow] = {}
         self._scores: dict[int, float] = {}
         self._best: int | None = None
@@ -96,7 +96,7 @@ class MonitorCallback(Callback):
             )
 
     def judge(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        """Take in a checkpoint that has just been written."""
+        """Score a checkpoint that has just been written, and then prune."""
         step, fields = metadata["step"], self._fields_of(metadata)
         self._note(path, metadata)
         if any(fields.values()):
@@ -108,7 +108,7 @@ class MonitorCallback(Callback):
         self._prune(metadata)
 
     def catch_up(self, resumed_from: Path, resumed: Mapping[str, Any]) -> None:
-        """Take in a run that is resumed. A checkpoint that has lost its row gets it again."""
+        """Load a resumed run's scores. A checkpoint that has lost its row gets it again."""
         self._begin_run()
         self._has_caught_up = True
         for row in self._ledger.rows_of_fit() if self._reads_logs else ():

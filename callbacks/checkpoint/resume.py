@@ -22,7 +22,7 @@ from ..core.progress import Position
 from ..storage.run_directory import RunDirectory
 from ..storage.set_aside import SetAside
 from .callback_states import restore_callbacks
-from .choice import Choice, Metadata, choose_checkpoint, unreadable
+from .choice import Metadata, ResumePoint, choose_checkpoint, unreadable
 from .format import read_metadata
 from .restoring import decoded, make_variables, restore_variables
 from .rewinding import rewind, start_again
@@ -55,7 +55,7 @@ class ResumeCallback(Callback):
         self._signals = signals
         self._patches = Patches()
         self._has_warned = False
-        self._choice = Choice(None, {})
+        self._choice = ResumePoint(None, {})
         self._first_epoch = 0
         self._unread_input: Callable[[], Any] | None = None
         self._restore_again: Callable[[], None] | None = None
@@ -151,7 +151,10 @@ class ResumeCallback(Callback):
         return bool(metadata.get("fit", 1) > self.session.fit_number)
 
     def _skip_this_fit(self) -> None:
-        """A script may give one list to several calls, as in fine-tuning. This one had ended."""
+        """Skip a call to `fit` that had ended before the checkpoint was saved.
+
+        A script may give one list to several calls, as in fine-tuning. This one had ended.
+        """
         show(
             _console,
             f"Skipping fit number {self.session.fit_number}: the run has got to a later one",

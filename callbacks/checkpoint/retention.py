@@ -15,7 +15,10 @@ from .ledger import Ledger
 
 @dataclass(frozen=True)
 class Retention:
-    """With neither number set, everything is kept. With either, so are the newest and the best."""
+    """The rule for which checkpoints to keep.
+
+    With neither number set, everything is kept. With either, so are the newest and the best.
+    """
 
     keep_last: int | None = None
     keep_best: int | None = None
@@ -39,8 +42,11 @@ class Retention:
         return {*ordered[-(self.keep_last or 1) :], *best}
 
 
-class Pruner:
-    """Knows which files this run wrote, so that a save neither lists nor opens the earlier ones."""
+class CheckpointPruner:
+    """Deletes the checkpoints that a `Retention` does not keep.
+
+    Knows which files this run wrote, so that a save neither lists nor opens the earlier ones.
+    """
 
     def __init__(self, directory: RunDirectory, retention: Retention) -> None:
         self._directory = directory
@@ -50,7 +56,7 @@ class Pruner:
 
     @property
     def steps(self) -> set[int]:
-        """Those of the checkpoints that it could delete."""
+        """The steps of the checkpoints that it could delete."""
         return set(self._files)
 
     def add(self, path: Path, metadata: Mapping[str, Any]) -> None:

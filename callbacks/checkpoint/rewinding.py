@@ -42,7 +42,7 @@ def rewind(
 
 
 def start_again(directory: RunDirectory, passed_over: list[Path]) -> None:
-    """Set aside whole what a run with no usable checkpoint has recorded, and say so."""
+    """Move all that a run has recorded to `set_aside/`, with a warning: no checkpoint is usable."""
     logs = [log for log in (*directory.logs, directory.validation) if log.exists()]
     if not (logs or passed_over or directory.read_summary().get("steps")):
         if directory.run_id is None:
@@ -65,7 +65,10 @@ def start_again(directory: RunDirectory, passed_over: list[Path]) -> None:
 
 
 def _clear_checkpoints(directory: RunDirectory, passed_over: Iterable[Path]) -> None:
-    """These go before the logs are cut, so that no checkpoint is ever ahead of the logs."""
+    """Set aside the checkpoints that the resume passes over.
+
+    These go before the logs are cut, so that no checkpoint is ever ahead of the logs.
+    """
     for path in passed_over:
         path.replace(unused_place(directory.checkpoints / "set_aside", path.name))
     remove_partials(directory.path, directory.private, directory.checkpoints)

@@ -19,7 +19,7 @@ from .snapshots import NonFiniteStateError
 
 
 class RunCheckpointCallback(CheckpointCallback):
-    """Saves the last step too, and ends the run on weights that are not finite.
+    """Saves a run's checkpoints, the last step included, and raises if a weight is not finite.
 
     The chief alone writes. The other workers keep count of what it saves.
 
@@ -62,7 +62,7 @@ class RunCheckpointCallback(CheckpointCallback):
             self.follow(self.session)
 
     def follow(self, session: Session) -> None:
-        """Begin to follow a call's data, unless a callback that stands earlier has asked for it."""
+        """Start tracking a call's place in its data, unless that has been started already."""
         if session is not self._followed:
             self._followed, self.saves_every_epoch = session, False
             self.history = HistoryLog(self._directory, session.fit_number)
@@ -70,7 +70,10 @@ class RunCheckpointCallback(CheckpointCallback):
             session.at_close(lambda error: data.close())
 
     def resumed_from(self, path: Path, position: Position) -> None:
-        """If the epoch turns out to have no steps left, its end then takes that file's place."""
+        """Note the checkpoint that was restored.
+
+        If the epoch turns out to have no steps left, its end then takes that file's place.
+        """
         if not position.closed:
             self._saved = path, position
 

@@ -48,7 +48,10 @@ class StopSignalsCallback(Callback):
             self.session.after_hook(self._stop_if_asked)
 
     def stop_if_received(self) -> None:
-        """For long work between executions. Workers stop only together, and so not here."""
+        """Save and raise if a stop signal has come.
+
+        For long work between executions. Workers stop only together, and so not here.
+        """
         if self.received is not None and self.session.cluster.size == 1:
             self._stop_if_asked()
 
@@ -56,7 +59,10 @@ class StopSignalsCallback(Callback):
         return self.received is not None or self.session.cluster.size > 1
 
     def _epoch_end_is_next(self) -> bool:
-        """That takes only a moment, and Keras 2.6 can resume from nowhere else."""
+        """Return whether the epoch's end comes next, so that a stop should wait for it.
+
+        That takes only a moment, and Keras 2.6 can resume from nowhere else.
+        """
         call = self.session.call
         return (
             self.session.epoch_is_trained and call.variables.get("validation_data", False) is None
@@ -91,7 +97,9 @@ class StopSignalsCallback(Callback):
 
 
 class AgreementCallback(Callback):
-    """After each hook that may end training, the workers exchange one short vector.
+    """Makes all workers stop, save or fail at the same step.
+
+    After each hook that may end training, the workers exchange one short vector.
 
     A worker that stopped alone would leave the others waiting in their next step. So a signal or
     `stop_training` on any of them counts for all. What depends on a clock follows the chief: a

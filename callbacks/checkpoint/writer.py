@@ -123,11 +123,11 @@ class _MemoryFile(mmap.mmap):
         self.length = length
 
     def flush(self, *_: Any) -> None:
-        """There is no file behind it."""
+        """Do nothing, since there is no file behind this memory."""
 
 
 class BackgroundWriter:
-    """Runs a job on a thread. The job's error is raised on the thread that next asks after it."""
+    """Runs one job at a time on a thread. The job's error is raised by `poll` or `wait`."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None

@@ -227,7 +227,10 @@ class InputErrors:
             raise
 
     def _watch(self, iterator: Any) -> None:
-        """One method opens each pass and calls the input's hooks. Each read is inside the other."""
+        """Patch an epoch iterator so that its input's errors are reported.
+
+        One method opens each pass and calls the input's hooks. Each read is inside the other.
+        """
         executions = getattr(iterator, "_enumerate_iterator", None)
         catch_the_end = getattr(iterator, "catch_stop_iteration", None)
         if executions is None or catch_the_end is None:
@@ -246,7 +249,10 @@ class InputErrors:
         self._patches.set(iterator, "catch_stop_iteration", watched_reads)
 
     def _watch_validation(self, model: Any, kind: type) -> None:
-        """`fit` makes the validation's iterator, which checks the data, when it is first due."""
+        """Do the same for the validation data.
+
+        `fit` makes the validation's iterator, which checks the data, when it is first due.
+        """
 
         def make(*arguments: Any, **named: Any) -> Any:
             if threading.get_ident() != self._thread:
@@ -265,7 +271,7 @@ class InputErrors:
 
 
 def after(count: int, items: Iterable[Any]) -> Iterator[Any]:
-    """Take the first items at once, and return the rest."""
+    """Skip the first `count` items now, and return an iterator over the rest."""
     iterator = iter(items)
     collections.deque(itertools.islice(iterator, count), maxlen=0)
     return iterator

@@ -35,7 +35,10 @@ def all_metrics(model: Any) -> list[Any]:
 
 
 def reset_unbuilt_loss(model: Any) -> None:
-    """At an epoch's start, Keras 2.6 does not reset the mean of a loss that is not built yet."""
+    """Reset the mean of the loss on Keras 2.6.
+
+    At an epoch's start, Keras 2.6 does not reset the mean of a loss that is not built yet.
+    """
     is_unbuilt = IS_KERAS_2 and model.compiled_loss and not is_built(model.compiled_loss)
     if is_unbuilt and type(model).metrics is keras.Model.metrics:
         model.compiled_loss._loss_metric.reset_state()

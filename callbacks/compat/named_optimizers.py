@@ -54,7 +54,10 @@ def named_optimizers(model: Any) -> NamedOptimizers:
 
 
 def _given_name(optimizer: Any) -> str | None:
-    """Keras makes a name up from the class, with a number that differs from process to process."""
+    """Return the name that the user gave an optimizer, if any.
+
+    Keras makes a name up from the class, with a number that differs from process to process.
+    """
     name = str(getattr(optimizer, "name", None) or getattr(optimizer, "_name", ""))
     made_up = {kind.__name__.lower().replace("_", "") for kind in type(optimizer).__mro__}
     return None if re.sub(r"_\d+$|_", "", name.lower()) in {"", *made_up} else name

@@ -104,7 +104,10 @@ def _global_generators() -> Generators:
 
 
 def _of_attribute(holder: Any, attribute: str) -> Generator:
-    """The attribute is looked up at each use: a data set may make a new generator each epoch."""
+    """Return the generator that an object holds as an attribute.
+
+    The attribute is looked up at each use: a data set may make a new generator each epoch.
+    """
     first = _of_any(getattr(holder, attribute))
     assert first is not None
 

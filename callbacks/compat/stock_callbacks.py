@@ -104,7 +104,10 @@ def why_stopped(callbacks: Sequence[Any]) -> str:
 
 
 def _as_logged(value: Any) -> Any:
-    """Keras logs a value for each class as an array of float32."""
+    """Return a saved value in the type in which Keras logs it.
+
+    Keras logs a value for each class as an array of float32.
+    """
     if type(value) is not list:
         return value
     exact = np.array(value)

@@ -1,4 +1,4 @@
-"""Which Keras this is."""
+"""Which Keras and which back end are in use, and small differences between Keras 2.6 and 3."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Progress, periods, windows, targets and the run directory. Nothing here imports Keras."""
+"""Progress, periods, rows, targets, settings and errors. No Keras, and no files."""

@@ -18,7 +18,7 @@ Sums = Dict[Slot, Sequence[float]]
 
 
 class Cluster:
-    """One process alone. Subclasses give the rank, the size and `_sum`.
+    """The workers of a job. This base is one process; subclasses give rank, size and `_sum`.
 
     Every worker must make the same calls in the same order, or all of them wait for the timeout.
 
@@ -59,7 +59,7 @@ class Cluster:
         return call()
 
     def in_own_place(self, value: float) -> list[float]:
-        """Return a vector whose sum over the workers has each one's value."""
+        """Return zeros with `value` at this worker's rank, so that a sum gathers all values."""
         return [value if rank == self.rank else 0.0 for rank in range(self.size)]
 
     def broadcast(self, value: Any = None, source: int = 0) -> Any:
@@ -89,7 +89,7 @@ class Cluster:
         return result
 
     def raise_together(self, error: BaseException) -> NoReturn:
-        """Raise an exception of which it is known that every worker is raising it."""
+        """Raise an exception that every worker is known to be raising too."""
         if self.size > 1:
             self.agreed_error = error
         raise error
@@ -125,7 +125,9 @@ def _error_from(kind: str, *arguments: Any) -> BaseException:
 
 
 class Packer:
-    """Keeps the workers' common order of slots. One that a worker lacks counts as zeros.
+    """Sums named groups of numbers over the workers, in one vector.
+
+    Keeps the workers' common order of slots. One that a worker lacks counts as zeros.
 
     The vector also tells which workers have a slot that the order lacks. Only then are names
     exchanged, and the vector sent again. So its length is always the same on all workers.

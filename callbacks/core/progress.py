@@ -50,7 +50,7 @@ class Progress:
 
     @property
     def whole_epochs_or_more(self) -> float:
-        """The epoch, or the least that it can be while it is unknown."""
+        """The epoch or, while an epoch's length is unknown, a lower bound on it."""
         epoch = self.epoch
         return self._origin_epoch if epoch is None else epoch
 
@@ -149,7 +149,7 @@ class Position:
 
 @dataclass
 class OwnLoop:
-    """What a call to `fit` shares with its callbacks, if it paces its own executions.
+    """What `fitrig.training.fit`, which chooses each execution's length, shares with the callbacks.
 
     Its batches are a function of the steps done, so a resume only has to say where to begin.
 

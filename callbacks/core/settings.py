@@ -18,7 +18,7 @@ DEFAULT_PER_STEP = ("loss", "lr")
 
 
 def as_dict(hyperparams: Any) -> dict[str, Any]:
-    """Return the hyperparameters by name. None is none."""
+    """Return the hyperparameters as a dict. None gives an empty one."""
     if hyperparams is None:
         return {}
     if dataclasses.is_dataclass(hyperparams) and not isinstance(hyperparams, type):

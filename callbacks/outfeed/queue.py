@@ -247,5 +247,5 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_part(item: Any) -> bool:
-    """Tell a part of a nested value from one number in a plain list of steps."""
+    """Return whether this is a part of a nested value, and not one number in a list of steps."""
     return isinstance(item, Mapping) or bool(getattr(item, "shape", ()))

@@ -11,7 +11,7 @@ from ..recording.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 
 
 class StepValuesCallback(Callback):
-    """Has windows cut at exact steps, and logs what only single steps can tell.
+    """Asks for each step's values to be recorded, and logs those that need them, such as maxima.
 
     | Key | Value |
     |---|---|

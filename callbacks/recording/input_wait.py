@@ -21,7 +21,7 @@ _DECAY = 0.98
 
 
 class InputTimer:
-    """Measures nothing. Its subclasses time the reads of a train function's iterator.
+    """Times the reads of a train function's iterator. This base class measures nothing.
 
     Attributes:
         switches_graph: Whether the arguments from `watch` make the function compile again.
@@ -79,7 +79,7 @@ def input_timer(model: Any, steps_per_execution: int) -> InputTimer:
 
 
 class WaitSampler:
-    """Has every execution timed, or only a sample while they are quick on average."""
+    """Decides which executions to time: all of them, or only a sample while they are quick."""
 
     def __init__(self) -> None:
         self._credit = 0.0

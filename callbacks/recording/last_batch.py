@@ -14,7 +14,10 @@ from ..compat.patches import Patches
 
 
 class LastBatch:
-    """Each step assigns its batch to variables. That shares the memory, and copies nothing."""
+    """Holds the latest batch.
+
+    Each step assigns its batch to variables. That shares the memory, and copies nothing.
+    """
 
     def __init__(self) -> None:
         self._variables: dict[tuple[Any, ...], list[Any]] = {}

@@ -192,7 +192,7 @@ class Meter:
 
 
 class RunningMeans:
-    """Takes each execution's share out of the means since the epoch began.
+    """Works out each execution's own means from Keras's running means of the epoch.
 
     Keras's means are float32, so this loses digits as an epoch grows long.
     """

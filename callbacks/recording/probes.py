@@ -1,4 +1,4 @@
-"""A recording twin of a model's train or test function."""
+"""A copy of a model's train or test function that also records each step."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Probe:
 
     @classmethod
     def of(cls, model: Any, training: bool, capacity: int, extras: Extras) -> Probe:
-        """Return the twin of the model's present function.
+        """Return the probe for the model's present function.
 
         Raises:
             Unobservable: If it cannot have one.

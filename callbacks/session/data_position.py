@@ -211,7 +211,9 @@ class DataPosition:
             self._before_first_validation()
 
     def _before_first_validation(self) -> None:
-        """Keras is about to make its iterator, and may read batches to learn their shapes.
+        """Arrange to follow the validation data from its first read on.
+
+        Keras is about to make its iterator, and may read batches to learn their shapes.
 
         An unbroken run did that once only, so a resumed one does it with the same random numbers,
         and then takes back what it drew.

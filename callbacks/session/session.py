@@ -53,7 +53,7 @@ class Member(Protocol):
 
 
 class Session:
-    """Does once, for all of its members, what each of them needs done.
+    """One call to `fit` or `evaluate`. It measures each execution once, for all of its callbacks.
 
     The first member to get a hook is the leader, and passes the hook on to the session.
 
@@ -352,7 +352,10 @@ def _quietly(first: BaseException, action: Callable[..., Any], *args: Any) -> No
 
 
 def _leave_to_the_parent() -> None:
-    """A forked child must not write the parent's waiting rows, or close its run, as it exits."""
+    """Forget the open sessions, in a forked child.
+
+    A forked child must not write the parent's waiting rows, or close its run, as it exits.
+    """
     while _open:
         _open.pop().is_open = False
 

@@ -1,4 +1,4 @@
-"""Opens the run directory for a call to `fit`, and keeps its summary.json true."""
+"""Opening the run directory for a call to `fit`, and keeping its summary.json up to date."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ _FREE_TO_CHANGE = ("resume", "run_dir", "epochs")
 
 
 class RunSummaryCallback(Callback):
-    """Stands first in its list, so that the folder is open before any other callback needs it.
+    """Opens and closes the run directory, and updates its summary.
+
+    Stands first in its list, so that the folder is open before any other callback needs it.
 
     A second `fit` of the same model carries on with the run. For another model, the list acts as a
     new one would.
@@ -79,7 +81,10 @@ class RunSummaryCallback(Callback):
         self._updated_at = time.monotonic()
 
     def _warn_of_changes(self, config: Mapping[str, Any]) -> None:
-        """Which of a script's own hyperparameters alter the result is not known here."""
+        """Warn if a resumed run has other hyperparameters than it began with.
+
+        Which of a script's own hyperparameters alter the result is not known here.
+        """
         directory, text = self.directory, json_files.dumps(config)
         before = parse_row(directory.as_found.get(directory.config_copy) or b"")
         warn = self.session.notices.warn

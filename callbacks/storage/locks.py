@@ -126,7 +126,10 @@ def _set_lock(descriptor: int, locked: bool) -> None:
 
 
 def _leave_to_the_parent() -> None:
-    """A child that outlived a killed trainer would otherwise keep its run locked."""
+    """Close the inherited lock files, in a forked child.
+
+    A child that outlived a killed trainer would otherwise keep its run locked.
+    """
     for lock in list(_held.values()):
         lock._close()
     _one_thread.release()
@@ -193,7 +196,10 @@ class Claim:
             )
 
     def give_up(self) -> None:
-        """A claim that has been lost stays so, and nothing more is written under it."""
+        """Release the claim.
+
+        A claim that has been lost stays so, and nothing more is written under it.
+        """
         with contextlib.suppress(OSError):
             self.check()
             was_taken, self._token = self.is_taken, None

@@ -89,7 +89,7 @@ class RunDirectory:
             self._move_to(_new_path())
 
     def will_resume(self, resume: bool) -> bool:
-        """Return whether `open` would take up a run. Raise if it could not start one either."""
+        """Return whether `open` would resume a run. Raise if it could not start one either."""
         if resume and self.holds_any_run:
             self.surviving_summary()
             return True
@@ -140,7 +140,7 @@ class RunDirectory:
 
     @property
     def run_id(self) -> str | None:
-        """What marks the checkpoints that this run wrote."""
+        """The id that each of this run's checkpoints holds."""
         return (self._last_summary or self.read_summary()).get("run_id")
 
     @staticmethod

@@ -54,7 +54,7 @@ def model():
 
 def test_no_callback_is_left_out():
     for module in pkgutil.walk_packages(library.__path__, f"{library.__name__}."):
-        if ".runtime." not in module.name:  # Those may be for another back end.
+        if not any(f".{part}." in module.name for part in ("backends", "compat", "recording")):
             __import__(module.name)
     own = (kind for kind in descendants(Callback) if kind.__module__.startswith(library.__name__))
     tested = {type(callback) for name in (*CALLBACKS, RUN) for callback in make(name)}

@@ -115,7 +115,7 @@ def fit(
 
 
 def _is_read_by_keras(x: Any) -> bool:
-    """These inputs go to `model.fit` as they are, and bring their own order."""
+    """Return whether an input goes to `model.fit` as it is, and so keeps its own order."""
     is_python = inspect.isgenerator(x) or isinstance(x, keras.utils.PyDataset)
     return is_python or is_torch_or_grain_loader(x)
 

@@ -28,7 +28,7 @@ from ..evaluation.folders import (
 from ..evaluation.held_out import HeldOut, as_dataset
 from ..evaluation.results import publish
 from ..evaluation.validator import CheckpointValidator
-from ..fields.overrides import Layer, explain
+from ..fields.overrides import ConfigLayer, explain
 from ..loop.requirements import check_count, check_model, require_tensorflow
 
 
@@ -145,7 +145,7 @@ def _config(**values: Any) -> ValidationConfig:
     try:
         return ValidationConfig(**values)
     except ValidationError as error:
-        raise BadInputError(explain(error, Layer())) from None
+        raise BadInputError(explain(error, ConfigLayer())) from None
 
 
 def _followed(folder: str | os.PathLike[str], stack: contextlib.ExitStack) -> RunDirectory:

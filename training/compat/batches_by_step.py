@@ -19,7 +19,9 @@ RAN_OUT = "The data ran out before the last epoch's last step."
 
 
 class BatchesByStep(DataAdapter):  # type: ignore[misc]
-    """Calls the function only once Keras reads, and so after a resume has said where to begin.
+    """A Keras data adapter whose batches come from a function of the steps done.
+
+    Calls the function only once Keras reads, and so after a resume has said where to begin.
 
     Args:
         function: Gives the batches.

@@ -147,7 +147,10 @@ class CompressionCallback(Callback):
 
 
 def write_onnx_and_openvino(model: keras.Model, folder: Path) -> None:
-    """Nothing in the folder changes until each file has been written and loaded back."""
+    """Export a prepared model as ONNX and as OpenVINO's IR.
+
+    Nothing in the folder changes until each file has been written and loaded back.
+    """
     require_graph(model, "export_dir")
     for name in _FORMATS:
         require_writers(name)

@@ -113,7 +113,10 @@ class Sparsity(Entry):
     @model_validator(mode="before")
     @classmethod
     def _with_init_among_params(cls, value: Any) -> Any:
-        """NNCF has `sparsity_init` beside `params`."""
+        """Move `sparsity_init` into `params`.
+
+        NNCF has `sparsity_init` beside `params`.
+        """
         if not isinstance(value, dict) or "sparsity_init" not in value:
             return value
         entry = dict(value)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from ...callbacks.harness_api import BadInputError, all_layers
 from ..compat.graph import is_graph
 from ..evaluation.held_out import as_dataset
-from ..fields.overrides import Layer, explain
+from ..fields.overrides import ConfigLayer, explain
 from ..loop.requirements import require_tensorflow
 from .config import CompressionConfig, compression_section
 from .pruning import Pruner
@@ -56,7 +56,7 @@ def prepare_compression(
         is_whole = isinstance(config, dict) and "compression" in config
         section = compression_section(config["compression"] if is_whole else config)
     except ValidationError as error:
-        raise BadInputError(explain(error, Layer())) from None
+        raise BadInputError(explain(error, ConfigLayer())) from None
     except ValueError as error:
         raise BadInputError(f"The compression config {error}.") from None
     if not section:

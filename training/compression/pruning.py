@@ -15,7 +15,10 @@ from .scopes import ignored_layers
 
 
 class _Masked(keras.constraints.Constraint):  # type: ignore[misc]
-    """The optimizer applies this after each update, so it holds inside fused steps."""
+    """A constraint that multiplies a weight by its mask.
+
+    The optimizer applies this after each update, so it holds inside fused steps.
+    """
 
     def __init__(self, kernel: keras.Variable) -> None:
         self.mask = tf.Variable(tf.ones(kernel.shape, tf.bool), trainable=False)
@@ -79,7 +82,10 @@ class Pruner:
         )
 
     def _prune(self, level: float) -> None:
-        """One threshold holds for all the kernels, so some end up sparser than others."""
+        """Mask the least important weights.
+
+        One threshold holds for all the kernels, so some end up sparser than others.
+        """
         sizes = [np.abs(kernel.numpy().astype(np.float32)).ravel() for kernel in self._kernels]
         if self.params.weight_importance == "normed_abs":
             sizes = [each / (np.sqrt(np.square(each).sum()) or 1) for each in sizes]

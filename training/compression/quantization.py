@@ -17,7 +17,7 @@ from .scopes import ignored_layers
 
 
 def quantize(model: keras.Model, entry: Quantization) -> keras.Model:
-    """Return a model that shares the layers, with each of a kernel inside a `Quantized`."""
+    """Return a model with the same layers, and a `Quantized` around each that has a kernel."""
     require_graph(model, "quantization")
     ignored = ignored_layers(model, entry.ignored_scopes)
     called = [call.layer for call in Graph(model).calls if call.layer is not None]

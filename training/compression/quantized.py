@@ -25,7 +25,9 @@ _NARROWEST = 1e-6
 
 
 class Quantized(keras.Layer):  # type: ignore[misc]
-    """The kernel has a symmetric scale for each output channel, and the input one range.
+    """Wraps a layer, and rounds its input and its kernel to int8's levels.
+
+    The kernel has a symmetric scale for each output channel, and the input one range.
 
     That range follows the batches' extremes in training, as batch norm's statistics do.
 

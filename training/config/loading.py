@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ... import configs
 from ...callbacks.harness_api import BadInputError, did_you_mean
-from ..fields.overrides import Layer, explain, file_layer, flag_layer
+from ..fields.overrides import ConfigLayer, explain, file_layer, flag_layer
 from ..fields.yaml_files import MAX_DEPTH, read_yaml
 from .schema import SHARED_KEYS, Config
 
@@ -49,7 +49,7 @@ def _find(source: str, folder: Path, where: str = "") -> Path:
     )
 
 
-def _read(path: Path, chain: tuple[Path, ...]) -> Layer:
+def _read(path: Path, chain: tuple[Path, ...]) -> ConfigLayer:
     layer = file_layer(*read_yaml(path), name=str(path))
     _anchor_paths(layer.values, path.parent)
     for key in [key for key in layer.values if key.startswith("x_")]:

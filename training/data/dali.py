@@ -18,7 +18,7 @@ from .stores import Store
 
 
 class DaliReader:
-    """Called with positions in a store, it gives their batch."""
+    """Decodes and resizes the images at some positions of a store, and gives them as a batch."""
 
     def __init__(self, store: Store, batch_size: int, threads: int, device: str) -> None:
         self._store = store

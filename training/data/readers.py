@@ -20,7 +20,7 @@ _MOST_THREADS_FOR_ARRAYS = 8
 
 
 class Reader:
-    """Gives inputs as they are stored, so images are still bytes.
+    """Reads a batch's inputs and labels. Inputs are as they are stored, so images are still bytes.
 
     Attributes:
         parallel_calls: How many batches to read at a time; None for one.

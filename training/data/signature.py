@@ -22,7 +22,7 @@ _CLASS_NAMES, _INPUTS = "class_names.json", "inputs.json"
 
 @dataclass(frozen=True)
 class Signature:
-    """One sample as it is stored, so images are bytes, and the classes in the logits' order.
+    """The shape and the dtype of one stored sample, and the class names in the logits' order.
 
     Attributes:
         crops: Whether an image of another aspect ratio is cut to its middle, or else stretched.

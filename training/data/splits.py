@@ -75,7 +75,7 @@ class Splits:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with any sample that training or validation sees."""
+        """A digest that changes with any sample that training or validation sees."""
         return self.train.fingerprint[:8] + self.validation.fingerprint[:8]
 
     @property

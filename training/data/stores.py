@@ -25,7 +25,9 @@ bad_samples: list[BadInputError] = []
 
 
 class Store(abc.ABC):
-    """Any sample by its position, on any thread. So a run can begin at any step, on any shard.
+    """Reads samples on demand.
+
+    Any sample by its position, on any thread. So a run can begin at any step, on any shard.
 
     Attributes:
         identity: Changes when the samples do, as far as that can be told without reading them.

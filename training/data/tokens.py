@@ -28,7 +28,10 @@ _TEXTS_AT_A_TIME = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    """Sample `i` is `ids[starts[i]:ends[i]]`, and `y[i]` is the number of its class."""
+    """Tokenized texts.
+
+    Sample `i` is `ids[starts[i]:ends[i]]`, and `y[i]` is the number of its class.
+    """
 
     ids: NDArray[Any]
     starts: NDArray[Any]
@@ -74,7 +77,10 @@ class Tokens:
 
 
 class Tokenizer:
-    """Its file records the padding and the length limit, so `tokenizers` can use it as it is."""
+    """A model's tokenizer.
+
+    Its file records the padding and the length limit, so `tokenizers` can use it as it is.
+    """
 
     def __init__(self, definition: Any, name: object) -> None:
         self._definition = definition

@@ -16,7 +16,10 @@ from .feed import Augment, Normalize
 
 
 def normalized(x: tf.Tensor, config: Normalize, were_bytes: bool) -> tf.Tensor:
-    """`x` may be floats by now, as after mixup, so it cannot tell whether it was bytes."""
+    """Return a batch scaled as the config's `normalize` says.
+
+    `x` may be floats by now, as after mixup, so it cannot tell whether it was bytes.
+    """
     x = tf.cast(x, tf.float32)
     x = x / 255 if were_bytes else x
     return x if config.mean == [0] and config.std == [1] else (x - config.mean) / config.std

@@ -63,7 +63,10 @@ def split_off_end(arrays: tuple[Any, ...], share: float) -> tuple[Any, Any]:
 
 
 def from_arrays(arrays: tuple[Any, ...], batch_size: int, shuffle: bool, seed: int) -> UserData:
-    """The order of each epoch depends on the seed alone, and is the same on every back end."""
+    """Return arrays as batches that can begin at any step.
+
+    The order of each epoch depends on the seed alone, and is the same on every back end.
+    """
     count = len(keras.tree.flatten(arrays)[0])
     stride = max(count // _FINGERPRINTED_SAMPLES, 1)
     identity = {
@@ -78,7 +81,10 @@ def from_arrays(arrays: tuple[Any, ...], batch_size: int, shuffle: bool, seed: i
 
 
 def from_dataset(dataset: Any, steps_per_epoch: int | None) -> UserData:
-    """A data set can only be read from its start, so a resume reads and drops what was trained."""
+    """Return a `tf.data.Dataset` as batches that can begin at any step.
+
+    A data set can only be read from its start, so a resume reads and drops what was trained.
+    """
     steps = steps_per_epoch or int(dataset.cardinality())
     if steps < 1:
         raise BadInputError("This data set has no known length, so fit needs steps_per_epoch.")

@@ -24,7 +24,9 @@ _SECONDS_FOR_A_FILE_TO_APPEAR = 60  # A network file system caches what a folder
 
 
 class SharedEvaluator(Evaluator):
-    """Each worker evaluates every `size`-th sample. Their metrics' variables are then summed.
+    """An evaluator whose work is split among the workers.
+
+    Each worker evaluates every `size`-th sample. Their metrics' variables are then summed.
 
     The model is this worker's own, outside any strategy, so no batch needs padding.
 
@@ -52,7 +54,7 @@ class SharedEvaluator(Evaluator):
         return self._test
 
     def led_by_chief(self, work: Callable[[], Result]) -> Result:
-        """Have the chief do some work, in which it may evaluate. All get what comes of it."""
+        """Run a function on the chief, whose evaluations the others join. All get its result."""
         cluster = self._cluster
 
         def work_and_dismiss() -> Result:

@@ -54,7 +54,10 @@ def leaving_together(cluster: Cluster) -> Iterator[None]:
 
 @contextlib.contextmanager
 def giving_up_after(seconds: float, cluster: Cluster) -> Iterator[None]:
-    """For making variables, in which the workers meet with no timeout. Nothing is open yet."""
+    """Exit the process if the block takes longer than the timeout.
+
+    For making variables, in which the workers meet with no timeout. Nothing is open yet.
+    """
     message = f"The workers have not all made their model within {seconds:g} s."
     timer = threading.Timer(seconds, _abandon, [message])
     if cluster.size > 1:

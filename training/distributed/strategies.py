@@ -26,7 +26,10 @@ class ManyWorkers(tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[mi
     timeout_seconds: float
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
-        """Keras comes here from Python whenever it reads a metric."""
+        """Reduce a value over the workers, with a timeout.
+
+        Keras comes here from Python whenever it reads a metric.
+        """
         reduce = functools.partial(super().reduce, reduce_op, value, axis)
         return cluster_of_strategy(self).wait_for(reduce) if tf.executing_eagerly() else reduce()
 
@@ -56,7 +59,10 @@ def make_strategy(timeout_seconds: float = 300) -> tf.distribute.Strategy:
 def strategy_for(
     placement: Placement, timeout_seconds: float, mirrors: bool = True
 ) -> tf.distribute.Strategy:
-    """Without `mirrors`, a lone process leaves its devices to the stages of one model."""
+    """Return the strategy for a place in a cluster.
+
+    Without `mirrors`, a lone process leaves its devices to the stages of one model.
+    """
     if placement.size > 1:
         _patch_models()
         _joined.append(_join(placement, timeout_seconds))
@@ -99,7 +105,10 @@ def _patch_models() -> None:
 def _build_on_a_local_batch(
     stock: Callable[..., None], model: Any, iterator: Any = None, data_batch: Any = None
 ) -> None:
-    """Keras would take the mean of the workers' batches, whose structure it cannot reduce."""
+    """Build the model on one replica's batch.
+
+    Keras would take the mean of the workers' batches, whose structure it cannot reduce.
+    """
     if iterator is not None:
         cluster = cluster_of_strategy(model.distribute_strategy)
         lengths = cluster.sum(cluster.in_own_place(iterator.num_batches or 0)).astype(int).tolist()

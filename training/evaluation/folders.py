@@ -35,7 +35,7 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class PlainFolder(RunDirectory):
-    """A folder of checkpoints that is not a run. Its summary is private, so that it stays none."""
+    """A folder of checkpoints that is not a run. Its summary is hidden, to keep it that way."""
 
     def __init__(self, checkpoints: Path, results: Path) -> None:
         super().__init__(results)
@@ -160,7 +160,7 @@ def _checksum(path: Path) -> str:
 
 @contextlib.contextmanager
 def following(directory: RunDirectory) -> Iterator[None]:
-    """Wait for a run that is only now starting. Then keep it from deleting what is not seen."""
+    """Wait for a run to start, and keep it from deleting checkpoints before they are validated."""
     if not directory.holds_run:
         logger.warning("fitrig: waiting %d s for %s to start.", _SECONDS_TO_START, directory.name)
     deadline = time.monotonic() + _SECONDS_TO_START

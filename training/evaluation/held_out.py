@@ -18,7 +18,9 @@ _SHARE_OF_FREE_MEMORY = 0.25
 
 
 class HeldOut:
-    """One pass counts the batches and hashes the samples. It keeps them too, if they fit.
+    """Validation or test data, with a fingerprint of its content.
+
+    One pass counts the batches and hashes the samples. It keeps them too, if they fit.
 
     Attributes:
         fingerprint: Depends on the samples, and not on their order or the batch size.

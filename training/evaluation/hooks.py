@@ -31,7 +31,10 @@ _LEFT_OUT = (ThroughputEstimatorCallback, CompilationTimeCallback)
 
 
 class ValidationHooks:
-    """Callbacks see a whole evaluation as one execution."""
+    """Calls the callbacks' hooks around each checkpoint's evaluation.
+
+    Callbacks see a whole evaluation as one execution.
+    """
 
     def __init__(
         self, model: keras.Model, callbacks: Iterable[Any], config: ValidationConfig

@@ -41,7 +41,9 @@ _Key = tuple[str, Fingerprint]
 
 
 class CheckpointValidator:
-    """A checkpoint is done when it has a row for the same weights, data and metrics.
+    """Validates a folder's checkpoints, and records the results in validation.jsonl.
+
+    A checkpoint is done when it has a row for the same weights, data and metrics.
 
     Several processes may validate one folder. They take turns, and each evaluates what is left.
 
@@ -231,7 +233,10 @@ class CheckpointValidator:
         return next((row["epoch"] for row in unseen if not self.path_of(row).exists()), None)
 
     def _needs_row(self, path: Path) -> bool:
-        """One that could not be loaded is tried again by each new validator: the cause may go."""
+        """Return whether a checkpoint has yet to be validated on this data.
+
+        One that could not be loaded is tried again by each new validator: the cause may go.
+        """
         key = self._ledger.name_of(path), Fingerprint(self._files.fingerprint(path), self._task)
         return key not in self._failed and key not in self._rows_done()
 

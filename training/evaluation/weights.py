@@ -33,7 +33,10 @@ class Weights(NamedTuple):
 
 
 class WeightsLoader:
-    """Finds once where each layer's values lie. The layers still take them in themselves."""
+    """Loads checkpoints' weights into one model.
+
+    Finds once where each layer's values lie. The layers still take them in themselves.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -78,7 +81,7 @@ class WeightsLoader:
 
     @contextlib.contextmanager
     def borrowing(self) -> Iterator[None]:
-        """Give the model back with the weights that it came with."""
+        """After the block, restore the weights that the model had before it."""
         stores: dict[str, Store] = {name: {} for name in self._layers}
         unsaved = []
         for name, layer in self._layers.items():

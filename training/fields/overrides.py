@@ -16,8 +16,8 @@ COMMAND_LINE = "command line"
 
 
 @dataclass
-class Layer:
-    """Nested settings, and where each key was written."""
+class ConfigLayer:
+    """The settings of one file or one command line, and where each key was written."""
 
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)
@@ -44,8 +44,8 @@ class Layer:
         for name, item in value.items():
             self.set((*key, str(name)), item, origin)
 
-    def cover_with(self, upper: Layer, shared_keys: Mapping[str, Iterable[str]]) -> None:
-        """Take another layer's settings in place of these.
+    def cover_with(self, upper: ConfigLayer, shared_keys: Mapping[str, Iterable[str]]) -> None:
+        """Override these settings with another layer's.
 
         Args:
             upper: The other layer.
@@ -64,9 +64,9 @@ class Layer:
         self.origins = origins
 
 
-def file_layer(values: Mapping[str, Any], lines: Mapping[KeyPath, int], name: str) -> Layer:
+def file_layer(values: Mapping[str, Any], lines: Mapping[KeyPath, int], name: str) -> ConfigLayer:
     """Return the layer of a file that has been read."""
-    layer = Layer()
+    layer = ConfigLayer()
     for key, value in values.items():
         layer.set((str(key),), value, name)
     seen: dict[KeyPath, int] = {}
@@ -78,12 +78,12 @@ def file_layer(values: Mapping[str, Any], lines: Mapping[KeyPath, int], name: st
     return layer
 
 
-def flag_layer(flags: Iterable[tuple[str, Any]]) -> Layer:
+def flag_layer(flags: Iterable[tuple[str, Any]]) -> ConfigLayer:
     """Return the layer of pairs such as `("optimizer.learning_rate", "1e-3")`.
 
     A value that is not text, such as a section from Python, is taken as it is.
     """
-    layer = Layer()
+    layer = ConfigLayer()
     for key, value in flags:
         if not isinstance(value, str):
             layer.set((key,), _without_path_objects(value), "argument")
@@ -135,7 +135,7 @@ def the_only(plain: Sequence[str], what: str) -> str | None:
     return plain[0] if plain else None
 
 
-def explain(failure: ValidationError, layer: Layer) -> str:
+def explain(failure: ValidationError, layer: ConfigLayer) -> str:
     """Return the first problem in a sentence, after the place where its key was written."""
     error: Any = failure.errors()[0]
     key = tuple(str(part) for part in error["loc"] if not isinstance(part, int))

@@ -15,7 +15,9 @@ from ..compat.private_names import mask_of
 
 
 def weight_by_samples(model: keras.Model, patches: Patches, samples: Callable[[], Any]) -> None:
-    """Keras weights them by the static batch size, which is mostly unknown.
+    """Weight each output's mean loss by the number of samples in the batch.
+
+    Keras weights them by the static batch size, which is mostly unknown.
 
     A short last batch, or a replica's empty share of one, then counts as much as a whole batch.
     """

@@ -1,1 +1,1 @@
-"""Models by name."""
+"""Building a config's model: its architecture, and then the edits to it."""

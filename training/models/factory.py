@@ -94,7 +94,7 @@ def _make_weights(model: keras.Model, name: str, input_shape: tuple[int, ...]) -
 
 
 def arrange(model: keras.Model, config: ModelConfig) -> None:
-    """Change how the layers run in training, and nothing of what they are."""
+    """Apply `recompute` and `pipeline_splits`. They change how layers run, not their weights."""
     _log_summary(model, config.name)
     if not config.recompute and not config.pipeline_splits:
         return

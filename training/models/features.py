@@ -65,7 +65,7 @@ class FrozenBackbone:
         return np.concatenate(parts)
 
     def let_model_take_features(self) -> None:
-        """From now on the model also takes features. Its layers, and so its files, are the same."""
+        """Make the model accept features as well as inputs. Its saved weights stay the same."""
         whole = self._model.call
 
         @functools.wraps(whole)

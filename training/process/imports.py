@@ -56,7 +56,10 @@ def _import_quietly() -> None:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """What the import makes all stays, and searching it for garbage takes seconds."""
+    """Pause the garbage collector during an import.
+
+    What the import makes all stays, and searching it for garbage takes seconds.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -86,7 +86,7 @@ class FeatureCache:
 
 
 class HeadStartCallback(Callback):
-    """Counts the time from its making to the start of `fit` as training: the features took it."""
+    """Adds the time that computing the features took to the run's training time."""
 
     def __init__(self) -> None:
         super().__init__()

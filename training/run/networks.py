@@ -23,7 +23,7 @@ from ..models.factory import build_model
 
 
 def first_network(config: Config, data: Splits, resumed_from: Path | None = None) -> keras.Model:
-    """Return the model as training finds it. Its new weights depend on the seed alone.
+    """Return the model with its initial weights. The random ones depend on the seed alone.
 
     Args:
         resumed_from: A checkpoint of the run. With it, the first weights need not be at hand.

@@ -85,7 +85,10 @@ def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) 
 
 
 def _trial_directory() -> RunDirectory:
-    """All trials share one config, and so its run_dir. One that is requeued keeps its run's id."""
+    """Return the run directory of a trial that `wandb agent` has started.
+
+    All trials share one config, and so its run_dir. One that is requeued keeps its run's id.
+    """
     ids = [os.environ.get(name, "") for name in ("WANDB_SWEEP_ID", "WANDB_RUN_ID")]
     name = re.sub(r"[^\w-]", "_", "_".join(ids))
     return RunDirectory(Path("runs") / name if all(ids) else None)

@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 
 
 class SweepFolder:
-    """Its trials lie beside it, as ordinary runs."""
+    """A sweep's folder. Its trials are ordinary runs beside it."""
 
     def __init__(self, plan: Plan, storage: str | None) -> None:
         self._plan = plan
@@ -46,7 +46,7 @@ class SweepFolder:
             raise BadInputError(f"Cannot write to {self.path}: {error.strerror}.") from None
 
     def refuse_leftovers(self) -> None:
-        """For a new study, whose trials would otherwise resume those of an earlier one."""
+        """Raise if an earlier study's trials are here, since a new study would resume them."""
         for trial in sorted(self.path.parent.glob(f"{self.path.name}_trial_*")):
             raise BadInputError(
                 f"{trial} is from a sweep whose database has gone. Move its trials away, or give "

@@ -24,7 +24,10 @@ from .study import SECONDS_BETWEEN_HEARTBEATS, Study, Trial
 
 
 class Runner:
-    """Only its own thread talks to the study. A thread for each trial passes on its questions."""
+    """Runs a sweep's trials.
+
+    Only its own thread talks to the study. A thread for each trial passes on its questions.
+    """
 
     def __init__(self, plan: Plan, study: Study, folder: SweepFolder, jobs: int) -> None:
         self._plan = plan

@@ -88,7 +88,7 @@ class Study:
                 return Trial(number, self._parameters(number))
 
     def keep(self, number: int) -> bool:
-        """Show that this process is still at a trial. Return False if another has taken it."""
+        """Send a heartbeat for a trial. Return False if another process has taken it over."""
         trial = self._get(number)
         if (
             trial.state.is_finished()
@@ -135,7 +135,10 @@ class Study:
         return dict(trial.user_attrs["parameters"])
 
     def _suggest(self, trial: optuna.Trial, name: str) -> Any:
-        """Optuna picks a position or a quantile, which serves every kind of value alike."""
+        """Return a trial's parameters.
+
+        Optuna picks a position or a quantile, which serves every kind of value alike.
+        """
         parameter = self._plan.file.parameters[name]
         if parameter.distribution == "constant":
             return parameter.value

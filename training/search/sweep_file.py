@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from ... import configs
 from ...callbacks.harness_api import BadInputError, did_you_mean
-from ..fields.overrides import Layer, explain
+from ..fields.overrides import ConfigLayer, explain
 from ..fields.sections import Count, Number, Section, key_error
 from ..fields.yaml_files import read_yaml
 from .parameters import Parameter
@@ -107,11 +107,11 @@ def find_sweep_file(source: str) -> Path:
     )
 
 
-def read_sweep_file(path: Path) -> tuple[SweepFile, Layer]:
+def read_sweep_file(path: Path) -> tuple[SweepFile, ConfigLayer]:
     """Return the sweep, and where each of its keys was written."""
     values, lines = read_yaml(path)
     values = {k: v for k, v in _with_underscores(values).items() if not k.startswith("x_")}
-    layer = Layer(origins={(key,): str(path) for key in SweepFile.model_fields})
+    layer = ConfigLayer(origins={(key,): str(path) for key in SweepFile.model_fields})
     seen: dict[tuple[str, ...], int] = {}
     for written, line in lines.items():
         key = _dotted(tuple(part.replace("-", "_") for part in written))

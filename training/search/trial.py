@@ -51,7 +51,10 @@ def main() -> None:
 
 
 def _listen(answers: queue.Queue[Any]) -> None:
-    """The input ends when the sweep stops or dies. The trial then saves and stops too."""
+    """Pass on the sweep's answers from standard input.
+
+    The input ends when the sweep stops or dies. The trial then saves and stops too.
+    """
     # Not `sys.stdin`, whose lock a blocked thread would still hold as Python exits.
     while answer := os.read(0, 1):
         answers.put(answer == b"1")

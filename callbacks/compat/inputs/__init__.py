@@ -1,4 +1,4 @@
-"""Where `fit` stands in its data, and bringing a new process to the same place.
+"""Recording how Keras reads an input, and replaying that in a new process.
 
 | Module | Job |
 |---|---|

@@ -190,7 +190,10 @@ class Pass:
             return None
 
     def _catch_up(self) -> None:
-        """Where the graph reads the batches, all that is known of them is the last trained one."""
+        """Record the last trained batch of an input that is read inside the graph.
+
+        Where the graph reads the batches, all that is known of them is the last trained one.
+        """
         if self._source.is_read_in_python or self.index == self._trained():
             return
         self.index = self._trained()
@@ -218,7 +221,7 @@ class Pass:
                 del self.draws[min(index for index in self.draws if index > 0)]
 
     def _let_go(self) -> None:
-        """Forget the reads before the last trained one, and batches that end no execution."""
+        """Drop the reads before the last trained one, and the batches that end no execution."""
         reads, trained = self._reads, self._trained()
         while len(reads) > 1 and reads[1].index < trained:
             reads.popleft()

@@ -72,7 +72,9 @@ class PyDatasetSource(Source):
 
 
 class PyDatasetWithWorkers(PyDatasetSource):
-    """Keras's workers fill a queue, and what is left in it is trained first in the next epoch.
+    """A `PyDataset` that is read by worker threads or processes.
+
+    Keras's workers fill a queue, and what is left in it is trained first in the next epoch.
 
     So the batches that wait there are kept, by their indices, and a resume fetches them again.
     """
@@ -167,11 +169,17 @@ class PyDatasetWithWorkers(PyDatasetSource):
         return (standardize(fetched.popleft()) if fetched else next(queued) for _ in numbers)
 
     def _start_after_hook(self, *arguments: Any) -> None:
-        """The workers' thread shuffles, which must not mix with what the data set's hook draws."""
+        """Start the workers only once the data set's epoch hook has run.
+
+        The workers' thread shuffles, which must not mix with what the data set's hook draws.
+        """
         self._start_arguments = arguments
 
     def _stop_once_full(self, **arguments: Any) -> None:
-        """Otherwise, how many batches are left for the next epoch would be a matter of timing."""
+        """Stop the workers only once they have filled their queue.
+
+        Otherwise, how many batches are left for the next epoch would be a matter of timing.
+        """
         enqueuer, thread = self._enqueuer, self._enqueuer.run_thread
         while not arguments and thread is not None and thread.is_alive():
             if self._is_at_full_queue and enqueuer.future_queue.full():

@@ -179,7 +179,10 @@ class Reader:
         return Resumed(iterator, replay.is_same)
 
     def _begin_pass(self) -> Any:
-        """Keras asks for a new iterator. The tap beneath opens the pass, perhaps only later."""
+        """Close the record of the last pass, and return Keras's own iterable.
+
+        Keras asks for a new iterator. The tap beneath opens the pass, perhaps only later.
+        """
         ended, self._pass, self._resumed_batches = self._pass, self._new_pass(), None
         if ended is not None and ended.at is not None:
             self._events[ended.at] = ended.reads_made
@@ -224,7 +227,10 @@ class Reader:
 
 
 def _compressed(events: list[Any]) -> bytes:
-    """Each epoch adds much the same events, so thousands of epochs take a few hundred bytes."""
+    """Return the events as compressed JSON.
+
+    Each epoch adds much the same events, so thousands of epochs take a few hundred bytes.
+    """
     return zlib.compress(json.dumps(list(events)).encode())
 
 

@@ -133,7 +133,7 @@ class Replay:
         return LivePass(resumed, items, batches)
 
     def _skim(self, reads: int, record: Record | None, check: bool) -> None:
-        """Leave the source as a pass that is over left it. With `check`, check its first batch."""
+        """Replay what the source remembers of a finished pass. `check` tests its first batch."""
         if self._memory is Memory.NOTHING and not check:
             self._source.skip_pass(reads)
             return

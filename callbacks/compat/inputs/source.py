@@ -19,7 +19,7 @@ _MOST_VALUES = 2**16
 
 
 class Memory(enum.Enum):
-    """What a source keeps of the passes that are over, and so what a resume must repeat."""
+    """How much an input remembers of its finished passes, and so how much a resume must replay."""
 
     NOTHING = enum.auto()
     # How many there were, as a seeded tf.data shuffle does.
@@ -132,7 +132,10 @@ class Source:
         """The call is over."""
 
     def _rebuild_for_tensorflow(self, patches: Patches) -> None:
-        """On TensorFlow, Keras has already wrapped the untapped source in a data set."""
+        """Make Keras's `tf.data.Dataset` again, from the tapped input.
+
+        On TensorFlow, Keras has already wrapped the untapped source in a data set.
+        """
         if BACKEND == "tensorflow":
             dataset = distributed(self.epoch_iterator, self.adapter.get_tf_dataset())
             patches.set(self.epoch_iterator, "_distributed_dataset", dataset)

@@ -59,7 +59,10 @@ class GrainSource(Source):
 
 
 def _as_grain_dataset(open_pass: OpenPass) -> Any:
-    """Keras adds its conversions with `map`, and so needs one of grain's own types."""
+    """Return a grain data set whose iterators come from a function.
+
+    Keras adds its conversions with `map`, and so needs one of grain's own types.
+    """
     import grain
 
     class Batches(grain.DatasetIterator):  # type: ignore[misc]

@@ -91,7 +91,7 @@ class _Dataset(Source):
 
 
 class DatasetInGraph(_Dataset):
-    """On TensorFlow, whose train function reads the iterator itself."""
+    """A `tf.data.Dataset` on TensorFlow, where the train function reads the iterator itself."""
 
     is_read_in_python = False
 
@@ -109,7 +109,10 @@ class DatasetInGraph(_Dataset):
 
 
 class DatasetInPython(_Dataset):
-    """On JAX and PyTorch. From 3.16, Keras has tf.data group a fused JAX execution's batches."""
+    """A `tf.data.Dataset` that is read from Python.
+
+    On JAX and PyTorch. From 3.16, Keras has tf.data group a fused JAX execution's batches.
+    """
 
     needs = ("_dataset",)
 
@@ -164,7 +167,9 @@ class _GroupingTap(Tap):
 
 
 class TensorFlowArrays(Source):
-    """Keras's data set gathers the samples at batches of indices. A resume skips the indices.
+    """Arrays on TensorFlow.
+
+    Keras's data set gathers the samples at batches of indices. A resume skips the indices.
 
     Keras 3.15 shuffles them with no seed unless the script has one. Each pass then gets a seed.
     """

@@ -15,7 +15,9 @@ from .source import LazyOrder, Memory, Opened, OpenPass, Source, Tap, fingerprin
 
 
 class DataLoaderSource(Source):
-    """A resume skips indices in the sampler, unless the workers draw random numbers.
+    """PyTorch's `DataLoader`.
+
+    A resume skips indices in the sampler, unless the workers draw random numbers.
 
     Their generators are out of reach, and come to the same state only by loading the same samples.
     """

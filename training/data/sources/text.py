@@ -24,7 +24,10 @@ _Split = str | None
 
 
 class Text(DataConfig):
-    """Its samples are strings until `tokenized` is given the model's tokenizer."""
+    """Labelled texts from files or from a data set.
+
+    Its samples are strings until `tokenized` is given the model's tokenizer.
+    """
 
     path: FullPath | None = None
     """A CSV, TSV or JSON Lines file, or a folder of texts for each class."""

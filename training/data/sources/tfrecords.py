@@ -57,7 +57,10 @@ class TfRecords(DataConfig):
 
 
 class _Records(Store):
-    """One pass finds each record's place and label. After that any one is read by itself."""
+    """TFRecord files as a store.
+
+    One pass finds each record's place and label. After that any one is read by itself.
+    """
 
     def __init__(self, files: list[str], keys: TfRecords, image_format: ImageFormat) -> None:
         self._files, self._keys = files, keys

@@ -17,7 +17,10 @@ _NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 
 
 class _Object(list[tuple[str, Any]]):
-    """An object's pairs. A dict would hide a key that is there twice."""
+    """A JSON object.
+
+    An object's pairs. A dict would hide a key that is there twice.
+    """
 
     def __repr__(self) -> str:
         return "an object"

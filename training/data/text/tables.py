@@ -67,7 +67,10 @@ def find_header(lines: list[str], wanted: Sequence[str], path: Path) -> Header:
 
 
 def starts_with_header(text: str, column: str) -> bool:
-    """Tell a table from prose, which has a space after a comma: "call, text, or write"."""
+    """Return whether a text begins with a table's header.
+
+    Tell a table from prose, which has a space after a comma: "call, text, or write".
+    """
     first = text.lstrip().partition("\n")[0].rstrip()
     return plain(column) in (name.strip('"').casefold() for name in re.split(r"[,\t;|]", first))
 
@@ -165,7 +168,10 @@ def _swallows_rows(record: _Record, lines: list[str], header: Header) -> bool:
 
 
 def _is_sample(fields: list[str], header: Header) -> bool:
-    """Blank rows are not, and nor is the header again, where two files were joined."""
+    """Return whether a row is a sample.
+
+    Blank rows are not, and nor is the header again, where two files were joined.
+    """
     if len(header.names) == 1:
         return bool("".join(fields).strip().strip(SEPARATORS))
     return bool("".join(fields).strip()) and not (

@@ -134,7 +134,10 @@ class HubPreset(BackboneConfig):
 
 
 def _is_a_folder(name: str) -> bool:
-    """A run's config holds the full path, and stays valid once that folder has gone."""
+    """Return whether a model's name is a folder's.
+
+    A run's config holds the full path, and stays valid once that folder has gone.
+    """
     return (
         Path(name).is_absolute()
         or name.startswith((".", "~"))

@@ -68,7 +68,10 @@ def _matching(
 
 
 def _set_trainable(model: keras.Model, chosen: set[int], value: bool) -> None:
-    """Keras passes a layer's flag down to all in it, and hides what is inside a frozen one."""
+    """Set `trainable` on some layers, and leave the others as they are.
+
+    Keras passes a layer's flag down to all in it, and hides what is inside a frozen one.
+    """
     layers = {id(x): value if id(x) in chosen else x.trainable for x in all_layers(model)}
     weights = {id(weight): weight.trainable for weight in model.weights}
 

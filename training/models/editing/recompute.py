@@ -14,7 +14,7 @@ Path = Sequence[str]
 
 
 def find_recomputed(paths: Sequence[Path], entries: Sequence[str]) -> list[range]:
-    """Return the positions of each stretch, in order.
+    """Return the span of calls that each entry of `model.recompute` names, in order.
 
     An entry is a pattern for a name or its first words, and each name that it finds is a stretch:
     `block*` finds `block1` in `block1_conv` and `block1_relu`. `first..last` is one stretch.

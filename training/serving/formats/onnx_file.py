@@ -79,7 +79,10 @@ def _tf2onnx() -> Iterator[Any]:
 
 
 class _Erfc:
-    """TensorFlow's exact GELU uses this, and tf2onnx knows only `Erf`."""
+    """Converts `Erfc` to ONNX.
+
+    TensorFlow's exact GELU uses this, and tf2onnx knows only `Erf`.
+    """
 
     @classmethod
     def version_9(cls, graph: Any, node: Any, **_: Any) -> None:

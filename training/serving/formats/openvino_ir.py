@@ -26,7 +26,10 @@ _STACK_T_BYTES = 64  # More than it takes anywhere.
 
 @contextlib.contextmanager
 def logging_put_back() -> Iterator[None]:
-    """A conversion that fails leaves the root logger silent, and so all later warnings."""
+    """Restore the root logger after the block.
+
+    A conversion that fails leaves the root logger silent, and so all later warnings.
+    """
     root = logging.getLogger()
     level, filters, handlers = root.level, root.filters[:], root.handlers[:]
     try:
@@ -38,7 +41,9 @@ def logging_put_back() -> Iterator[None]:
 
 @contextlib.contextmanager
 def signal_stack_put_back() -> Iterator[None]:
-    """Each `Core` gives the thread a stack for signals and, when it is freed, the one before.
+    """Restore the thread's signal stack after the block.
+
+    Each `Core` gives the thread a stack for signals and, when it is freed, the one before.
 
     That one may be a freed `Core`'s. The next Ctrl-C or SIGTERM is then a segmentation fault.
     """
@@ -100,7 +105,10 @@ def compile_model(model: Any) -> Any:
 
 
 def _fold_shapes(converted: Any) -> None:
-    """A table that is kept only for its shape would stay in the file as floats, beside its int8."""
+    """Replace the shape of each constant with a constant.
+
+    A table that is kept only for its shape would stay in the file as floats, beside its int8.
+    """
     for node in converted.get_ordered_ops():
         source = node.input_value(0) if node.get_type_name() == "ShapeOf" else None
         if source is not None and source.get_node().get_type_name() == "Constant":

@@ -11,7 +11,7 @@ def main():
     import keras
     import pytest
 
-    from .nets import IMAGES, assert_all_close, gradients, made
+    from tests.training.models.nets import IMAGES, assert_all_close, gradients, made
 
     plain = made("tangled")
     split = made("tangled", pipeline_splits="join", recompute="stem,pool..logits")
