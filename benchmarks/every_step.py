@@ -1,30 +1,38 @@
-"""What it costs to record every step: python benchmarks/every_step.py [mlp] [cnn] [memory]"""
+"""What it costs to record every step, on the back end that KERAS_BACKEND names.
+
+python benchmarks/every_step.py [mlp] [transformer] [wandb] [memory]
+python benchmarks/every_step.py large    # A transformer of 110 million parameters, for a GPU.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import os
+import shutil
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness import interleaved, print_table, ratio, scratch_folder
 
 # isort: split
 import keras
-import numpy as np
 import psutil
-import wandb
-from wandb.integration.keras import WandbMetricsLogger
+from models import MODELS, Recipe, compiled
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.training.models.architectures.small_cnn import SmallCnn
 
-BATCH, FUSED = 32, 50
-ROUNDS = int(os.environ.get("ROUNDS", "40"))
+try:
+    import wandb
+except ImportError:  # Such as on a borrowed GPU machine.
+    wandb = None
+
+FUSED = 50
+ROUNDS = int(os.environ.get("ROUNDS", "20"))
+EPOCH_SECONDS = 1.0
 
 
 class Stopwatch(keras.callbacks.Callback):
@@ -37,118 +45,107 @@ class Stopwatch(keras.callbacks.Callback):
         self.seconds = time.perf_counter() - self.started
 
 
-def mlp() -> keras.Model:
-    layers = keras.layers
-    return keras.Sequential([keras.Input((784,)), layers.Dense(64, "relu"), layers.Dense(10)])
+class BatchHook(keras.callbacks.Callback):
+    """A user's own callback, which reads each execution's loss."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.loss = logs["loss"]
 
 
-def cnn() -> keras.Model:
-    return SmallCnn(name="small_cnn").build((28, 28, 1), 10)
-
-
-def compiled(build: Callable[[], keras.Model], fused: int) -> keras.Model:
-    model = build()
-    model.compile(
-        keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(1e-2, 2_000_000)),
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        steps_per_execution=fused,
-    )
-    return model
-
-
-def samples(model: keras.Model, steps: int) -> tuple[Any, Any]:
-    random = np.random.default_rng(0)
-    shape = (steps * BATCH, *model.input_shape[1:])
-    return random.random(shape, "float32"), random.integers(10, size=shape[0])
-
-
-def recording(log_every: int) -> list[Any]:
+def recording(log_every: int = FUSED) -> list[Any]:
     """Every step in steps.jsonl, and each row in metrics.jsonl, on the console and in W&B."""
-    settings = {"log_every": log_every, "checkpoint_every": 0, "wandb": True}
+    settings = {"log_every": log_every, "checkpoint_every": 0, "wandb": wandb is not None}
     return CallbackFactory.from_hyperparams(settings)
 
 
-def case(
-    build: Callable[[], keras.Model],
-    fused: int,
-    steps: int,
-    callbacks: Callable[[], list[Any]],
-    warm_up: int = 0,
-) -> Callable[[], float]:
-    """Return a function that trains one epoch, and gives its seconds a step."""
-    model = compiled(build, fused)
-    x, y = samples(model, steps)
-
-    def run() -> float:
-        watch = Stopwatch()
-        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-            model.fit(x, y, BATCH, verbose=0, callbacks=[*callbacks(), watch])
-        return watch.seconds / steps
-
-    for _ in range(warm_up):
-        run()
-    return run
+def train(model: keras.Model, data: Any, batch: int, callbacks: list[Any], **more: Any) -> float:
+    """Return the seconds that the last epoch took."""
+    watch = Stopwatch()
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        model.fit(*data, batch, callbacks=[*callbacks, watch], **{"verbose": 0, **more})
+    shutil.rmtree("runs", ignore_errors=True)
+    return watch.seconds
 
 
-def compare(cases: dict[str, Callable[[], float]], pairs: list[tuple[str, str]]) -> None:
+def cases_of(
+    recipe: Recipe, fused: int, callbacks: Mapping[str, Callable[[], list[Any]]]
+) -> dict[str, Callable[[], float]]:
+    """Return functions that each train an epoch of about a second, and give its time a step.
+
+    They share one model, so that its place in memory favours none of them.
+    """
+    model, trial = compiled(recipe, fused), recipe.samples(2 * FUSED)
+    per_step = train(model, trial, recipe.batch, [], epochs=2) / (2 * FUSED)
+    steps = FUSED * max(round(EPOCH_SECONDS / per_step / FUSED), 2)
+    data = recipe.samples(steps)
+
+    def case(name: str) -> Callable[[], float]:
+        verbose = int("progress bar" in name)
+        return lambda: train(model, data, recipe.batch, callbacks[name](), verbose=verbose) / steps
+
+    return {name: case(name) for name in callbacks}
+
+
+def bench_model(name: str) -> None:
+    """Time fitrig over the same `fit` without it."""
+    others = {"nothing": list, "the progress bar": list, "a batch hook": lambda: [BatchHook()]}
+    rows = []
+    for fused in (1,) if keras.backend.backend() == "torch" else (FUSED, 1):
+        callbacks: dict[str, Callable[[], list[Any]]] = {}
+        for other, make in others.items():
+            callbacks[other] = make
+            callbacks[f"{other}, fitrig"] = lambda make=make: [*recording(), *make()]
+        cases = cases_of(MODELS[name], fused, callbacks)
+        for _ in range(3):  # On TensorFlow, timing the input eases off only after a while.
+            cases["nothing, fitrig"]()
+        times = interleaved(cases, ROUNDS)
+        for other in others:
+            without = f"{statistics.median(times[other]) * 1e6:,.0f}"
+            rows.append(
+                (name, fused, other, without, ratio(times[f"{other}, fitrig"], times[other]))
+            )
+    headings = ("Model", "Steps an execution", "Both have", "Microseconds a step without fitrig")
+    print_table((*headings, "Ratio (quartiles)"), rows)
+
+
+def bench_wandb() -> None:
+    """Time W&B's own way of seeing every step, which cannot fuse them, over fitrig's."""
+    from wandb.integration.keras import WandbMetricsLogger
+
+    fused = 1 if keras.backend.backend() == "torch" else FUSED
+    ours = {"in steps.jsonl": recording, "also in W&B": lambda: recording(1)}
+    cases = {
+        **cases_of(MODELS["mlp"], 1, {"peer": lambda: [WandbMetricsLogger(log_freq=1)]}),
+        **cases_of(MODELS["mlp"], fused, ours),
+    }
     times = interleaved(cases, ROUNDS)
-    medians = [(name, f"{statistics.median(each) * 1e6:,.0f}") for name, each in times.items()]
-    print_table(("Case", "Microseconds a step"), medians)
-    ratios = [(top, bottom, ratio(times[top], times[bottom])) for top, bottom in pairs]
-    print_table(("Time of", "over time of", "Median (quartiles)"), ratios)
-
-
-def bench_mlp() -> None:
-    compare(
-        {
-            "bare, fused": case(mlp, FUSED, 1000, list),
-            "fitrig, fused": case(mlp, FUSED, 1000, lambda: recording(FUSED), warm_up=12),
-            "fitrig, fused, every step to W&B": case(mlp, FUSED, 500, lambda: recording(1)),
-            "bare, unfused": case(mlp, 1, 300, list),
-            "fitrig, unfused": case(mlp, 1, 300, lambda: recording(FUSED)),
-            "WandbMetricsLogger": case(mlp, 1, 100, lambda: [WandbMetricsLogger(log_freq=1)]),
-        },
-        [
-            ("fitrig, fused", "bare, fused"),
-            ("bare, unfused", "fitrig, fused"),
-            ("WandbMetricsLogger", "fitrig, fused"),
-            ("WandbMetricsLogger", "fitrig, fused, every step to W&B"),
-            ("fitrig, unfused", "bare, unfused"),
-        ],
-    )
-
-
-def bench_cnn() -> None:
-    compare(
-        {
-            "small_cnn, bare": case(cnn, FUSED, 100, list),
-            "small_cnn, fitrig": case(cnn, FUSED, 100, lambda: recording(FUSED)),
-        },
-        [("small_cnn, fitrig", "small_cnn, bare")],
+    print_table(
+        ("WandbMetricsLogger over fitrig, with every step", "Ratio (quartiles)"),
+        [(name, ratio(times["peer"], times[name])) for name in ours],
     )
 
 
 def bench_memory() -> None:
-    resident = {}
+    recipe, resident = MODELS["mlp"], {}
 
-    def note(batch: int, logs: Any) -> None:
-        if logs["step"] in (100_000, 1_000_000):
+    def note(epoch: int, logs: Any) -> None:
+        if epoch + 1 in (50, 500):
             gc.collect()
             # Without the libraries' pages, which the kernel drops and reads again as it likes.
             memory = psutil.Process().memory_info()
-            resident[logs["step"]] = (memory.rss - getattr(memory, "shared", 0)) / 1e6
+            resident[2000 * (epoch + 1)] = (memory.rss - getattr(memory, "shared", 0)) / 1e6
 
-    model = compiled(mlp, FUSED)
-    callbacks = [*recording(FUSED), keras.callbacks.LambdaCallback(on_train_batch_end=note)]
-    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        model.fit(*samples(model, 2000), BATCH, epochs=500, verbose=0, callbacks=callbacks)
+    model = compiled(recipe, 1 if keras.backend.backend() == "torch" else FUSED)
+    callbacks = [*recording(), keras.callbacks.LambdaCallback(on_epoch_end=note)]
+    train(model, recipe.samples(2000), recipe.batch, callbacks, epochs=500)
     print_table(
         ("Step", "Private resident MB"), [(f"{s:,}", f"{mb:.1f}") for s, mb in resident.items()]
     )
 
 
 if __name__ == "__main__":
-    benchmarks = {"mlp": bench_mlp, "cnn": bench_cnn, "memory": bench_memory}
-    with scratch_folder(), wandb.init():
-        for name in sys.argv[1:] or benchmarks:
-            benchmarks[name]()
+    others = {"wandb": bench_wandb, "memory": bench_memory}
+    print(f"Keras {keras.__version__} on {keras.backend.backend()}, W&B: {wandb is not None}\n")
+    with scratch_folder(), contextlib.nullcontext() if wandb is None else wandb.init():
+        for name in sys.argv[1:] or ("mlp", "transformer"):
+            others[name]() if name in others else bench_model(name)

@@ -6,7 +6,7 @@ import abc
 from typing import Any, Sequence
 
 from .backends.clusters import cluster_of
-from .compat.callback_lists import HOOKS, ListWatch
+from .compat.callback_lists import HOOKS, ListWatch, has_own_hook
 from .compat.patches import Patches
 from .compat.version import keras
 from .core.executions import Execution, Logs
@@ -53,6 +53,11 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         assert self._session is not None
         return self._session
 
+    @property
+    def has_own_end_hook(self) -> bool:
+        """Whether a subclass overrides Keras's hook, and so expects it after each execution."""
+        return has_own_hook(self, Callback, "on_train_batch_end")
+
     def begin(self) -> None:
         """A call to `fit` or `evaluate` begins. Validation inside `fit` is not such a call."""
 
@@ -60,7 +65,17 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         """The first step is next, and progress has taken `initial_epoch` into account."""
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        """A training execution has ended, and progress has counted it."""
+        """A training execution has ended, and progress has counted it.
+
+        It may stand for several, and the model may have trained on since: see `can_wait`.
+        """
+
+    def can_wait(self, step: int) -> bool:
+        """Return whether it may hear of the execution that ends at this step later, among others.
+
+        If not, `after_execution` is called for it at once, while the model is still at that step.
+        """
+        return True
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         """An execution of an evaluation, or of validation inside `fit`, has ended."""

@@ -16,7 +16,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Buffer(abc.ABC):
-    """A mutable array on the device. A step writes it, from however deep inside; the host reads."""
+    """A mutable array on the device, which a step can write from however deep inside.
+
+    Attributes:
+        lasts: Whether it outlives the trace in which it was made, so that the host can read it.
+    """
+
+    lasts = True
 
     @abc.abstractmethod
     def get(self) -> Tensor:
@@ -42,14 +48,16 @@ class Device(abc.ABC):
     Attributes:
         end_of_data: What a train function raises when its data runs out.
         integer: The widest integer type that every device of the back end can store.
+        reads_while_busy: Whether a value can be fetched with no wait for work that was sent later.
     """
 
     end_of_data: tuple[type[BaseException], ...] = (StopIteration,)
     integer = "int64"
+    reads_while_busy = False
 
     @abc.abstractmethod
     def buffer(self, shape: Sequence[int], dtype: str) -> Buffer:
-        """Make a buffer of zeros. It outlives the trace in which it is made."""
+        """Make a buffer of zeros."""
 
     @abc.abstractmethod
     def detach(self, value: Any, dtype: str | None = None) -> Tensor:
@@ -66,8 +74,20 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def is_tensor(self, value: Any) -> bool: ...
 
-    def to_host(self, tensor: Tensor) -> Any:
-        return np.asarray(tensor)
+    @abc.abstractmethod
+    def all_to_host(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Return what steps have returned as NumPy arrays, with one wait for the device."""
+
+    @abc.abstractmethod
+    def wait_for(self, tensors: Sequence[Tensor]) -> bool:
+        """Wait until these are computed. Return whether that can be after their call returned."""
+
+    def on_compile(self, listener: Callable[[bool], None] | None) -> None:
+        """Set what to call if this thread begins to trace a step (False) or to compile one (True).
+
+        Only a back end that can compile a step again without tracing it calls the listener.
+        """
+        return
 
     def view(self, value: Any) -> Any:
         """Return one of the back end's variables or tensors as an array, if possible uncopied."""
@@ -96,7 +116,7 @@ class Device(abc.ABC):
         return tensor.shape[0]
 
     def why_unobservable(self, model: Any) -> str | None:
-        """Return why the model's steps cannot write to buffers, or None if they can."""
+        """Return why the model's steps cannot be recorded, or None if they can."""
         return None
 
     def threads(self) -> int:

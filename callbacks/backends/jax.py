@@ -1,21 +1,30 @@
-"""JAX. Buffers are `Ref`s, which a step can write although the model does not track them."""
+"""JAX."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import threading
+from typing import Any, Callable, Sequence
 
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
+from ..compat.jax_tracing import step_trace
 from ..compat.version import keras
 from .base import Buffer, Device, Tensor
 
+_TRACING = "/jax/core/compile/jaxpr_trace_duration"
+_LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+
 
 class _Ref(Buffer):
+    """Takes values out of a `grad` or a `cond`. In a compiled step, it is compiled away."""
+
     def __init__(self, shape: Sequence[int], dtype: str) -> None:
-        with jax.core.eval_context():
+        step = step_trace()
+        self.lasts = step is None
+        with jax.core.eval_context() if self.lasts else jax.extend.core.set_current_trace(step):
             self._ref = jax.new_ref(jnp.zeros(shape, dtype))
 
     def get(self) -> Tensor:
@@ -36,10 +45,14 @@ class _Ref(Buffer):
 
 class JaxDevice(Device):
     integer = "int32"
+    reads_while_busy = True
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
+        if hasattr(jax.monitoring, "register_scalar_listener"):
+            jax.monitoring.register_scalar_listener(self._on_event)
 
     def buffer(self, shape: Sequence[int], dtype: str) -> Buffer:
-        if not hasattr(jax, "new_ref"):
-            raise RuntimeError(f"A buffer on the device needs JAX 0.8, not {jax.__version__}.")
         return _Ref(shape, dtype)
 
     def detach(self, value: Any, dtype: str | None = None) -> Tensor:
@@ -57,8 +70,27 @@ class JaxDevice(Device):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
 
+    def all_to_host(self, tensors: Sequence[Tensor]) -> list[Any]:
+        if jax.default_backend() != "cpu":
+            jax.copy_to_host_async(tensors)
+        return [np.asarray(tensor) for tensor in tensors]
+
+    def wait_for(self, tensors: Sequence[Tensor]) -> bool:
+        jax.block_until_ready(tensors)
+        return True
+
+    def on_compile(self, listener: Callable[[bool], None] | None) -> None:
+        self._thread.listener = listener
+
+    def _on_event(self, event: str, value: float, **details: Any) -> None:
+        # The input may compile operations of its own as it is read.
+        if event in (_TRACING, _LOWERING) and "step" in str(details.get("fun_name")):
+            listener = getattr(self._thread, "listener", None)
+            if listener is not None:
+                listener(event == _LOWERING)
+
     def why_unobservable(self, model: Any) -> str | None:
-        if not hasattr(jax, "new_ref"):
+        if not hasattr(jax, "new_ref") or not hasattr(jax, "make_user_context"):
             return f"that needs JAX 0.8 or later, and this is {jax.__version__}"
         if getattr(keras.config, "is_nnx_enabled", bool)():
             return "Flax NNX is enabled"

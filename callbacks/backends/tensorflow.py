@@ -87,8 +87,13 @@ class TensorFlowDevice(Device):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor)
 
-    def to_host(self, tensor: Tensor) -> Any:
-        return tensor.numpy()
+    def all_to_host(self, tensors: Sequence[Tensor]) -> list[Any]:
+        if len(tensors) > 1 and _is_on_an_accelerator(tensors[0]):
+            return list(tf.stack(tensors).numpy())
+        return [each._numpy() if self.is_tensor(each) else each for each in tensors]
+
+    def wait_for(self, tensors: Sequence[Tensor]) -> bool:
+        return bool(self.all_to_host([each for each in tensors if _is_on_an_accelerator(each)]))
 
     def view(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -182,6 +187,10 @@ class TensorFlowDevice(Device):
             (int(tf.config.experimental.get_memory_info(name)["peak"]) for name in names),
             default=None,
         )
+
+
+def _is_on_an_accelerator(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and "CPU" not in value.backing_device
 
 
 class StrategyCluster(Cluster):

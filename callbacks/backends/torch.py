@@ -50,8 +50,14 @@ class TorchDevice(Device):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def to_host(self, tensor: Tensor) -> Any:
-        return tensor.detach().cpu().numpy()
+    def all_to_host(self, tensors: Sequence[Tensor]) -> list[Any]:
+        if not tensors or isinstance(tensors[0], np.ndarray):
+            return list(tensors)
+        return list(torch.stack(tuple(tensors)).cpu().numpy())
+
+    def wait_for(self, tensors: Sequence[Tensor]) -> bool:
+        elsewhere = [each for each in tensors if self.is_tensor(each) and not each.is_cpu]
+        return bool(self.all_to_host(elsewhere))
 
     def view(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):

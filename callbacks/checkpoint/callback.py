@@ -76,6 +76,10 @@ class CheckpointCallback(Callback):
         # Resumed between an epoch's last step and its end, where the checkpoint gets its score.
         self.is_due = self.session.epoch_is_trained
 
+    def can_wait(self, step: int) -> bool:
+        due = self.next_step()
+        return not self.is_due and (due is None or step < due)
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         if self._trigger.reached(self.session.progress):
             self.is_due = True
@@ -148,6 +152,8 @@ class CheckpointCallback(Callback):
 
     def _save(self, resumable: bool = True) -> None:
         session, progress = self.session, self.session.progress
+        if session.is_behind:  # A period in seconds has come due. The next execution will not wait.
+            return
         position, self.is_due = session.loop_position(), False
         earlier = self._saved if self._saved_step == progress.step else None
         if progress.step == 0 or (earlier is not None and earlier[1] == position):

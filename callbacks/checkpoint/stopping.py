@@ -36,8 +36,11 @@ class StopSignalsCallback(Callback):
             self.session.at_close(self._close)
             self._handler.install()
 
+    def can_wait(self, step: int) -> bool:
+        return self.received is None
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        if self._may_stop() and not self._epoch_end_is_next():
+        if self._may_stop() and not self.session.is_behind and not self._epoch_end_is_next():
             self.session.after_hook(self._stop_if_asked)
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:

@@ -34,6 +34,8 @@ class ListWatch:
 
     Attributes:
         on_error: Called with an exception that is leaving a hook.
+        on_execution_end: If set, it gets the end hook of each training execution in the callbacks'
+            place, and passes it on with `end_execution`.
         afterwards: What to do, in order, once the present hook has been through every callback.
         failed_hook: The name of the hook that an exception has left, if any.
         hidden_keys: Keys of the logs that Keras's progress bar is not shown.
@@ -56,6 +58,7 @@ class ListWatch:
 
     def __init__(self, callback_list: Any) -> None:
         self.on_error: Callable[[BaseException], None] | None = None
+        self.on_execution_end: Callable[..., None] | None = None
         self.afterwards: list[Callable[[], None]] = []
         self.failed_hook: str | None = None
         self.hidden_keys: set[str] = set()
@@ -64,7 +67,11 @@ class ListWatch:
         self.step_logs: Any = None
         self.epoch_keys: set[str] = set()
         self._left_at = time.perf_counter()
+        self._left_out = 0.0
         self._list = callback_list
+        self._end_hook = callback_list.on_train_batch_end
+        # Keras looks for batch hooks only in a list or a tuple, and else calls them on a thread.
+        callback_list._async_train = callback_list._async_test = False
         callback_list._fitrig_watch = self
         for name in HOOKS:
             setattr(callback_list, name, self._guarded(name, getattr(callback_list, name)))
@@ -81,6 +88,22 @@ class ListWatch:
     def draws_progress_bar(self) -> bool:
         return getattr(getattr(self._list, "_progbar", None), "verbose", 0) == 1
 
+    def needs_each_execution(self, known: Callable[[Any], bool]) -> bool:
+        """Return whether the list, or a callback in it that is not `known`, has an end hook."""
+        stock = keras.callbacks
+        return _overrides(type(self._list), stock.CallbackList, "on_train_batch_end") or any(
+            not known(each) and _has_end_hook(each, self._list._progbar) for each in self.callbacks
+        )
+
+    def end_execution(self, batch: int, logs: Any) -> None:
+        """Take an execution's end hook through the callbacks."""
+        self._end_hook(batch, logs)
+        self._act()
+
+    def leave_out(self, seconds: float) -> None:
+        """Do not count some time in the present hook as the callbacks'."""
+        self._left_out += seconds
+
     def replace_hook(self, name: str, hook: Callable[..., None], patches: Patches) -> None:
         """Have Keras call `hook`, and none of the callbacks, until the patches are undone."""
         patches.set(self._list, name, hook)
@@ -90,16 +113,15 @@ class ListWatch:
         ends_execution = name == "on_train_batch_end"
 
         def guarded(*args: Any, **kwargs: Any) -> None:
-            entered = time.perf_counter()
+            entered, self._left_out = time.perf_counter(), 0.0
             self.gap_seconds = entered - self._left_at
             if ends_execution:
                 self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
             elif name == "on_epoch_end":
                 self.epoch_keys = set((args[1] if len(args) > 1 else kwargs.get("logs")) or ())
             try:
-                hook(*args, **kwargs)
-                while self.afterwards:
-                    self.afterwards.pop(0)()
+                ((ends_execution and self.on_execution_end) or hook)(*args, **kwargs)
+                self._act()
             except BaseException as error:
                 self.failed_hook = name
                 self.afterwards.clear()
@@ -108,9 +130,13 @@ class ListWatch:
                 raise
             self._left_at = time.perf_counter()
             if timed:
-                self.seconds += self._left_at - entered
+                self.seconds += self._left_at - entered - self._left_out
 
         return guarded
+
+    def _act(self) -> None:
+        while self.afterwards:
+            self.afterwards.pop(0)()
 
     def _filtered(self, hook: Callable[..., None]) -> Callable[..., None]:
         # A bar wider than the terminal wraps, and then leaves a line behind at every update.
@@ -123,3 +149,22 @@ class ListWatch:
             hook(*map(shown, args), **{name: shown(value) for name, value in kwargs.items()})
 
         return filtered
+
+
+def has_own_hook(callback: Any, base: type, name: str) -> bool:
+    """Return whether a callback has another hook of this name than `base` gives it."""
+    return name in vars(callback) or _overrides(type(callback), base, name)
+
+
+def _overrides(kind: type, base: type, name: str) -> bool:
+    return getattr(kind, name, None) is not getattr(base, name)
+
+
+def _has_end_hook(callback: Any, progress_bar: Any) -> bool:
+    stock = keras.callbacks
+    if callback is progress_bar and type(callback) is stock.ProgbarLogger:
+        return False  # It shows the latest logs, and those only now and then.
+    if type(callback) is stock.ModelCheckpoint and callback.save_freq == "epoch":
+        return False
+    names = ("on_train_batch_end", "on_batch_end")
+    return any(has_own_hook(callback, stock.Callback, name) for name in names)

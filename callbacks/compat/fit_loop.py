@@ -165,6 +165,17 @@ def end_epoch_with_last_logs(
     patches.set(model, "_get_metrics_result_or_logs", epoch_logs)
 
 
+def after_each_loop(model: Any, action: Callable[[], None], patches: Patches) -> None:
+    """Have `fit` call a function as soon as an epoch's steps are over. `evaluate` calls it too."""
+    from_metrics = model._get_metrics_result_or_logs
+
+    def epoch_logs(logs: Any) -> Any:
+        action()
+        return from_metrics(logs)
+
+    patches.set(model, "_get_metrics_result_or_logs", epoch_logs)
+
+
 def before_each_validation(model: Any, action: Callable[[], None], patches: Patches) -> None:
     """Have `fit` call a function whenever it has decided to validate."""
     is_due = model._should_eval

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Container, Dict, Sequence
 
 from .readings import Reading
@@ -15,10 +16,11 @@ def is_among(key: str, keys: Container[str]) -> bool:
 
 
 class Execution:
-    """What really happened in one execution.
+    """What really happened in one execution, or in several that are reported together.
 
     Attributes:
         steps: How many batches ran.
+        lengths: How many of them each of the executions ran.
         samples: The size of each, over all replicas; None where the model is not observed.
         seconds: Time since the execution before it, or since its epoch or evaluation began.
         compiled: Whether that time includes compilation.
@@ -31,6 +33,7 @@ class Execution:
     __slots__ = (
         "compiled",
         "input_seconds",
+        "lengths",
         "readings",
         "recorded",
         "samples",
@@ -41,6 +44,7 @@ class Execution:
 
     def __init__(self, steps: int, samples: Sequence[float] | None = None) -> None:
         self.steps = steps
+        self.lengths: Sequence[int] = (steps,)
         self.samples = samples
         self.seconds = 0.0
         self.compiled = False
@@ -48,6 +52,11 @@ class Execution:
         self.input_seconds: float | None = None
         self.readings: dict[str, Reading] = {}
         self.recorded = False
+
+    @property
+    def ends(self) -> list[int]:
+        """How many of the steps had run as each of the executions ended."""
+        return list(itertools.accumulate(self.lengths))
 
     def publish(self, logs: Logs, key: str, reading: Reading, shown: float | None = None) -> None:
         """Put a reading's value in the logs, and keep the reading for the windows."""

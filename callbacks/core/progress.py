@@ -108,9 +108,16 @@ class Progress:
         """Count one execution."""
         self.step += steps
         self.seconds += seconds
-        if self.epoch_length is not None and not self._length_is_fixed:
+        if self.outgrows_epoch(self.step):
             # Keras rounds `steps_per_epoch` up to whole executions on endless data.
-            self.epoch_length = max(self.epoch_length, self.step - self._origin_step)
+            self.epoch_length = self.step - self._origin_step
+
+    def outgrows_epoch(self, step: int) -> bool:
+        """Return whether the epoch will have to be counted as longer, once this step is."""
+        length = self.epoch_length
+        return (
+            length is not None and not self._length_is_fixed and step - self._origin_step > length
+        )
 
     def end_epoch(self, stopped: bool) -> None:
         """Count the end of one of Keras's epochs, which `stop_training` may have cut short."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from typing import Any, Sequence
 
 
@@ -110,7 +112,9 @@ class Mean(Reading):
             ratio.total += self.values[0] * share
             ratio.weight += self.weights[0] * share
         else:
-            ratio.add(sum(self.values[start:stop]), sum(self.weights[start:stop]))
+            # One by one, so that the rounding is the same however the steps are grouped.
+            ratio.total = functools.reduce(operator.add, self.values[start:stop], ratio.total)
+            ratio.weight = functools.reduce(operator.add, self.weights[start:stop], ratio.weight)
         return ratio
 
 

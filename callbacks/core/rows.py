@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from typing import Any, Mapping, NamedTuple
 
 import numpy as np
@@ -98,9 +99,10 @@ class RowCutter:
             return
         last = self._progress.step
         due = self.trigger.reached(self._progress)
-        if due and not execution.recorded:
-            due = [last]
         before, start = last - execution.steps, 0
+        if due and not execution.recorded:
+            ends = execution.ends
+            due = [before + ends[bisect.bisect_left(ends, step - before)] for step in due]
         for step in due:
             if step - before > start:
                 self.window.add(execution, logs, start, step - before)

@@ -34,6 +34,7 @@ class LRLoggerCallback(Callback):
         self._named_rates: dict[str, float] = {}
         self._named: NamedOptimizers | None = None
         self._steps_before: dict[str, int] = {}
+        self._reads_optimizer = False
 
     def begin(self) -> None:
         self._rate, self._named_rates, self._named = None, {}, None
@@ -43,7 +44,11 @@ class LRLoggerCallback(Callback):
         self._rate_before = optimizers.last_learning_rate(self._optimizer)
         self._steps_before = {k: optimizers.steps_taken(each) for k, each in named.others.items()}
 
+    def can_wait(self, step: int) -> bool:
+        return not self._reads_optimizer  # A rate that the steps do not record will have changed.
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
+        self._reads_optimizer = False
         if self._named is None:  # The first step may have built more.
             self._named = named_optimizers(self.session.model)
         rates = self._compiled_rates()
@@ -54,7 +59,9 @@ class LRLoggerCallback(Callback):
             named = {name: self._rates_of(name, each) for name, each in self._named.others.items()}
             used = {name: each for name, each in named.items() if each[-1] is not None}
             if used and rates is not None:
-                used = {self._named.compiled_name: rates, **used}
+                # Its name is not needed before the first update of another.
+                alone = min(each.count(None) for each in used.values())
+                used = {self._named.compiled_name: [None] * alone + rates[alone:], **used}
             for name, each in used.items():
                 self._named_rates[name] = each[-1]
                 execution.publish(logs, f"{self.name}/{name}", Reading(each))
@@ -80,6 +87,7 @@ class LRLoggerCallback(Callback):
         # A model that trains with optimizers of its own never uses the compiled one.
         if self._rate is None and not optimizers.has_been_used(self._optimizer):
             return None
+        self._reads_optimizer = True
         return [optimizers.last_learning_rate(self._optimizer)]
 
     def _rates_of(self, name: str, optimizer: Any) -> list[Any]:
@@ -88,6 +96,7 @@ class LRLoggerCallback(Callback):
         recorded = self._recorded(f"{LEARNING_RATE}/{name}", rate)
         if recorded is not None:
             return recorded
+        self._reads_optimizer = True
         _ = self.model  # On JAX, reading this brings the optimizer's variables up to date.
         is_used = optimizers.steps_taken(optimizer) > self._steps_before.get(name, 0)
         return [optimizers.last_learning_rate(optimizer) if is_used else rate]

@@ -21,15 +21,20 @@ class LossScalingFactorLoggerCallback(Callback):
     def __init__(self, auto_loss_scaling: bool = True) -> None:
         super().__init__()
         self.auto_loss_scaling = auto_loss_scaling
+        self._reads_optimizer = False
 
     def begin(self) -> None:
         if self.auto_loss_scaling:
             self.session.train_meter.extras.add(LOSS_SCALE)
 
+    def can_wait(self, step: int) -> bool:
+        return not self._reads_optimizer  # A scale that the steps do not record will have changed.
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         if not self.auto_loss_scaling:
             return
         scales = self.session.train_meter.optimizer_column(LOSS_SCALE)
+        self._reads_optimizer = False
         if scales is None:
             scale = optimizers.loss_scale(getattr(self.model, "optimizer", None))
             if scale is None:
@@ -37,5 +42,5 @@ class LossScalingFactorLoggerCallback(Callback):
                     LOSS_SCALE, f"{LOSS_SCALE} is not logged: the optimizer has no loss scale."
                 )
                 return
-            scales = [optimizers.to_float(scale)]
+            scales, self._reads_optimizer = [optimizers.to_float(scale)], True
         execution.publish(logs, LOSS_SCALE, Reading(scales))

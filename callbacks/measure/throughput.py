@@ -76,5 +76,5 @@ class ThroughputEstimatorCallback(Callback):
         if measured:
             self._whole_batch = max(self._whole_batch, *measured)
             batches = sum(measured) / (self._whole_batch or 1)
-        whole = max(self.session.steps_per_execution, execution.steps)
+        whole = max(self.session.steps_per_execution, *execution.lengths)
         return self.images_per_execution * batches / whole

@@ -38,6 +38,9 @@ class DebugCallback(Callback):
     def begin(self) -> None:
         connect(self.queue, self.session)
 
+    def can_wait(self, step: int) -> bool:
+        return False  # A queue does not say from which execution an entry came.
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         watch = self.session.watch
         for key, values in drain(self.queue, self.name).items():

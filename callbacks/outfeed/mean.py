@@ -38,6 +38,9 @@ class OutFeedQueueCallback(Callback):
         connect(self.queue, self.session)
         self._means = {}
 
+    def can_wait(self, step: int) -> bool:
+        return False  # A queue does not say from which execution an entry came.
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         self._drain(execution, logs, prefix="")
 

@@ -12,7 +12,7 @@ from ..compat.layers import find_layer
 from ..compat.version import is_building, steps_per_execution
 from ..core.errors import BadInputError
 from ..core.messages import logger
-from ..recording.rings import Ring
+from ..recording.rings import new_ring
 from ..recording.taps import LayerTap
 from ..session.session import Session
 
@@ -42,7 +42,7 @@ class OutfeedQueue:
             raise BadInputError(f"capacity must be a whole number above 0, not {capacity!r}.")
         self.capacity = capacity
         self.dropped = 0
-        self._ring = Ring(capacity)
+        self._ring = new_ring(capacity)
         self._layout: Any = None
         self._warn_at = 1
 

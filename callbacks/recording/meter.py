@@ -11,6 +11,7 @@ from ..compat.patches import Patches
 from ..compat.version import keras
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Reading
+from .calls import Call, Fetched, fetch
 from .probes import Probe, Unobservable, function_name
 from .recorder import OPTIMIZER_PREFIX, SAMPLES, Table
 from .taps import LayerTap
@@ -26,7 +27,12 @@ class Meter:
         probe: What records the steps; None where they cannot be recorded.
         why_unobserved: The reason for that.
         extras: What to record beside the metrics and the learning rate.
-        steps_in_epoch: Steps since Keras's epoch began.
+        steps_in_epoch: Steps that have been reported since Keras's epoch began.
+        steps_run: Steps that have been sent to the device, in all.
+        steps_held: How many of those have yet to be reported.
+        waits: Whether to fetch an execution's values as soon as it has been sent. If not, the owner
+            uses `take_call` and, before the end hook, `present`.
+        on_compile: Called before a compilation that the back end announces.
         samples_per_step: The size of every step, where that is known without recording it.
     """
 
@@ -51,11 +57,21 @@ class Meter:
         self._running_means = RunningMeans(model)
         self._table: Table = {}
         self._unread = False
-        self._drained: Execution | None = None
+        self._call: Call | None = None
+        self._fetched: Fetched | None = None
+        self._read_seconds: float | None = None
         self._first = True
-        self.steps_in_epoch = 0
+        self.steps_in_epoch = self.steps_run = self.steps_held = 0
+        self.waits = True
+        self.on_compile: Callable[[], None] | None = None
         self._expected_steps: int | None = None
         self._since: float | None = None
+
+    @property
+    def since(self) -> float:
+        """When the last execution that was reported ended, or else its epoch began."""
+        assert self._since is not None
+        return self._since
 
     def begin_epoch(self, expected_steps: int | None, steps_done: int = 0) -> None:
         self._running_means.begin_epoch()
@@ -65,9 +81,12 @@ class Meter:
         if self.probe is not None:
             self.probe.recorder.clear()
 
-    def begin_execution(self) -> None:
-        if self._since is None:
+    def begin_execution(self, read_seconds: float | None = None) -> None:
+        """Get ready to record. `read_seconds` is how long the loop took to get the batches."""
+        is_first = self._since is None
+        if is_first:
             self._since = time.perf_counter()
+        self._read_seconds = None if is_first else read_seconds
         self._patches.undo()
         original = getattr(self._model, self._name, None)
         if original is not self._original:  # The first time, or a callback has compiled again.
@@ -76,27 +95,36 @@ class Meter:
         if self.probe is not None:
             self._patches.set(self._model, self._name, self._run)
 
+    def take_call(self) -> Call | None:
+        """Return the execution that has just been sent, if it was recorded."""
+        self._patches.undo()
+        call, self._call = self._call or self._note_call(), None
+        return call
+
+    def present(self, fetched: Fetched) -> None:
+        """Have the next end hook report this."""
+        self._fetched = fetched
+
     def end_execution(self, batch: int, logs: Logs) -> Execution:
         """Return the execution that has just ended, with readings for the keys of its logs."""
-        execution = self._take()
-        if execution is None:
-            if self.probe is not None and self.why_unobserved is None:
-                self.why_unobserved = "its train function does not call `train_step`"
-            # Keras 3 reports a short last execution as if it were whole.
-            end = min(batch + 1, self._expected_steps or batch + 1)
-            execution = Execution(max(end - self.steps_in_epoch, 1))
-            execution.compiled = self._first
-            if self.samples_per_step:
-                execution.samples = [self.samples_per_step] * execution.steps
-        self._finish(execution, logs)
-        return execution
+        fetched = self._take_fetched()
+        if fetched is not None:
+            return self._finish(fetched.execution, logs, fetched.ended_at)
+        if self.probe is not None and self.why_unobserved is None:
+            self.why_unobserved = "its train function does not call `train_step`"
+        # Keras 3 reports a short last execution as if it were whole.
+        end = min(batch + 1, self._expected_steps or batch + 1)
+        execution = Execution(max(end - self.steps_in_epoch, 1))
+        execution.compiled, execution.input_seconds = self._first, self._read_seconds
+        if self.samples_per_step:
+            execution.samples = [self.samples_per_step] * execution.steps
+        self._count(execution.steps)
+        return self._finish(execution, logs)
 
     def unreported(self, logs: Logs) -> Execution | None:
         """Return the steps that ran with no end hook, as when data runs out on Keras 2.6."""
-        execution = self._take()
-        if execution is not None:
-            self._finish(execution, logs, fill_logs=True)
-        return execution
+        fetched = self._take_fetched()
+        return fetched and self._finish(fetched.execution, logs, fill_logs=True)
 
     def leave_out(self, seconds: float) -> None:
         """Do not count some time that has just passed as time spent training."""
@@ -136,46 +164,60 @@ class Meter:
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         self._patches.undo()
         assert self.probe is not None
-        self._unread = True
+        self._unread, self.probe.on_compile = True, self.on_compile
         try:
             result = self.probe(*args, **kwargs)
-            # Reading waits for the device, which would otherwise count as time spent in callbacks.
-            self._drained = self._drain()
+            self._call = self._note_call()
+            if self.waits:  # In the end hook, the wait would count as time spent in callbacks.
+                self._fetched = self._fetch_call()
         except device.end_of_data:
             raise
         except BaseException as error:
             self._on_error(error)
             raise
+        finally:
+            self.probe.on_compile = None
         return result
 
-    def _take(self) -> Execution | None:
-        self._patches.undo()
-        execution, self._drained = self._drained or self._drain(), None
-        return execution
-
-    def _drain(self) -> Execution | None:
-        self._table = {}
-        if not self._unread or self.probe is None:
+    def _note_call(self) -> Call | None:
+        probe = self.probe
+        if not self._unread or probe is None:
             return None
         self._unread = False
-        steps, self._table = self.probe.recorder.drain()
-        input_seconds = self.probe.input_timer.take()
-        if not steps:
-            return None
-        execution = Execution(steps, self._table.get(SAMPLES))
-        execution.compiled = self.probe.compiled
-        execution.tracing_seconds = self.probe.tracing_seconds
-        execution.input_seconds = input_seconds
-        return execution
+        call, input_seconds = Call(probe.recorder.take()), probe.input_timer.take()
+        call.compiled, call.tracing_seconds = probe.compiled, probe.tracing_seconds
+        call.input_seconds = self._read_seconds if input_seconds is None else input_seconds
+        self._count(call.recorded.steps)
+        return call if call.recorded.steps else None
 
-    def _finish(self, execution: Execution, logs: Logs, fill_logs: bool = False) -> None:
-        now = time.perf_counter()
+    def _count(self, steps: int) -> None:
+        self.steps_run += steps
+        self.steps_held += steps
+
+    def _fetch_call(self) -> Fetched | None:
+        call = self.take_call()
+        return None if call is None else fetch(call)
+
+    def _take_fetched(self) -> Fetched | None:
+        fetched, self._fetched = self._fetched or self._fetch_call(), None
+        self._table = {} if fetched is None else fetched.table
+        return fetched
+
+    def _finish(
+        self,
+        execution: Execution,
+        logs: Logs,
+        ended_at: float | None = None,
+        fill_logs: bool = False,
+    ) -> Execution:
+        now = time.perf_counter() if ended_at is None else ended_at
         execution.seconds = 0.0 if self._since is None else now - self._since
         self._since = now
         self._first = False
         self.steps_in_epoch += execution.steps
+        self.steps_held -= execution.steps
         if not self._training:
-            return
+            return execution
         table = self._table
         for (key, part), values in table.items():
             if part == "count" or key.startswith(OPTIMIZER_PREFIX):
@@ -189,6 +231,7 @@ class Meter:
             if key in logs or fill_logs:
                 execution.publish(logs, key, reading, shown=logs.get(key))
         self._running_means.fill_in(execution, logs)
+        return execution
 
 
 class RunningMeans:

@@ -28,6 +28,7 @@ class Probe:
     Attributes:
         compiled: Whether the last call compiled anything.
         tracing_seconds: How long the last call spent before its last trace ended.
+        on_compile: Called before a compilation that the back end announces.
         last_batch: What keeps the latest step's batch, if that was asked for.
     """
 
@@ -60,12 +61,14 @@ class Probe:
 
             self.last_batch = LastBatch()
         self.compiled = False
+        self.on_compile: Callable[[], None] | None = None
         self.tracing_seconds = 0.0
         self._model = model
         self._step_name = "train_step" if training else "test_step"
         self._step = self._timed(self.recorder.wrap(getattr(model, self._step_name)))
         self._traced_at = 0.0
         self._called = False
+        self._patches = Patches()
         # Where Python runs every step, running is not tracing.
         self._traces = not model.run_eagerly and (
             BACKEND == "tensorflow" or (BACKEND == "jax" and bool(model.jit_compile))
@@ -74,20 +77,29 @@ class Probe:
             self._function = self._around(getattr(model, function_name(training)))
             return
         with whole_executions(model, capacity):
-            self._function = self._build(function_name(training))
+            self._function = self._build(function_name(training), capacity)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        started = time.perf_counter()
-        # Keras 2.6 and some versions on PyTorch look the step up when they call it.
-        with Patches() as patches:
+        started, self.compiled = time.perf_counter(), not self._called
+        device.on_compile(self._note_compilation)
+        try:
+            # Keras 2.6 and some versions on PyTorch look the step up when they call it.
             if not self.recorder.from_outside:
-                patches.set(self._model, self._step_name, self._step)
+                self._patches.set(self._model, self._step_name, self._step)
             result = self._function(*self.input_timer.watch(args), **kwargs)
+        finally:
+            self._patches.undo()
+            device.on_compile(None)
         traced = self._traces and self._traced_at > started
         self.tracing_seconds = self._traced_at - started if traced else 0.0
-        self.compiled = traced or not self._called or self.input_timer.switches_graph
+        self.compiled |= traced or self.input_timer.switches_graph
         self._called = True
         return self.recorder.take_from(result)
+
+    def _note_compilation(self, is_certain: bool) -> None:
+        self.compiled |= is_certain
+        if self.on_compile is not None:
+            self.on_compile()
 
     def _timed(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def timed_step(*args: Any) -> Any:
@@ -102,8 +114,8 @@ class Probe:
         step = self.recorder.wrap(lambda batch: original([batch]))
         return lambda batches: [step(batch) for batch in batches][-1]
 
-    def _build(self, name: str) -> Callable[..., Any]:
-        model = self._model
+    def _build(self, name: str, capacity: int) -> Callable[..., Any]:
+        model, collector = self._model, None
         original = getattr(model, name)
         try:
             with Patches() as patches:
@@ -111,6 +123,11 @@ class Probe:
                 self.input_timer.prepare(model, patches)
                 if self.last_batch is not None:
                     self.last_batch.prepare(model, patches)
+                if BACKEND == "jax":
+                    from .jax_outputs import Collector
+
+                    collector = Collector()
+                    collector.prepare(patches)
                 setattr(model, name, None)
                 getattr(model, f"make_{name}")()
                 twin: Callable[..., Any] = getattr(model, name)
@@ -118,6 +135,8 @@ class Probe:
             setattr(model, name, original)
         if _maker(twin) != _maker(original):
             raise Unobservable(f"its `{name}` was set by hand")
+        if collector is not None and not collector.is_used and self._traces and capacity > 1:
+            raise Unobservable(f"its `make_{name}` fuses the steps in a way of its own")
         return twin
 
 

@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, FrozenSet, Iterator, List, Tuple, Union
+import functools
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    FrozenSet,
+    Iterator,
+    List,
+    NamedTuple,
+    Sequence,
+    Tuple,
+    Union,
+)
 
 import numpy as np
 
@@ -13,6 +25,9 @@ from ..compat.version import BACKEND
 from .optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 from .rings import Ring
 from .taps import LOSS_SCALE, Captured, LayerTap, OutsideTaps, Taps
+
+if BACKEND == "jax":
+    from . import jax_outputs
 
 # A key, and the part of it: the "total" and "count" of a mean, a step's "own" loss, or a "value".
 Column = Tuple[str, str]
@@ -28,6 +43,26 @@ OPTIMIZER_PREFIX = "optimizer:"
 _ROW_KEY = "_fitrig_row_"
 
 
+class Recorded(NamedTuple):
+    """What the steps of one execution have recorded.
+
+    Attributes:
+        steps: How many ran.
+        columns: What a row holds. There are none if the steps' rows differ, or some were lost.
+        blocks: The rows, one or more in each, which may still be on the device.
+        keys: The keys of the logs whose every value is among the columns.
+    """
+
+    steps: int
+    columns: tuple[Column, ...] = ()
+    blocks: Sequence[Tensor] = ()
+    keys: frozenset[str] = frozenset()
+
+    def covers(self, logs: Any) -> bool:
+        """Return whether the rows say all that the execution's logs do."""
+        return bool(self.columns) and type(logs) is dict and logs.keys() <= self.keys
+
+
 class StepRecorder:
     """Records the batch size of each step and, in training, its metrics and learning rate.
 
@@ -40,7 +75,7 @@ class StepRecorder:
         self._training = training
         self._capacity = capacity
         self._extras = extras
-        alone = device.replicas(model) == 1
+        alone = self._alone = device.replicas(model) == 1
         # The optimizer sees one replica's gradients, whose norm is not the step's.
         gradient_norm = alone and GRADIENT_NORM in extras
         layers = [extra for extra in extras if isinstance(extra, LayerTap)]
@@ -52,10 +87,11 @@ class StepRecorder:
             else Taps(model, training, gradient_norm, layers)
         )
         # A single row is cheaper to return with the logs than to write and read back.
-        self._returns_row = alone and capacity == 1
+        self._returns_row = alone and capacity == 1 and BACKEND != "jax"
         self._layouts: list[tuple[Column, ...]] = []
+        self._keys: list[frozenset[str]] = []
         self._rings: dict[int, Ring] = {}
-        self._returned: tuple[int, Tensor] | None = None
+        self._received: list[tuple[int, Tensor, int]] = []  # A layout, rows, and how many.
         self._captured_means: set[int] = set()
 
     def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,45 +108,56 @@ class StepRecorder:
                 row.update(self._optimizer_columns(captured, state))
             return device.join_result(self._keep(row, logs), state)
 
+        if BACKEND == "jax":
+            return jax_outputs.returning_outputs(recorded_step)
         return device.plain_python(recorded_step)
 
     def take_from(self, result: Any) -> Any:
-        """Return what an execution returned, without the row that it may carry."""
-        logs, _ = device.split_result(result)
-        if self._returns_row and isinstance(logs, dict):
+        """Return what an execution returned, without the rows that it may carry."""
+        if BACKEND == "jax":
+            return jax_outputs.collect(result)
+        if self._returns_row and isinstance(result, dict):
             for layout in range(len(self._layouts)):
-                row = logs.pop(f"{_ROW_KEY}{layout}", None)
+                row = result.pop(f"{_ROW_KEY}{layout}", None)
                 if row is not None:
-                    self._returned = (layout, row)
+                    self._received.append((layout, row, 1))
         return result
 
-    def drain(self) -> tuple[int, Table]:
-        """Return how many steps have run since the last call, and their values by column."""
-        if self._returned is not None:
-            (layout, row), self._returned = self._returned, None
-            values = device.to_host(row).tolist()
-            return 1, {column: [value] for column, value in zip(self._layouts[layout], values)}
-        steps, tables = 0, []
+    def take(self) -> Recorded:
+        """Return what has been recorded since the last call. Only to read a ring is to wait."""
+        received, self._received, lost = self._received, [], 0
         for layout, ring in self._rings.items():
             replicas = ring.drain()
-            rows = [replica.leaves[0] for replica in replicas]
-            if len(rows[0]):
-                steps += len(rows[0]) + replicas[0].dropped
-                tables.append(_table(self._layouts[layout], rows))
-        whole = len(tables) == 1 and len(tables[0][SAMPLES]) == steps
-        return steps, tables[0] if whole else {}
+            rows = _combined(self._layouts[layout], [replica.leaves[0] for replica in replicas])
+            if len(rows):
+                received.append((layout, rows, len(rows)))
+                lost += replicas[0].dropped
+        if not received:
+            return Recorded(0)
+        layouts, blocks, counts = zip(*received)
+        if lost or len(set(layouts)) > 1:
+            return Recorded(sum(counts) + lost)
+        return Recorded(sum(counts), self._layouts[layouts[0]], blocks, self._keys[layouts[0]])
 
     def clear(self) -> None:
         """Forget whatever has been recorded."""
-        self.drain()
+        self.take()
         self._taps.clear()
+
+    def _receive(self, layout: int, leaves: Sequence[Tensor], steps: int) -> None:
+        self._received.append((layout, leaves[0], steps))
 
     def _keep(self, row: dict[Column, Tensor], logs: Any) -> Any:
         columns = tuple(row)
         if columns not in self._layouts:
             self._layouts.append(columns)
+            # A mean of the replicas' AUCs is not the AUC.
+            self._keys.append(frozenset(k for k, part in columns if self._alone or part != "value"))
         layout = self._layouts.index(columns)
         vector = device.stack(list(row.values()))
+        if BACKEND == "jax":
+            jax_outputs.send(functools.partial(self._receive, layout), [vector])
+            return logs
         if self._returns_row and isinstance(logs, dict):
             return {**logs, f"{_ROW_KEY}{layout}": vector}
         if layout not in self._rings:
@@ -185,11 +232,9 @@ def _batch_size(data: Any) -> Any:
     return 1.0
 
 
-def _table(columns: tuple[Column, ...], replicas: list[Any]) -> Table:
+def _combined(columns: tuple[Column, ...], replicas: list[Any]) -> Any:
+    """Return the replicas' rows as one's: totals and counts are added, and the rest averaged."""
     if len(replicas) == 1:
-        return dict(zip(columns, replicas[0].T.tolist()))
-    sums: Any = np.sum(replicas, axis=0, dtype=np.float64).T
-    return {
-        column: (total if column[1] in ("total", "count") else total / len(replicas)).tolist()
-        for column, total in zip(columns, sums)
-    }
+        return replicas[0]
+    divisors = [1 if part in ("total", "count") else len(replicas) for _, part in columns]
+    return np.sum(replicas, axis=0, dtype=np.float64) / np.array(divisors)

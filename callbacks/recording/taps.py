@@ -33,6 +33,7 @@ class Captured:
     def __init__(self) -> None:
         self.scope = device.scope()
         self.sums: dict[Hashable, Tensor] = {}
+        self.relays: dict[Hashable, Buffer] = {}  # Those that last no longer than this step.
         self.relayed: set[Hashable] = set()
         # A mean metric by the id of a tensor that its `result` returned, with the tensor, which
         # must stay alive for its id to mean anything.
@@ -79,7 +80,7 @@ class Taps:
 
     def take(self, captured: Captured, name: Hashable) -> Tensor | None:
         """Return the step's sum under a name, or None if nothing was added."""
-        relay = self._relays.get((device.replica(), name))
+        relay = self._relay(captured, name)
         if relay is not None and name not in captured.relayed:
             captured.relayed.add(name)
             captured.add(name, relay.get())
@@ -106,9 +107,12 @@ class Taps:
             captured.add(name, value)
             return
         # A tensor cannot leave a `cond`, an inner function or JAX's `grad`, except by a buffer.
-        if (replica, name) not in self._relays:
-            self._relays[replica, name] = device.buffer((), "float32")
-        self._relays[replica, name].add(value)
+        relay = self._relay(captured, name) or device.buffer((), "float32")
+        if relay.lasts:
+            self._relays[replica, name] = relay
+        else:
+            captured.relays[name] = relay
+        relay.add(value)
 
     def before(self, target: Any, method: str, listen: Callable[..., None]) -> None:
         original = getattr(target, method)
@@ -132,6 +136,9 @@ class Taps:
 
     def replace(self, target: Any, method: str, tapped: Callable[..., Any]) -> None:
         self._patches.set(target, method, device.plain_python(tapped))
+
+    def _relay(self, captured: Captured, name: Hashable) -> Buffer | None:
+        return captured.relays.get(name) or self._relays.get((device.replica(), name))
 
     def _tap_metrics(self) -> None:
         for container in metrics.containers(self._model):

@@ -15,8 +15,9 @@ from ..backends.clusters import cluster_of
 from ..backends.logs import epoch_numbers, plain_logs
 from ..compat import optimizers, poplar
 from ..compat.callback_lists import ListWatch
-from ..compat.fit_loop import InputErrors
+from ..compat.fit_loop import InputErrors, UnsupportedLoop, after_each_loop, epoch_iterator_of
 from ..compat.frames import CallFrame
+from ..compat.patches import Patches
 from ..compat.version import BACKEND, steps_per_execution
 from ..core.executions import Execution, Logs, is_among
 from ..core.messages import Notices, logger
@@ -24,6 +25,7 @@ from ..core.process import at_fork
 from ..core.progress import OWN_LOOP, OwnLoop, Position, Progress
 from ..recording.meter import Meter
 from .ordering import check_order
+from .run_ahead import RunAhead
 
 _progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
 _open: list[Session] = []
@@ -43,7 +45,12 @@ class Member(Protocol):
     params: Any
     provides: tuple[str, ...]
 
+    @property
+    def has_own_end_hook(self) -> bool: ...
+
     def before_training(self) -> None: ...
+
+    def can_wait(self, step: int) -> bool: ...
 
     def after_execution(self, execution: Execution, logs: Logs) -> None: ...
 
@@ -65,8 +72,7 @@ class Session:
         own_loop: What paces the executions and gives their batches, if Keras does not.
         fit_number: Which call to `fit` of its run this is, from 1.
         keras_epoch: The number that Keras gave the present epoch.
-        steps_trained: Batches that this call has trained on.
-        steps_tested: Batches that it has evaluated, in all its validations.
+        steps_tested: Batches that this call has evaluated, in all its validations.
         evaluated_steps: Batches of the present evaluation so far.
         checkpoint_position: The step and epoch of the weights, where a checkpoint is evaluated.
     """
@@ -97,7 +103,7 @@ class Session:
         self.fit_number = 1
         self.keras_epoch = 0
         self.own_loop: OwnLoop | None = (params or {}).get(OWN_LOOP)
-        self.steps_trained = self.steps_tested = self.evaluated_steps = 0
+        self.steps_tested = self.evaluated_steps = 0
         self.checkpoint_position: tuple[int | None, float | None] | None = None
         self.steps_per_execution = steps_per_execution(model)
         most = self.steps_per_execution if self.own_loop is None else self.own_loop.most_steps
@@ -111,7 +117,7 @@ class Session:
         self._last_step_keys: set[str] = set()
         self._epoch_is_closed = False
         self._resumed: Position | None = None
-        self._gap_seconds: float | None = None
+        self._run_ahead: RunAhead | None = None
         self.call = CallFrame()
         meter = self.train_meter if training else self.test_meter
         meter.samples_per_step = poplar.samples_per_step(model, self.call)
@@ -123,6 +129,8 @@ class Session:
             watch.on_error = self.abort
             input_errors = InputErrors(model, self.call, self.abort, device.end_of_data)
             self.at_close(lambda error: input_errors.close())
+            if training:
+                self._prepare_to_run_ahead(watch)
         _open.append(self)
         _end_abandoned_after_cells()
 
@@ -130,6 +138,17 @@ class Session:
     def position(self) -> tuple[int | None, float | None]:
         """The step and the epoch that the model's weights have reached."""
         return self.checkpoint_position or (self.progress.step, self.progress.epoch)
+
+    @property
+    def steps_trained(self) -> int:
+        """Batches that this call has trained on, whether or not the callbacks have heard yet."""
+        return self.train_meter.steps_run
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether training has gone past the callbacks' step, which then cannot be saved."""
+        is_late = self._run_ahead is not None and self._run_ahead.is_late
+        return is_late or self.train_meter.steps_held > 0
 
     @property
     def callbacks(self) -> list[Any]:
@@ -210,6 +229,8 @@ class Session:
         done = resumed.steps if resumed is not None and resumed.epoch == epoch else 0
         self.keras_epoch, self._epoch_is_closed = epoch, False
         self.train_meter.begin_epoch(self._expected_steps, done)
+        if self._run_ahead is not None and self.watch is not None:
+            self._run_ahead.begin_epoch(not self.watch.needs_each_execution(self._can_hold_for))
         if not self._under_way:
             self._under_way = True
             if epoch > (0 if resumed is None else resumed.epoch + 1):
@@ -221,17 +242,15 @@ class Session:
     def begin_execution(self) -> None:
         if not self._under_way:
             self.begin_epoch(0)
-        self._gap_seconds = None if self.watch is None else self.watch.gap_seconds
-        self.train_meter.begin_execution()
+        # On PyTorch, Keras reads the batches itself, between one execution's hooks and the next's.
+        watch = self.watch if BACKEND == "torch" else None
+        self.train_meter.begin_execution(None if watch is None else watch.gap_seconds)
 
     def end_execution(self, batch: int, logs: Logs) -> None:
         if not self._under_way:
             self.begin_epoch(0)
         execution = self.train_meter.end_execution(batch, logs)
         self._logs = dict(logs)
-        if BACKEND == "torch" and self.train_meter.steps_in_epoch > execution.steps:
-            # There Keras reads the batches itself, between one execution's hooks and the next's.
-            execution.input_seconds = self._gap_seconds
         self._count(execution)
 
     def end_epoch(self, logs: Logs) -> None:
@@ -295,10 +314,47 @@ class Session:
 
     def _count(self, execution: Execution) -> None:
         self.execution = execution
-        self.steps_trained += execution.steps
         self.progress.advance(execution.steps, execution.seconds)
 
+    def _prepare_to_run_ahead(self, watch: ListWatch) -> None:
+        if self.own_loop is not None or self.cluster.size > 1:
+            return  # Those choose the length of each execution, or agree after each.
+        try:
+            epoch_iterator_of(self.model, self.call.variables)
+        except UnsupportedLoop:
+            return
+        run_ahead = self._run_ahead = RunAhead(self.train_meter, watch, self._can_wait)
+
+        def catch_up() -> None:
+            with aborting_on_error(self.model):
+                run_ahead.catch_up(watch.end_execution)
+
+        patches = Patches()
+        after_each_loop(self.model, catch_up, patches)
+        self.at_close(lambda error: patches.undo())
+
+    def _can_hold_for(self, callback: Any) -> bool:
+        return any(callback is each and not each.has_own_end_hook for each in self._members)
+
+    def _can_wait(self) -> bool:
+        meter = self.train_meter
+        held = meter.steps_held
+        step = self.progress.step + held
+        if meter.steps_in_epoch + held >= (self._expected_steps or math.inf):
+            return False
+        if self.progress.outgrows_epoch(step):
+            return False
+        return all(member.can_wait(step) for member in self._members)
+
+    def _report_to_members(self, batch: int, logs: Logs) -> None:
+        logs = dict(sorted(plain_logs(logs).items()))
+        self.end_execution(batch, logs)
+        for member in self._members:
+            member.after_execution(self.execution, logs)
+
     def _report_unreported(self) -> None:
+        if self._run_ahead is not None:
+            self._run_ahead.catch_up(self._report_to_members)
         logs: Logs = {}
         execution = self.train_meter.unreported(logs)
         if execution is not None:

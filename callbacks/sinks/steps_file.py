@@ -81,9 +81,9 @@ class StepsFileCallback(Callback):
                 ::-1
             ]
         value = logs.get(key) if reading is None else reading.overall()
-        if value is None or execution.steps > 1:
+        if value is None or execution.steps > len(execution.lengths):
             self._explain(key, logs)
-        return [None] * (execution.steps - 1) + [value]
+        return [each for steps in execution.lengths for each in [*[None] * (steps - 1), value]]
 
     def _line(self, row: Sequence[Any]) -> str:
         fields = [

@@ -84,6 +84,9 @@ class CompressionCallback(Callback):
             self._pruner.follow_schedule(self._steps_per_epoch(self._pruner))
         super().on_train_batch_begin(batch, logs)
 
+    def can_wait(self, step: int) -> bool:
+        return self._pruner is None
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         if self._pruner is not None:
             self._pruner.steps += execution.steps

@@ -128,6 +128,7 @@ TABLE = [
         "_tf_apply _common_apply",
     ),
     ("CallbackList", ALL, lambda: in_fit()["callbacks"], "_progbar"),
+    ("CallbackList", KERAS_3, lambda: in_fit()["callbacks"], "_async_train _async_test"),
     ("DataHandler", KERAS_2, lambda: in_fit()["data_handler"], "_dataset"),
     (
         "EpochIterator",

@@ -1,0 +1,188 @@
+"""On JAX, values leave a step as outputs of its compiled function.
+
+Unlike a buffer that the step writes to, an output belongs to no one device, and costs neither
+another compilation nor JAX's quick way of calling a compiled function.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from typing import Any, Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..backends import device
+from ..backends.base import Tensor
+from ..compat import jax_tracing
+from ..compat.patches import Patches
+from ..compat.version import keras
+from .rings import Drained
+
+# Is given the leaves of some entries, which lie along their leading axes, and how many there are.
+Receiver = Callable[[Sequence[Tensor], int], None]
+
+_KEY = "_fitrig_outputs"
+_thread = threading.local()
+
+
+def send(receiver: Receiver, leaves: Sequence[Tensor]) -> None:
+    """Have an entry reach `receiver` each time that the calling code runs."""
+    if not jax_tracing.is_tracing():
+        receiver(leaves, 1)
+    elif jax_tracing.runs_once_a_step():
+        _thread.entries.setdefault(receiver, []).append([_readable(leaf) for leaf in leaves])
+    else:
+        # The number of outputs is fixed, and outside a recorded step nobody would collect them.
+        on_one_device = keras.distribution.distribution() is None
+        jax.debug.callback(lambda *arrays: receiver(arrays, 1), *leaves, ordered=on_one_device)
+
+
+def returning_outputs(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a step whose logs also hold what it sends, until `collect` takes that out."""
+
+    def step_with_outputs(*arguments: Any) -> Any:
+        if not jax_tracing.is_tracing():
+            return step(*arguments)
+        entries: dict[Receiver, list[list[Callable[[], Tensor]]]] = {}
+        before, _thread.entries = getattr(_thread, "entries", None), entries
+        try:
+            with jax_tracing.tracing_step():
+                logs, state = step(*arguments)
+        finally:
+            _thread.entries = before
+        leaves = [
+            [jnp.stack([read() for read in reads]) for reads in zip(*each)]
+            for each in entries.values()
+        ]
+        return {**(logs or {}), _KEY: _Outputs(tuple(entries), leaves)}, state
+
+    return step_with_outputs
+
+
+def collect(result: Any) -> Any:
+    """Give the outputs in a step's result to their receivers, and return the result without."""
+    logs = result[0]
+    if type(logs) is dict and _KEY in logs:
+        logs.pop(_KEY).hand_over()
+    return result
+
+
+class Collector:
+    """Collects after each call to a compiled function, since Keras keeps only the last one's logs.
+
+    Attributes:
+        is_used: Whether Keras has compiled a function since `prepare`.
+    """
+
+    def __init__(self) -> None:
+        self.is_used = False
+        self._is_in_a_loop = False
+
+    def prepare(self, patches: Patches) -> None:
+        """Patch Keras while it makes a train or test function."""
+        jax_tracing.wrap_keras_jit(self._collecting, patches)
+
+    def _collecting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.is_used = True
+
+        def collecting(*arguments: Any) -> Any:
+            result = function(*arguments)
+            outputs = result[0].get(_KEY)
+            if outputs is None:
+                return result
+            if outputs.is_traced:  # Keras is compiling a loop around the step.
+                self._is_in_a_loop = True
+                return result
+            was_in_a_loop, self._is_in_a_loop = self._is_in_a_loop, False
+            if was_in_a_loop and not outputs.has_all_steps:
+                raise RuntimeError(
+                    f"fitrig cannot record the fused steps of Keras {keras.__version__} on JAX. "
+                    "Upgrade fitrig, or compile the model with steps_per_execution=1."
+                )
+            return collect(result)
+
+        return collecting
+
+
+class HostRing:
+    """A `Ring` whose entries are outputs. They stay on the device until they are drained."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._empty: list[Any] = []
+        self._blocks: collections.deque[tuple[Sequence[Tensor], int]] = collections.deque()
+        self._held = self._dropped = 0
+        self._lock = threading.Lock()
+
+    def push(self, leaves: Sequence[Tensor]) -> None:
+        """Add an entry, from inside a step."""
+        self._empty = [np.empty((0, *leaf.shape), leaf.dtype) for leaf in leaves]
+        send(self._receive, leaves)
+
+    def drain(self) -> list[Drained]:
+        """Return what has been pushed since the last call."""
+        jax.effects_barrier()
+        with self._lock:
+            blocks, self._blocks = self._blocks, collections.deque()
+            dropped = self._dropped + max(self._held - self._capacity, 0)
+            self._held = self._dropped = 0
+        leaves = []
+        for position, empty in enumerate(self._empty):
+            arrays = device.all_to_host([block[position] for block, _ in blocks])
+            parts = [a.reshape(count, *empty.shape[1:]) for a, (_, count) in zip(arrays, blocks)]
+            leaves.append(np.concatenate([empty, *parts])[-self._capacity :])
+        return [Drained(leaves, dropped)]
+
+    def _receive(self, leaves: Sequence[Tensor], count: int) -> None:
+        with self._lock:
+            self._blocks.append((leaves, count))
+            self._held += count
+            while self._held - self._blocks[0][1] >= self._capacity:
+                _, oldest = self._blocks.popleft()
+                self._held -= oldest
+                self._dropped += oldest
+
+
+@jax.tree_util.register_pytree_node_class
+class _Outputs:
+    """What a step has sent: for each receiver, its entries' leaves.
+
+    JAX looks inside, so a compiled loop stacks the leaves of its steps. To Keras it is one value.
+    """
+
+    __slots__ = ("has_all_steps", "leaves", "receivers")
+
+    def __init__(
+        self, receivers: tuple[Receiver, ...], leaves: Sequence[Any], has_all_steps: bool = False
+    ) -> None:
+        self.receivers, self.leaves, self.has_all_steps = receivers, leaves, has_all_steps
+
+    def __getitem__(self, last: int) -> _Outputs:
+        """Keep all the steps, where Keras takes each value of a loop's last step."""
+        return _Outputs(self.receivers, self.leaves, has_all_steps=True)
+
+    @property
+    def is_traced(self) -> bool:
+        return isinstance(self.leaves[0][0], jax.core.Tracer)
+
+    def hand_over(self) -> None:
+        for receiver, leaves in zip(self.receivers, self.leaves):
+            shape = leaves[0].shape
+            receiver(leaves, shape[0] * shape[1] if self.has_all_steps else shape[0])
+
+    def tree_flatten(self) -> tuple[Sequence[Any], Any]:
+        return self.leaves, (self.receivers, self.has_all_steps)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Sequence[Any]) -> _Outputs:
+        return cls(static[0], leaves, static[1])
+
+
+def _readable(leaf: Tensor) -> Callable[[], Tensor]:
+    """Return a function that gives the leaf in the step's own trace, outside any `grad`."""
+    buffer = device.buffer(leaf.shape, leaf.dtype)
+    buffer.set(leaf)
+    return buffer.get
