@@ -1,10 +1,15 @@
-"""What a checkpoint of ResNet-50 with Adam costs training: python benchmarks/checkpoints.py"""
+"""What a checkpoint costs training, with Adam, on the back end that KERAS_BACKEND names.
+
+python benchmarks/checkpoints.py [resnet | large]
+"""
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +21,7 @@ from harness import interleaved, print_table, ratio, scratch_folder
 import keras
 import numpy as np
 import psutil
+from models import MODELS, Recipe, compiled
 
 from fitrig.callbacks import CheckpointCallback
 
@@ -42,20 +48,22 @@ class Timeline(keras.callbacks.Callback):
 class Case:
     """One way to save, with what each of its saves cost, in seconds."""
 
-    def __init__(self, model: keras.Model, make: Callable[[], Any]) -> None:
-        self._model, self._make = model, make
+    def __init__(self, model: keras.Model, recipe: Recipe, make: Callable[[], Any]) -> None:
+        self._model, self._recipe, self._make = model, recipe, make
+        self.preparations: list[float] = []
         self.first_pauses: list[float] = []
         self.pauses: list[float] = []
 
     def __call__(self) -> float:
         """Return the whole delay of a save: its period, less as many undisturbed steps."""
         timeline, steps = Timeline(), PERIOD * (SAVES + 2) - 1
-        x = np.random.default_rng(0).random((2 * steps, 32, 32, 3), "float32")
-        self._model.fit(x, np.zeros(len(x)), 2, verbose=0, callbacks=[timeline, self._make()])
+        data, callbacks = self._recipe.samples(steps), [timeline, self._make()]
+        self._model.fit(*data, self._recipe.batch, verbose=0, callbacks=callbacks)
         shutil.rmtree("saved")
         gaps = np.subtract(timeline.begins[1:], timeline.ends[:-1])
         durations = np.diff(timeline.begins)
-        first = int(np.argmax(gaps[:PERIOD]))
+        first = 1 + int(np.argmax(gaps[1:PERIOD]))
+        self.preparations.append(gaps[0])
         saves = range(first + PERIOD, len(gaps) - PERIOD + 1, PERIOD)
         self.first_pauses.append(gaps[first])
         self.pauses.append(statistics.median(gaps[at] for at in saves))
@@ -82,14 +90,12 @@ def resident_memory(work: Callable[[], Any]) -> Any:
     return np.array([np.median(samples), max(samples)])
 
 
-def main() -> None:
-    model = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=10)
-    model.compile(keras.optimizers.Adam(1e-5), "sparse_categorical_crossentropy")
-    x = np.random.default_rng(0).random((24, 32, 32, 3), "float32")
+def main(recipe: Recipe) -> None:
+    model, data = compiled(recipe, 1, keras.optimizers.Adam(1e-5)), recipe.samples(12)
 
     def train(period: int) -> None:
         callback = CheckpointCallback(period, 0, "saved")
-        model.fit(x, np.zeros(len(x)), 2, verbose=0, callbacks=[callback])
+        model.fit(*data, recipe.batch, verbose=0, callbacks=[callback])
 
     train(0)
     state = sum(np.prod(v.shape) * 4 for v in (*model.variables, *model.optimizer.variables))
@@ -99,29 +105,41 @@ def main() -> None:
         f"State: {state / 1e6:.0f} MB. Extra memory: {median:.2f} times that, {peak:.2f} at peak.\n"
     )
 
-    stock = keras.callbacks.ModelCheckpoint
-    cases = {
-        "fitrig": Case(model, lambda: CheckpointCallback(PERIOD, 0, "saved")),
-        "ModelCheckpoint": Case(
-            model,
-            lambda: stock("saved/{batch}.weights.h5", save_weights_only=True, save_freq=PERIOD),
+    shutil.rmtree("saved")
+    ways = {
+        "fitrig": lambda: CheckpointCallback(PERIOD, 0, "saved"),
+        "ModelCheckpoint": lambda: keras.callbacks.ModelCheckpoint(
+            "saved/{batch}.weights.h5", save_weights_only=True, save_freq=PERIOD
         ),
     }
-    ours, theirs = cases.values()
-    our_delays, their_delays = interleaved(cases, ROUNDS).values()
+    if importlib.util.find_spec("orbax"):
+        ways["OrbaxCheckpoint"] = lambda: keras.callbacks.OrbaxCheckpoint(
+            os.path.abspath("saved"), save_freq=PERIOD, max_to_keep=None
+        )
+    cases = {name: Case(model, recipe, make) for name, make in ways.items()}
+    delays = interleaved(cases, ROUNDS)
+    measures = {
+        "Pause": [case.pauses[1:] for case in cases.values()],
+        "Whole delay": list(delays.values()),
+        "Pause of a fit's first save": [case.first_pauses[1:] for case in cases.values()],
+        "That, with the pause after the first step": [
+            np.add(case.first_pauses, case.preparations)[1:] for case in cases.values()
+        ],
+    }
     print_table(
-        ("Milliseconds a save", *cases, "Ratio (quartiles)"),
+        ("Milliseconds a save", *cases, "Over the best peer's (quartiles)"),
         [
-            (name, *(f"{statistics.median(each) * 1e3:,.0f}" for each in pair), ratio(*pair))
-            for name, pair in {
-                "Pause": (ours.pauses[1:], theirs.pauses[1:]),
-                "Whole delay": (our_delays, their_delays),
-                "Pause of a fit's first save": (ours.first_pauses[1:], theirs.first_pauses[1:]),
-            }.items()
+            (
+                name,
+                *(f"{statistics.median(each) * 1e3:,.0f}" for each in (ours, *peers)),
+                ratio(ours, min(peers, key=statistics.median)),
+            )
+            for name, (ours, *peers) in measures.items()
         ],
     )
 
 
 if __name__ == "__main__":
+    print(f"Keras {keras.__version__} on {keras.backend.backend()}\n")
     with scratch_folder():
-        main()
+        main(MODELS[sys.argv[1] if sys.argv[1:] else "resnet"])

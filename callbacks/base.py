@@ -77,6 +77,9 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         """
         return True
 
+    def before_validation(self) -> None:
+        """Validation inside `fit` begins."""
+
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         """An execution of an evaluation, or of validation inside `fit`, has ended."""
 
@@ -135,8 +138,10 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         session = self._session if self._session is not None and self._session.is_open else None
         if session is None or not session.training or session.call.has_returned:
             self._join(training=False)
-        elif self._leads:
+            return
+        if self._leads:
             session.begin_validation()
+        self.before_validation()
 
     def on_test_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         if self._leads or self._session is None:

@@ -75,12 +75,12 @@ class Device(abc.ABC):
     def is_tensor(self, value: Any) -> bool: ...
 
     @abc.abstractmethod
-    def all_to_host(self, tensors: Sequence[Tensor]) -> list[Any]:
-        """Return what steps have returned as NumPy arrays, with one wait for the device."""
+    def joined_on_host(self, tensors: Sequence[Tensor]) -> Any:
+        """Return what steps have returned as one flat NumPy array, with one wait for the device."""
 
     @abc.abstractmethod
-    def wait_for(self, tensors: Sequence[Tensor]) -> bool:
-        """Wait until these are computed. Return whether that can be after their call returned."""
+    def wait_for(self, tensor: Tensor) -> bool:
+        """Wait until it is computed. Return whether that can be after its call has returned."""
 
     def on_compile(self, listener: Callable[[bool], None] | None) -> None:
         """Set what to call if this thread begins to trace a step (False) or to compile one (True).
@@ -96,6 +96,21 @@ class Device(abc.ABC):
     def views(self, values: Sequence[Any]) -> Iterator[Any]:
         """Yield `view` of each."""
         return map(self.view, values)
+
+    def can_copy_later(self, value: Any) -> bool:
+        """Return whether it is on an accelerator from which `start_copies` can take it."""
+        return False
+
+    def start_copies(self, values: Sequence[Any], on_device: bool) -> Iterator[Any]:
+        """Have the device copy values, before any later step, to its own or to pinned memory.
+
+        The iterator waits for the copies, and lets go of each as it gives it as an array.
+        """
+        raise NotImplementedError
+
+    def spare_memory_bytes(self) -> int:
+        """Return how much memory the fullest accelerator has had free at all times so far."""
+        return 0
 
     def dtype_name(self, tensor: Tensor) -> str:
         return str(tensor.dtype.name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import jax
 import jax.extend
@@ -12,6 +12,7 @@ import numpy as np
 
 from ..compat.jax_tracing import step_trace
 from ..compat.version import keras
+from ..core.process import handed_out
 from .base import Buffer, Device, Tensor
 
 _TRACING = "/jax/core/compile/jaxpr_trace_duration"
@@ -70,14 +71,28 @@ class JaxDevice(Device):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
 
-    def all_to_host(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def joined_on_host(self, tensors: Sequence[Tensor]) -> Any:
         if jax.default_backend() != "cpu":
             jax.copy_to_host_async(tensors)
-        return [np.asarray(tensor) for tensor in tensors]
+        return np.concatenate(tensors, axis=None)
 
-    def wait_for(self, tensors: Sequence[Tensor]) -> bool:
-        jax.block_until_ready(tensors)
+    def wait_for(self, tensor: Tensor) -> bool:
+        jax.block_until_ready(tensor)
         return True
+
+    def can_copy_later(self, value: Any) -> bool:
+        return isinstance(value, jax.Array) and jax.default_backend() != "cpu"
+
+    def start_copies(self, values: Sequence[Any], on_device: bool) -> Iterator[Any]:
+        # The next step is given the values' memory, and the device orders it after these copies.
+        places = [each.sharding for each in values]
+        if not on_device:
+            places = [place.with_memory_kind("pinned_host") for place in places]
+        return map(np.asarray, handed_out(jax.device_put(list(values), places, may_alias=False)))
+
+    def spare_memory_bytes(self) -> int:
+        stats = [each.memory_stats() or {} for each in jax.local_devices()]
+        return int(min(s.get("bytes_limit", 0) - s.get("peak_bytes_in_use", 0) for s in stats))
 
     def on_compile(self, listener: Callable[[bool], None] | None) -> None:
         self._thread.listener = listener

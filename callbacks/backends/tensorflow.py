@@ -87,13 +87,16 @@ class TensorFlowDevice(Device):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor)
 
-    def all_to_host(self, tensors: Sequence[Tensor]) -> list[Any]:
-        if len(tensors) > 1 and _is_on_an_accelerator(tensors[0]):
-            return list(tf.stack(tensors).numpy())
-        return [each._numpy() if self.is_tensor(each) else each for each in tensors]
+    def joined_on_host(self, tensors: Sequence[Tensor]) -> Any:
+        if isinstance(tensors[0], np.ndarray):
+            return np.concatenate(tensors, axis=None)
+        return (tf.concat(tensors, axis=0) if len(tensors) > 1 else tensors[0]).numpy()
 
-    def wait_for(self, tensors: Sequence[Tensor]) -> bool:
-        return bool(self.all_to_host([each for each in tensors if _is_on_an_accelerator(each)]))
+    def wait_for(self, tensor: Tensor) -> bool:
+        is_elsewhere = self.is_tensor(tensor) and "CPU" not in tensor.backing_device
+        if is_elsewhere:
+            tensor.numpy()
+        return is_elsewhere
 
     def view(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -187,10 +190,6 @@ class TensorFlowDevice(Device):
             (int(tf.config.experimental.get_memory_info(name)["peak"]) for name in names),
             default=None,
         )
-
-
-def _is_on_an_accelerator(value: Any) -> bool:
-    return isinstance(value, tf.Tensor) and "CPU" not in value.backing_device
 
 
 class StrategyCluster(Cluster):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from ..compat.version import keras
+from ..core.process import handed_out
 from .base import Buffer, Device, Tensor
 
 
@@ -37,11 +38,24 @@ class TorchDevice(Device):
         return _Tensor(shape, dtype)
 
     def detach(self, value: Any, dtype: str | None = None) -> Tensor:
-        tensor = keras.ops.convert_to_tensor(value).detach()
-        return tensor if dtype is None else tensor.to(getattr(torch, dtype))
+        tensor = value if type(value) is torch.Tensor else keras.ops.convert_to_tensor(value)
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        wanted = tensor.dtype if dtype is None else getattr(torch, dtype)
+        return tensor if tensor.dtype is wanted else tensor.to(wanted)
 
     def stack(self, scalars: Sequence[Any]) -> Tensor:
-        return torch.stack([self.detach(scalar, "float32") for scalar in scalars])
+        values = [s if type(s) in (int, float) else self.detach(s, "float32") for s in scalars]
+        devices = [each.device for each in values if self.is_tensor(each)]
+        where = next((each for each in devices if each.type != "cpu"), "cpu")
+        # To copy a number to a GPU is to wait for it, and to fill a tensor there is not.
+        return torch.stack(
+            [
+                each.to(where)
+                if self.is_tensor(each)
+                else torch.full((), each, dtype=torch.float32, device=where)
+                for each in values
+            ]
+        )
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         squares = [gradient.detach().float().square().sum() for gradient in gradients]
@@ -50,20 +64,50 @@ class TorchDevice(Device):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def all_to_host(self, tensors: Sequence[Tensor]) -> list[Any]:
-        if not tensors or isinstance(tensors[0], np.ndarray):
-            return list(tensors)
-        return list(torch.stack(tuple(tensors)).cpu().numpy())
+    def joined_on_host(self, tensors: Sequence[Tensor]) -> Any:
+        if isinstance(tensors[0], np.ndarray):
+            return np.concatenate(tensors, axis=None)
+        return torch.cat(tuple(tensors)).cpu().numpy()
 
-    def wait_for(self, tensors: Sequence[Tensor]) -> bool:
-        elsewhere = [each for each in tensors if self.is_tensor(each) and not each.is_cpu]
-        return bool(self.all_to_host(elsewhere))
+    def wait_for(self, tensor: Tensor) -> bool:
+        is_elsewhere = self.is_tensor(tensor) and not tensor.is_cpu
+        if is_elsewhere:
+            tensor.cpu()
+        return is_elsewhere
 
     def view(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return value
-        tensor = keras.ops.convert_to_tensor(value).detach().cpu()
+        tensor = value if self.is_tensor(value) else keras.ops.convert_to_tensor(value)
+        tensor = tensor.detach().cpu()
         return keras.ops.convert_to_numpy(tensor) if tensor.itemsize < 4 else tensor.numpy()
+
+    def can_copy_later(self, value: Any) -> bool:
+        return self.is_tensor(value) and bool(value.is_cuda)
+
+    def start_copies(self, values: Sequence[Any], on_device: bool) -> Iterator[Any]:
+        # A copy to the host that does not block goes to pinned memory.
+        copies = [
+            each.detach().to(each.device if on_device else "cpu", non_blocking=True, copy=True)
+            for each in values
+        ]
+        gpus = {each.device for each in values if each.is_cuda}
+        events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+        def arrays() -> Iterator[Any]:
+            for event in events:
+                event.synchronize()
+            streams = {gpu: torch.cuda.Stream(gpu) for gpu in gpus}  # Training has its own.
+            for copy in handed_out(copies):
+                with torch.cuda.stream(streams.get(copy.device)):
+                    array = self.view(copy)
+                yield array
+
+        return arrays()
+
+    def spare_memory_bytes(self) -> int:
+        # PyTorch keeps for itself all that it has once used.
+        return int(torch.cuda.mem_get_info()[0]) if torch.cuda.is_initialized() else 0
 
     def dtype_name(self, tensor: Tensor) -> str:
         return str(tensor.dtype).rpartition(".")[2]

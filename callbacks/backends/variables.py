@@ -47,12 +47,12 @@ def signature(model: Any) -> list[int]:
 
 def view(value: Any) -> Any:
     """Return a variable or tensor as a NumPy array, which may share its memory."""
-    return device.view(_native(value))
+    return device.view(native(value))
 
 
 def views(values: Iterable[Any]) -> Iterator[Any]:
     """Yield `view` of each, faster than one by one."""
-    return device.views([_native(value) for value in values])
+    return device.views([native(value) for value in values])
 
 
 def shape_and_type(value: Any) -> tuple[tuple[int, ...], Any]:
@@ -69,7 +69,8 @@ def assign(variable: Any, array: Any) -> None:
     variable.assign(array)
 
 
-def _native(value: Any) -> Any:
+def native(value: Any) -> Any:
+    """Return the back end's own variable or tensor."""
     return value.value if not IS_KERAS_2 and is_variable(value) else value
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import time
 from pathlib import Path
 from typing import Any, Callable
 
@@ -54,7 +55,7 @@ class CheckpointCallback(Callback):
         self._trigger = Trigger(Period.parse(ckpt_period, "The checkpoint period"), self.ckpt_phase)
         self._writer = BackgroundWriter()
         self._snapshots = Snapshots()
-        self.is_due = False
+        self.is_due = self._is_prepared = False
         self._saved_step: int | None = None
         self._saved: tuple[Path, Position] | None = None
 
@@ -64,6 +65,7 @@ class CheckpointCallback(Callback):
 
     def begin(self) -> None:
         self.is_due, self._saved_step, self._saved = False, None, None
+        self._is_prepared = False
         self._writer = BackgroundWriter()  # A forked child would wait for its parent's thread.
         if self.session.training:
             self._trigger.check(self.session.progress)
@@ -84,6 +86,10 @@ class CheckpointCallback(Callback):
         if self._trigger.reached(self.session.progress):
             self.is_due = True
         self.session.after_hook(self._save_if_due)
+
+    def before_validation(self) -> None:
+        if self._snapshots.copier.holds_device_memory:
+            self._writer.wait()  # Validation may need more memory than training has so far.
 
     def after_epoch(self, logs: Logs) -> None:
         if self._trigger.reached(self.session.progress):
@@ -142,6 +148,16 @@ class CheckpointCallback(Callback):
         self._poll()
         if self.is_due and not self.session.epoch_is_trained:
             self._save()
+        elif not self._is_prepared:
+            self._prepare()
+        self._is_prepared = True
+
+    def _prepare(self) -> None:
+        """Get the first file ready, now that the first execution has built all the variables."""
+        if self._trigger.period and self._writes() and not self.is_due:
+            started = time.perf_counter()
+            self._writer.start(self._snapshots.prepare(self.model))
+            self.session.train_meter.leave_out(time.perf_counter() - started)
 
     def _save_at_epoch_end(self) -> None:
         self._poll()

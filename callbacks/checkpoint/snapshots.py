@@ -9,7 +9,8 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from ..backends import variables
+from ..backends import device, variables
+from ..backends.copies import Copier
 from ..compat.layers import is_variable
 from ..compat.optimizers import moving_averages
 from ..compat.saving import StockLayout, saved_weights, stock_layout
@@ -18,6 +19,8 @@ from .format import GROUP, encode
 from .writer import FileImage, Shapes
 
 _SLICE = 2**20
+# For the metadata, whose size is not known beforehand. Memory that is never touched costs nothing.
+_ROOM = 2**26
 
 
 class NonFiniteStateError(FloatingPointError):
@@ -44,11 +47,29 @@ class _Plan(NamedTuple):
 
 
 class Snapshots:
-    """Takes snapshots of one model, each into the memory of the one before."""
+    """Takes snapshots of one model, each into the memory of the one before.
+
+    Attributes:
+        copier: What takes the values from an accelerator.
+    """
 
     def __init__(self) -> None:
         self._plan: _Plan | None = None
         self._image: FileImage | None = None
+        self.copier = Copier()
+
+    def prepare(self, model: Any) -> Callable[[], None]:
+        """Find the model's values. Return a function that gets the first snapshot's memory ready.
+
+        It may run on another thread, and must have ended before `take`.
+        """
+        plan = self._plan = _make_plan(model, {})
+
+        def lay_out() -> None:
+            if not plan.is_written_by_keras:
+                self._reused_image(plan, 0).touch()
+
+        return lay_out
 
     def take(
         self, model: Any, metadata: Mapping[str, Any], path: Path, final: bool
@@ -75,23 +96,22 @@ class Snapshots:
         encoded = {**encode(dict(metadata), arrays), "variables": plan.variable_shapes}
         text = json.dumps(encoded, allow_nan=False).encode()
         more = {array_path(position): array for position, array in enumerate(arrays)}
-        sources = {**plan.sources, **more}
-        shapes = {**plan.shapes, **{name: (a.shape, a.dtype) for name, a in more.items()}}
+        sources, shapes, room = plan.sources, plan.shapes, FileImage.room_for(text, more)
         if plan.is_written_by_keras:
             shapes = {name: each for name, each in shapes.items() if name.startswith(f"{GROUP}/")}
             with _averages_in_place(model, averages):
-                image = FileImage({}, shapes, len(text), base=saved_weights(model))
+                image = FileImage({}, shapes, room, base=saved_weights(model))
         else:
-            image = self._reused_image(plan.groups, shapes, len(text))
-        for name, values in zip(shapes, variables.views(sources[name] for name in shapes)):
-            np.copyto(image.arrays[name], values)
-        image.set_metadata(text)
+            image = self._reused_image(plan, room)
+        image.set_metadata(text, more)
+        finish_copying = self._copy({name: sources[name] for name in shapes}, image)
         # The values that only Keras's part holds must be checked before training changes them.
         in_keras_part = {name: v for name, v in plan.checked.items() if name not in shapes}
         diverged = _first_not_finite(in_keras_part, lambda name: variables.view(sources[name]))
         in_image = {name: v for name, v in plan.checked.items() if name in shapes}
 
         def write() -> None:
+            finish_copying()
             variable = diverged or _first_not_finite(in_image, image.arrays.__getitem__)
             if variable is not None:
                 raise NonFiniteStateError(variable)
@@ -99,18 +119,34 @@ class Snapshots:
 
         return write
 
-    def _reused_image(self, groups: Mapping[str, Any], shapes: Shapes, room: int) -> FileImage:
-        if self._image is None or self._image.shapes != shapes or self._image.room < room:
+    def _copy(self, sources: Mapping[str, Any], image: FileImage) -> Callable[[], None]:
+        """Copy values into the image. Those of an accelerator arrive with the function returned."""
+        values = {name: variables.native(source) for name, source in sources.items()}
+        later = [name for name, value in values.items() if device.can_copy_later(value)]
+        copies = self.copier.start([values[name] for name in later])
+        for name in () if copies is None else later:
+            del values[name]
+        for name, array in zip(values, variables.views(values.values())):
+            np.copyto(image.arrays[name], array)
+
+        def finish() -> None:
+            for position, array in enumerate(copies or ()):
+                np.copyto(image.arrays[later[position]], array)
+
+        return finish
+
+    def _reused_image(self, plan: _Plan, room: int) -> FileImage:
+        if self._image is None or self._image.shapes != plan.shapes or self._image.room < room:
             self._image = None  # Let go of the old one first.
-            self._image = FileImage(groups, shapes, 2 * room)
+            self._image = FileImage(plan.groups, plan.shapes, room + _ROOM)
         return self._image
 
 
 def write_weights(model: Any, metadata: Mapping[str, Any], path: Path) -> None:
     """Write a checkpoint of the weights alone, such as an average. No run can resume from it."""
     text = json.dumps({**metadata, "resumable": False}, allow_nan=False).encode()
-    image = FileImage({}, {}, len(text), base=saved_weights(model))
-    image.set_metadata(text)
+    image = FileImage({}, {}, FileImage.room_for(text, {}), base=saved_weights(model))
+    image.set_metadata(text, {})
     image.write(path)
 
 

@@ -1,7 +1,8 @@
 """Writing checkpoint files: an HDF5 image in memory, and the thread that puts it on disk.
 
-h5py lays the file out once. After that a checkpoint costs training one copy of the values, and the
-background thread one write, during which it does not hold Python's lock.
+h5py lays the file out once, in the background if there is time. After that a checkpoint costs
+training one copy of the values, and the background thread one write, during which it does not hold
+Python's lock.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from typing import Any, Callable, Mapping, Tuple
 import h5py
 import numpy as np
 
+from ..core.process import at_fork
 from ..storage.files import replacing, write_large
 from .format import BLANK_CHECKSUM, CHECKSUM, FORMAT_VERSION, GROUP, METADATA, checksum_of
 
@@ -31,58 +33,93 @@ _BYTES_AN_OBJECT = 4096
 _NICENESS = 10
 
 
+# A child that is forked while another thread is inside h5py could never use h5py itself.
+_inside_h5py = threading.RLock()
+
+
 class FileImage:
-    """The bytes of one checkpoint.
+    """The bytes of one checkpoint: the model's values, and after them the metadata.
 
     Attributes:
-        arrays: Each dataset, as an array on those bytes.
+        arrays: Each of the values, as an array on those bytes.
     """
 
     def __init__(
         self, groups: Mapping[str, Mapping[str, Any]], shapes: Shapes, room: int, base: Any = b""
     ) -> None:
-        """Lay out the file.
+        """Lay out the values.
 
         Args:
             groups: The groups, each with its attributes.
             shapes: The datasets.
-            room: How many bytes the metadata may take.
+            room: The most that `room_for` may say of the metadata.
             base: The bytes of an HDF5 file to add all that to, if Keras has written a part itself.
         """
         self.shapes = shapes
         self.room = room
-        values = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
-        objects = 16 + sum(1 + name.count("/") for name in (*groups, *shapes))
-        size = len(base) + values + room + objects * _BYTES_AN_OBJECT + len(str(groups))
-        self._bytes = _MemoryFile(-1, size)
+        others = (16 + sum(1 + name.count("/") for name in groups)) * _BYTES_AN_OBJECT
+        self._bytes = _MemoryFile(-1, len(base) + _size(shapes) + room + others + len(str(groups)))
         self._bytes.write(base)
-        with h5py.File(self._bytes, "r+" if len(base) else "w") as file:
+        with _inside_h5py, h5py.File(self._bytes, "r+" if len(base) else "w") as file:
             for name, attributes in groups.items():
                 file.require_group(name).attrs.update(attributes)
-            offsets = _add_datasets(file, shapes, room)
-        self.arrays = {
-            name: np.ndarray(shape, dtype, self._bytes, offsets[name])
-            for name, (shape, dtype) in shapes.items()
-        }
-        self._metadata_at, self._checksum_at = offsets[METADATA], offsets[CHECKSUM]
+            file.require_group(GROUP).attrs["format_version"] = FORMAT_VERSION
+            self.arrays = self._add(file, shapes)
+        self._bytes.remember()
+        self._closing: dict[str, Any] = {}
 
-    def set_metadata(self, text: bytes) -> None:
-        self._bytes[self._metadata_at : self._metadata_at + self.room] = text.ljust(self.room)
+    @staticmethod
+    def room_for(text: bytes, arrays: Mapping[str, Any]) -> int:
+        """Return how many bytes some metadata may take."""
+        return 2 * len(text) + _size(_shapes_of(arrays))
+
+    def touch(self) -> None:
+        """Have the system provide the memory now, which takes several times as long as a copy."""
+        for array in self.arrays.values():
+            array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
+
+    def set_metadata(self, text: bytes, arrays: Mapping[str, Any]) -> None:
+        """Put in the metadata's text and its arrays. They are laid out anew unless they fit."""
+        closing, shapes = self._closing, _shapes_of(arrays)
+        held = {name: each for name, each in closing.items() if name not in (METADATA, CHECKSUM)}
+        if not closing or len(closing[METADATA]) < len(text) or _shapes_of(held) != shapes:
+            byte = np.dtype(np.uint8)
+            last = {METADATA: ((2 * len(text),), byte), CHECKSUM: ((len(BLANK_CHECKSUM),), byte)}
+            self._closing = {}
+            self._bytes.go_back()
+            with _inside_h5py, h5py.File(self._bytes, "r+") as file:
+                self._closing = closing = self._add(file, {**shapes, **last})
+        closing[METADATA][:] = np.frombuffer(text.ljust(len(closing[METADATA])), np.uint8)
+        for name, array in arrays.items():
+            np.copyto(closing[name], array)
 
     def write(self, path: Path) -> None:
         """Add the checksum, and write the file so that it appears whole or not at all."""
-        at = self._checksum_at
+        at = self._last_offset
         with memoryview(self._bytes)[: self._bytes.length] as content:
             content[at : at + len(BLANK_CHECKSUM)] = checksum_of(content, at)
             with replacing(path) as partial:
                 write_large(partial, content)
 
+    def _add(self, file: Any, shapes: Shapes) -> dict[str, Any]:
+        arrays = {}
+        for name, offset in _add_datasets(file, shapes).items():
+            arrays[name] = np.ndarray(*shapes[name], self._bytes, offset)
+            self._last_offset = offset
+        return arrays
 
-def _add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:
-    """Make room in a file for datasets, then the metadata and the checksum. Return the offsets."""
-    file.require_group(GROUP).attrs["format_version"] = FORMAT_VERSION
-    byte = np.dtype(np.uint8)
-    closing = {METADATA: ((room,), byte), CHECKSUM: ((len(BLANK_CHECKSUM),), byte)}
+
+def _shapes_of(arrays: Mapping[str, Any]) -> Shapes:
+    return {name: (array.shape, array.dtype) for name, array in arrays.items()}
+
+
+def _size(shapes: Shapes) -> int:
+    values = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
+    return int(values + sum(1 + name.count("/") for name in shapes) * _BYTES_AN_OBJECT)
+
+
+def _add_datasets(file: Any, shapes: Shapes) -> dict[str, int]:
+    """Make room in a file for datasets, and return their offsets."""
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
@@ -90,7 +127,7 @@ def _add_datasets(file: Any, shapes: Shapes, room: int) -> dict[str, int]:
     links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
     links.set_create_intermediate_group(True)
     offsets = {}
-    for name, (shape, dtype) in {**shapes, **closing}.items():
+    for name, (shape, dtype) in shapes.items():
         stored = (
             dtype
             if dtype.kind in "biufc" and dtype.isbuiltin == 1
@@ -108,6 +145,22 @@ class _MemoryFile(mmap.mmap):
     """Memory that HDF5 takes for a file, which is as long as the part that is in use."""
 
     length = 0
+    _remembered: tuple[int, list[tuple[int, bytes]]] | None = None
+
+    def remember(self) -> None:
+        """Note the file as it is, and from now on what each `write` replaces."""
+        self._remembered = self.length, []
+
+    def go_back(self) -> None:
+        """Undo each `write` since then."""
+        assert self._remembered is not None
+        length, replaced = self._remembered
+        while replaced:
+            at, content = replaced.pop()
+            self[at : at + len(content)] = content
+        # The old checksum must not be found, nor old metadata be left in the gaps.
+        self[length : self.length] = bytes(self.length - length)
+        self.length = length
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> Any:
         if whence == os.SEEK_END:
@@ -115,6 +168,9 @@ class _MemoryFile(mmap.mmap):
         return super().seek(offset + self.tell() * (whence == os.SEEK_CUR))
 
     def write(self, content: Any) -> int:
+        if self._remembered is not None:
+            at = self.tell()
+            self._remembered[1].append((at, self[at : at + len(content)]))
         written = super().write(content)
         self.length = max(self.length, self.tell())
         return written
@@ -166,3 +222,15 @@ class BackgroundWriter:
             self._error = error
         finally:
             self._done.set()
+
+
+def _unlock_in_child() -> None:
+    global _inside_h5py
+    _inside_h5py = threading.RLock()
+
+
+at_fork(
+    _unlock_in_child,
+    before=lambda: _inside_h5py.acquire(),
+    after_in_parent=lambda: _inside_h5py.release(),
+)

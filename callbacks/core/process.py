@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 # Slurm and other schedulers can send SIGUSR1 as a warning, some time before the end.
 STOP_SIGNALS = tuple(
@@ -25,6 +25,13 @@ def at_fork(in_child: Callable[[], object], **in_parent: Callable[[], object]) -
     """Call a function in each forked child. `in_parent` is passed to `os.register_at_fork`."""
     if hasattr(os, "register_at_fork"):  # Windows does not fork.
         os.register_at_fork(after_in_child=in_child, **in_parent)
+
+
+def handed_out(items: list[Any]) -> Iterator[Any]:
+    """Yield the items and empty the list, so that each one's memory is freed once it is used."""
+    items.reverse()
+    while items:
+        yield items.pop()
 
 
 _installed: list[StopHandler] = []

@@ -127,7 +127,7 @@ class Group:
 
     def _note_the_end(self) -> None:
         last = self.calls[-1]
-        has_waited = device.wait_for(last.recorded.blocks[-1:])
+        has_waited = any(map(device.wait_for, last.recorded.blocks[-1:]))
         self._ended_at = time.perf_counter() if has_waited else last.returned_at
 
 
@@ -139,8 +139,8 @@ def fetch(call: Call) -> Fetched:
 def _rows(calls: Sequence[Call]) -> Any:
     """Return an array with a row for each step."""
     width = len(calls[0].recorded.columns)
-    blocks = device.all_to_host([block for call in calls for block in call.recorded.blocks])
-    return np.concatenate(blocks, axis=None).reshape(-1, width) if blocks else np.empty((0, 0))
+    blocks = [block for call in calls for block in call.recorded.blocks]
+    return device.joined_on_host(blocks).reshape(-1, width) if blocks else np.empty((0, 0))
 
 
 def _merged(calls: Sequence[Call], rows: Any, ended_at: float | None, hidden: float) -> Fetched:

@@ -16,7 +16,7 @@ _QUICK_STEP_SECONDS = 0.002
 _QUICK_EXECUTION_SECONDS = 0.005
 # Leaving it out takes another graph, so executions must first have been quick for a while.
 _CREDIT_TO_REST = 200
-_ONE_TIMED_IN = 11  # A prime, so as not to keep step with a pipeline that stalls regularly.
+_ONE_TIMED_IN = 31  # A prime, so as not to keep step with a pipeline that stalls regularly.
 _DECAY = 0.98
 
 

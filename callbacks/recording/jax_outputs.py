@@ -7,6 +7,7 @@ another compilation nor JAX's quick way of calling a compiled function.
 from __future__ import annotations
 
 import collections
+import itertools
 import threading
 from typing import Any, Callable, Sequence
 
@@ -53,11 +54,14 @@ def returning_outputs(step: Callable[..., Any]) -> Callable[..., Any]:
                 logs, state = step(*arguments)
         finally:
             _thread.entries = before
-        leaves = [
-            [jnp.stack([read() for read in reads]) for reads in zip(*each)]
-            for each in entries.values()
-        ]
-        return {**(logs or {}), _KEY: _Outputs(tuple(entries), leaves)}, state
+        stacks = [[jnp.stack([r() for r in reads]) for reads in zip(*e)] for e in entries.values()]
+        ends = itertools.accumulate(map(len, stacks))
+        parts = tuple(
+            (receiver, end - len(stack), end, len(stack[0]))
+            for receiver, stack, end in zip(entries, stacks, ends)
+        )
+        outputs = _Outputs((parts, False), [leaf for stack in stacks for leaf in stack])
+        return {**(logs or {}), _KEY: outputs}, state
 
     return step_with_outputs
 
@@ -80,6 +84,7 @@ class Collector:
     def __init__(self) -> None:
         self.is_used = False
         self._is_in_a_loop = False
+        self._array_type: type | None = None
 
     def prepare(self, patches: Patches) -> None:
         """Patch Keras while it makes a train or test function."""
@@ -93,16 +98,16 @@ class Collector:
             outputs = result[0].get(_KEY)
             if outputs is None:
                 return result
-            if outputs.is_traced:  # Keras is compiling a loop around the step.
-                self._is_in_a_loop = True
-                return result
-            was_in_a_loop, self._is_in_a_loop = self._is_in_a_loop, False
-            if was_in_a_loop and not outputs.has_all_steps:
-                raise RuntimeError(
-                    f"fitrig cannot record the fused steps of Keras {keras.__version__} on JAX. "
-                    "Upgrade fitrig, or compile the model with steps_per_execution=1."
-                )
-            return collect(result)
+            if type(outputs.leaves[0]) is not self._array_type:
+                if isinstance(outputs.leaves[0], jax.core.Tracer):
+                    self._is_in_a_loop = True  # Keras is compiling a loop around the step.
+                    return result
+                self._array_type = type(outputs.leaves[0])  # `isinstance` is slow with JAX's.
+            if self._is_in_a_loop:
+                self._is_in_a_loop = False
+                _check_all_steps_are_in(outputs)
+            result[0].pop(_KEY).hand_over()
+            return result
 
         return collecting
 
@@ -127,13 +132,14 @@ class HostRing:
         jax.effects_barrier()
         with self._lock:
             blocks, self._blocks = self._blocks, collections.deque()
-            dropped = self._dropped + max(self._held - self._capacity, 0)
-            self._held = self._dropped = 0
+            held, dropped, self._held, self._dropped = self._held, self._dropped, 0, 0
+        if not held:
+            return [Drained(list(self._empty), dropped)]
         leaves = []
         for position, empty in enumerate(self._empty):
-            arrays = device.all_to_host([block[position] for block, _ in blocks])
-            parts = [a.reshape(count, *empty.shape[1:]) for a, (_, count) in zip(arrays, blocks)]
-            leaves.append(np.concatenate([empty, *parts])[-self._capacity :])
+            values = device.joined_on_host([block[position] for block, _ in blocks])
+            leaves.append(values.reshape(held, *empty.shape[1:])[-self._capacity :])
+        dropped += max(held - self._capacity, 0)
         return [Drained(leaves, dropped)]
 
     def _receive(self, leaves: Sequence[Tensor], count: int) -> None:
@@ -146,39 +152,41 @@ class HostRing:
                 self._dropped += oldest
 
 
-@jax.tree_util.register_pytree_node_class
 class _Outputs:
-    """What a step has sent: for each receiver, its entries' leaves.
+    """What a step has sent. JAX looks inside, and so stacks a compiled loop's. Keras does not.
 
-    JAX looks inside, so a compiled loop stacks the leaves of its steps. To Keras it is one value.
+    Attributes:
+        parts: For each receiver: itself, where its leaves start and stop, and its entries a step.
+        has_all_steps: Whether the leaves have a first axis for the steps of a loop.
     """
 
-    __slots__ = ("has_all_steps", "leaves", "receivers")
+    __slots__ = ("has_all_steps", "leaves", "parts")
 
-    def __init__(
-        self, receivers: tuple[Receiver, ...], leaves: Sequence[Any], has_all_steps: bool = False
-    ) -> None:
-        self.receivers, self.leaves, self.has_all_steps = receivers, leaves, has_all_steps
+    def __init__(self, static: tuple[Any, bool], leaves: Sequence[Tensor]) -> None:
+        self.parts, self.has_all_steps = static
+        self.leaves = leaves
 
     def __getitem__(self, last: int) -> _Outputs:
         """Keep all the steps, where Keras takes each value of a loop's last step."""
-        return _Outputs(self.receivers, self.leaves, has_all_steps=True)
-
-    @property
-    def is_traced(self) -> bool:
-        return isinstance(self.leaves[0][0], jax.core.Tracer)
+        return _Outputs((self.parts, True), self.leaves)
 
     def hand_over(self) -> None:
-        for receiver, leaves in zip(self.receivers, self.leaves):
-            shape = leaves[0].shape
-            receiver(leaves, shape[0] * shape[1] if self.has_all_steps else shape[0])
+        steps = len(self.leaves[0]) if self.has_all_steps else 1
+        for receiver, start, stop, entries in self.parts:
+            receiver(self.leaves[start:stop], steps * entries)
 
-    def tree_flatten(self) -> tuple[Sequence[Any], Any]:
-        return self.leaves, (self.receivers, self.has_all_steps)
 
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Sequence[Any]) -> _Outputs:
-        return cls(static[0], leaves, static[1])
+jax.tree_util.register_pytree_node(
+    _Outputs, lambda each: (each.leaves, (each.parts, each.has_all_steps)), _Outputs
+)
+
+
+def _check_all_steps_are_in(outputs: _Outputs) -> None:
+    if not outputs.has_all_steps:
+        raise RuntimeError(
+            f"fitrig cannot record the fused steps of Keras {keras.__version__} on JAX. "
+            "Upgrade fitrig, or compile the model with steps_per_execution=1."
+        )
 
 
 def _readable(leaf: Tensor) -> Callable[[], Tensor]:

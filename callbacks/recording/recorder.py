@@ -225,7 +225,8 @@ def _scalars(logs: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _batch_size(data: Any) -> Any:
-    for leaf in device.flatten(data):
+    first: Any = data[0] if type(data) is tuple and data else None
+    for leaf in (first,) if device.is_tensor(first) and first.shape != () else device.flatten(data):
         shape = getattr(leaf, "shape", None)
         if shape is not None and getattr(shape, "rank", 1) is not None and len(shape):
             return device.length(leaf)

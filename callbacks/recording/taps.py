@@ -102,7 +102,8 @@ class Taps:
         captured = self._captured.get(replica)
         if captured is None:
             return
-        value = device.detach(value, "float32")
+        if type(value) is not float:
+            value = device.detach(value, "float32")
         if device.scope() == captured.scope:
             captured.add(name, value)
             return

@@ -78,7 +78,8 @@ class DataPosition:
         try:
             self._iterator = epoch_iterator_of(session.model, fit_variables)
             if session.own_loop is None:
-                self._training = Reader(self._iterator, lambda: session.steps_trained)
+                meter = session.train_meter
+                self._training = Reader(self._iterator, lambda: meter.steps_run)
         except UnsupportedLoop as reason:
             self.why_unsupported = str(reason)
             return

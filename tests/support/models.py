@@ -10,6 +10,7 @@ from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 
 keras_3_only = pytest.mark.skipif(IS_KERAS_2, reason="Keras 2.6 has no such feature")
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFlow feature")
+jax_only = pytest.mark.skipif(BACKEND != "jax", reason="a JAX feature")
 on_one_backend = pytest.mark.skipif(BACKEND != "tensorflow", reason="the same on every back end")
 
 # Arguments of `compile`, with the compiler off and on. Keras 2.6 has no such switch.

@@ -9,6 +9,7 @@ import threading
 import zlib
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
+from ...core.process import handed_out
 from ..patches import Patches
 from ..random_state import States, host_generators, restore, states_of
 from ..version import BACKEND
@@ -164,7 +165,7 @@ class Reader:
         else:
             self._pass, ahead, batches = live
             if self.source.is_read_in_python:
-                waiting = (item for item in _handed_out(ahead) if item is not END)
+                waiting = (item for item in handed_out(ahead) if item is not END)
                 batches = itertools.chain(waiting, self._pass.batches(batches, self._gate))
             self._resumed_batches = batches
         is_wanted = live is not None or (
@@ -232,10 +233,3 @@ def _compressed(events: list[Any]) -> bytes:
     Each epoch adds much the same events, so thousands of epochs take a few hundred bytes.
     """
     return zlib.compress(json.dumps(list(events)).encode())
-
-
-def _handed_out(items: list[Any]) -> Iterator[Any]:
-    """Yield the items, and keep none of them."""
-    items.reverse()
-    while items:
-        yield items.pop()

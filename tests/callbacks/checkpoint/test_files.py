@@ -1,5 +1,6 @@
 """What a checkpoint holds, and how it reaches the disk."""
 
+import json
 import shutil
 import sys
 import threading
@@ -10,9 +11,10 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory, CheckpointCallback
+from fitrig.callbacks.backends import device
 from fitrig.callbacks.checkpoint.format import list_checkpoints, verify
 from fitrig.callbacks.checkpoint.writer import FileImage
-from fitrig.callbacks.compat.version import WEIGHTS_SUFFIX, keras
+from fitrig.callbacks.compat.version import BACKEND, WEIGHTS_SUFFIX, keras
 from tests.support.models import blobs, keras_3_only, learning_model, weights_of
 from tests.support.processes import run_python
 
@@ -192,3 +194,64 @@ def test_the_checkpoint_of_an_epoch_survives_a_failing_validation():
         learning_model().fit(*blobs(), validation_data=blobs(), callbacks=callbacks, **ARGUMENTS)
     (path,) = checkpoints()
     assert verify(path)
+
+
+@keras_3_only
+def test_the_first_file_is_laid_out_beforehand_on_another_thread(monkeypatch):
+    real, threads = FileImage.__init__, []
+
+    def noted(image, *arguments):
+        threads.append(threading.current_thread().name)
+        real(image, *arguments)
+
+    monkeypatch.setattr(FileImage, "__init__", noted)
+    learning_model().fit(*blobs(), callbacks=[CheckpointCallback(2)], **ARGUMENTS)
+    assert (threads, len(checkpoints())) == (["fitrig-checkpoint"], 2)
+
+
+def test_an_image_takes_metadata_of_any_size_and_keeps_its_values():
+    image = FileImage({"g": {"name": "kept"}}, {"g/v": ((3,), np.dtype("float32"))}, 2**20)
+    image.arrays["g/v"][:] = 1, 2, 3
+    for count, letters in ((2, 10), (40, 10), (40, 9000), (0, 1), (0, 2)):
+        arrays = {f"fitrig/arrays/{i}": np.arange(i + 1) for i in range(count)}
+        image.set_metadata(json.dumps({"text": "a" * letters}).encode(), arrays)
+        image.write(Path("image.h5"))
+        assert verify(Path("image.h5")).metadata == {"text": "a" * letters}
+        with h5py.File("image.h5") as file:
+            assert (file["g/v"][...].tolist(), file["g"].attrs["name"]) == ([1, 2, 3], "kept")
+            assert len(file["fitrig"].get("arrays", ())) == count
+            assert all(np.array_equal(file[name], array) for name, array in arrays.items())
+    assert Path("image.h5").stat().st_size < 9000
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="TensorFlow's values are copied at once")
+@pytest.mark.parametrize("build", [loss_scaled, lambda: compiled(bfloat16(), "sgd")])
+@pytest.mark.parametrize(("spare_bytes", "on_device"), [(10**9, True), (100, False)])
+def test_an_accelerators_way_of_copying_holds_the_step(monkeypatch, build, spare_bytes, on_device):
+    """On the CPU the same calls run, but with neither streams nor pinned memory behind them."""
+    real, trained_on, ways, weights = device.start_copies, threading.Semaphore(0), [], []
+
+    def read_after_the_next_step(values, where):
+        ways.append(where)
+        copies = real(values, where)
+
+        def late():
+            assert trained_on.acquire(timeout=60)
+            yield from copies
+
+        return late()
+
+    class Watch(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            weights.append(weights_of(self.model))
+            if batch == 3:
+                trained_on.release()
+
+    monkeypatch.setattr(device, "can_copy_later", device.is_tensor)
+    monkeypatch.setattr(device, "spare_memory_bytes", lambda: spare_bytes)
+    monkeypatch.setattr(device, "start_copies", read_after_the_next_step)
+    build().fit(*blobs(), callbacks=[CheckpointCallback(3), Watch()], **ARGUMENTS)
+    fresh = build()
+    fresh.load_weights(checkpoints()[0])
+    assert ways == [on_device]
+    assert weights_of(fresh) == weights[2] != weights[3]

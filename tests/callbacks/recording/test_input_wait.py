@@ -26,7 +26,7 @@ def rested(execution=(0.001, 0.0)):
 
 def test_quick_executions_are_sampled_whatever_their_share():
     execution = (0.00075, 0.00025)
-    assert run(rested(execution), [execution] * 1100) == (100, pytest.approx(0.25))
+    assert run(rested(execution), [execution] * 3100) == (100, pytest.approx(0.25))
 
 
 def test_a_short_run_and_slow_steps_are_always_timed():
@@ -40,6 +40,6 @@ def test_a_pipeline_that_turns_slow_is_timed_again_within_two_executions():
 
 def test_short_regular_stalls_keep_their_share_under_sampling():
     cycle = [(0.001, 0.0)] * 19 + [(0.001, 0.02)]
-    timed, share = run(rested(), cycle * 1100)
+    timed, share = run(rested(), cycle * 3100)
     assert timed == 2000
     assert share == pytest.approx(0.5, abs=0.05)
