@@ -25,8 +25,8 @@ from models import MODELS, Recipe, compiled
 
 from fitrig.callbacks import CheckpointCallback
 
-ROUNDS = int(os.environ.get("ROUNDS", "5"))
-SAVES = 4
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
+SAVES = 3
 PERIOD = 10  # Enough steps for a write to end well before the next.
 
 

@@ -31,7 +31,7 @@ except ImportError:  # Such as on a borrowed GPU machine.
     wandb = None
 
 FUSED = 50
-ROUNDS = int(os.environ.get("ROUNDS", "20"))
+ROUNDS = int(os.environ.get("ROUNDS", "15"))
 EPOCH_SECONDS = 1.0
 
 
@@ -88,7 +88,9 @@ def cases_of(
 
 def bench_model(name: str) -> None:
     """Time fitrig over the same `fit` without it."""
-    others = {"nothing": list, "the progress bar": list, "a batch hook": lambda: [BatchHook()]}
+    others: dict[str, Callable[[], list[Any]]] = {"nothing": list}
+    if name != "transformer":  # On a CPU, its steps are long enough to hide these.
+        others.update({"the progress bar": list, "a batch hook": lambda: [BatchHook()]})
     rows = []
     for fused in (1,) if keras.backend.backend() == "torch" else (FUSED, 1):
         callbacks: dict[str, Callable[[], list[Any]]] = {}

@@ -145,7 +145,10 @@ class PyDatasetWithWorkers(PyDatasetSource):
         self._starts, self._forgotten = [_Start(*start) for start in state["starts"]], -1
         self._enqueuer.ready_queue.queue.clear()
         if self._starts[0].at == _LEFT_BY_KERAS:
-            left = self._left_by_keras
+            # How far Keras's thread got with its trial read is a matter of timing.
+            left, unread = self._left_by_keras, getattr(self._enqueuer, "indices", ())
+            missing = max(self._starts[0].indices, default=-1) + 1 - len(left)
+            left += [self._dataset[index] for index in itertools.islice(unread, max(missing, 0))]
             self._fetched.extend(left[i] for i in self._starts[0].indices if i < len(left))
         self._last_index = state["last_index"]
         if self._endless is not None and self._last_index is not None:

@@ -129,3 +129,14 @@ def test_a_stream_that_carries_on_across_epochs(name, fused, warnings_logged):
     stopped = script(name, fused, epochs=6, steps_per_epoch=4, **validation)
     stopped.check(*stops, like_stock=like_stock)
     assert complaints(warnings_logged) == []
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="there Keras makes no trial read of this kind")
+def test_a_trial_read_that_got_less_far_in_the_resumed_process():
+    queue_sizes = iter([10, 10, 2])
+
+    def make():
+        data = py_dataset(False, endless=True, workers=2, max_queue_size=next(queue_sizes))
+        return model_as_new(), {**data, "steps_per_epoch": 20, "epochs": 1}
+
+    Script(make).check(after_executions(2), like_stock=False)

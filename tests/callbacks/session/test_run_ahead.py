@@ -131,13 +131,13 @@ class Values(getattr(keras.utils, "PyDataset", object)):
 @pytest.mark.parametrize("fused", FUSED)
 def test_data_of_unknown_length_with_the_progress_bar(fused, capsys):
     def train(callbacks):
-        data = (losses([value]) for value in range(20))
+        data = (losses([value]) for value in range(41))
         constant_model(fused).fit(data, shuffle=False, verbose=1, callbacks=callbacks)
         totals.append(capsys.readouterr().out.rsplit("━", 1)[0].rsplit("\x1b[1m", 1)[1][:5])
 
     totals = []
-    record, reports = in_both_modes(train, checkpoint_every=7)
-    assert (len(record["steps"]), reports.has_run_ahead) == (20, True)
+    record, reports = in_both_modes(train, checkpoint_every=18)
+    assert (len(record["steps"]), reports.has_run_ahead) == (41, True)
     assert totals[0] == totals[1]
 
 
