@@ -1,10 +1,11 @@
 """Kills training at random moments, and checks that nothing is lost.
 
-    python benchmarks/crashes.py [--writers=200] [--runs=20] [--fits=100] [--rounds=7] [--seed=0]
+    python benchmarks/crashes.py [--writers=200] [--runs=20] [--fits=100] [--rounds=7] [--ranks=30]
 
-With any of the four counts given, only those parts run. `--backends=jax,torch` limits the last two,
-which are in crashes_of_fit.py. Each victim is forked from a process that has imported Keras but not
-used it, so that a kill lands in the work and not in the imports.
+With any of the five counts given, only those parts run. `--backends=jax,torch` limits the last
+three, which are in crashes_of_fit.py and crashes_of_workers.py. PyTorch's workers need Keras 3.16.
+Each victim is forked from a process that has imported Keras but not used it, so that a kill lands
+in the work and not in the imports.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name, v
 from fitrig.training.cli.main import main as fitrig_command
 
 FORK = multiprocessing.get_context("fork")
-COUNTS = {"writers": 200, "runs": 20, "fits": 100, "rounds": 7}
+COUNTS = {"writers": 200, "runs": 20, "fits": 100, "rounds": 7, "ranks": 30}
 RUN = [
     "train",
     "--resume",
@@ -136,12 +137,19 @@ def check(holds: bool, problem: str) -> None:
         sys.exit(f"LOST: {problem}")
 
 
+def run_part(name: str, backend: str, *numbers: int | None) -> None:
+    command = [sys.executable, Path(__file__).with_name(name), *(str(n or 0) for n in numbers)]
+    done = subprocess.run(command, env={**os.environ, "KERAS_BACKEND": backend}, check=False)
+    check(done.returncode == 0, f"{name} on {backend}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--writers", type=int, help="kills of the writer")
     parser.add_argument("--runs", type=int, help="kills of `fitrig train`")
     parser.add_argument("--fits", type=int, help="kills of plain `fit`, on each back end")
     parser.add_argument("--rounds", type=int, help="timings of a resume, on each back end")
+    parser.add_argument("--ranks", type=int, help="kills of a worker, on JAX and on PyTorch")
     parser.add_argument("--backends", default="tensorflow,jax,torch")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -158,9 +166,8 @@ if __name__ == "__main__":
         with scratch_folder():
             count = kill_runs(options.runs, chance)
         print(f"{options.runs} kills of {count} whole runs: each ended bit-identical", flush=True)
-    for backend in options.backends.split(",") if options.fits or options.rounds else ():
-        script = Path(__file__).with_name("crashes_of_fit.py")
-        numbers = (str(each or 0) for each in (options.fits, options.rounds, options.seed))
-        environment = {**os.environ, "KERAS_BACKEND": backend}
-        done = subprocess.run([sys.executable, script, *numbers], env=environment, check=False)
-        check(done.returncode == 0, f"plain fit on {backend}")
+    for backend in options.backends.split(","):
+        if options.fits or options.rounds:
+            run_part("crashes_of_fit.py", backend, options.fits, options.rounds, options.seed)
+        if options.ranks and backend != "tensorflow":
+            run_part("crashes_of_workers.py", backend, options.ranks, options.seed)

@@ -28,13 +28,14 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         requires: The keys that it reads. It must stand after whatever provides them.
         on_progress_bar: Whether Keras's progress bar shows the keys that it provides.
         chief_only: Whether it does nothing on any worker but the chief.
+        meets_workers: Whether it exchanges anything with the other workers after an execution.
         has_another_model: In `begin`, whether its last `fit` trained another model than this one.
     """
 
     provides: Sequence[str] = ()
     requires: Sequence[str] = ()
     on_progress_bar = False
-    chief_only = False
+    chief_only = meets_workers = False
 
     def __init__(self) -> None:
         super().__init__()

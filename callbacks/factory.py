@@ -17,6 +17,8 @@ from .checkpoint.monitor import MonitorCallback
 from .checkpoint.resume import ResumeCallback
 from .checkpoint.run_checkpoints import RunCheckpointCallback
 from .checkpoint.stopping import AgreementCallback, StopSignalsCallback
+from .checkpoint.workers import WorkersCallback
+from .compat.version import BACKEND
 from .core.errors import BadInputError
 from .core.periods import Period
 from .core.secrets import without_secrets
@@ -73,7 +75,10 @@ class CallbackFactory:
         directory = RunDirectory(settings.run_dir)
         directory.will_resume(settings.resume)  # A folder that cannot be used is refused at once.
         config = without_secrets(plain(values))
+        # TensorFlow's workers are looked after by the strategy from `make_strategy`.
+        workers = WorkersCallback(directory, settings.worker_timeout_seconds)
         return [
+            *([] if BACKEND == "tensorflow" else [workers]),
             RunSummaryCallback(directory, config, settings.resume),
             *run_callbacks(settings, directory, values),
         ]
@@ -244,7 +249,9 @@ def _writing(
 
 def _safeguarding(settings: RunSettings, directory: RunDirectory) -> list[Callback]:
     # Each acts after its hook, in this order: a diverged step is not saved, a stopped one is.
-    checkpoints = RunCheckpointCallback(settings.checkpoint_every, directory)
+    checkpoints = RunCheckpointCallback(
+        settings.checkpoint_every, directory, settings.checkpoint_format
+    )
     signals = StopSignalsCallback(checkpoints)
     resume = ResumeCallback(directory, checkpoints, signals)
     agreement = AgreementCallback(checkpoints, signals)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .base import Callback, Sink
     from .checkpoint.choice import Metadata, choose_checkpoint
     from .checkpoint.format import (
+        crc_of_file,
         epoch_in_name,
         list_checkpoints,
         read_metadata,

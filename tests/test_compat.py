@@ -12,6 +12,7 @@ from tests.test_imports import imports, nodes
 OUTSIDE_COMPAT = {
     "callbacks/backends/clusters.py": {"_num_workers"},
     "callbacks/backends/tensorflow.py": {"_id_in_cluster", "_num_workers", "_numpy", "_replica_id"},
+    "callbacks/checkpoint/workers.py": {"_exit"},
     "callbacks/recording/input_wait_tensorflow.py": {"_iterator_resource"},
     "training/distributed/joining.py": {"_exit"},
     "training/distributed/strategies.py": {"_initialized"},

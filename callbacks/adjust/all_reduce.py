@@ -13,7 +13,9 @@ from ..core.cluster import Packer, Slot, Sums
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Once
 
-_THE_SAME_ON_ALL = ("step", "epoch", "throughput", "eta_seconds", "flops_per_second", "mfu")
+_THE_SAME_ON_ALL = ("step", "epoch", "eta_seconds")
+# Each worker works these out as if the others had its batches.
+_RATES = ("throughput", "flops_per_second", "mfu")
 _MEMORY = re.compile(r"memory(_[kmg]i?b|_bytes)?$")
 _WAITED: Slot = ("", "waited")
 LAG, SLOWEST = "worker_lag_seconds", "slowest_worker"
@@ -28,17 +30,21 @@ class AllReduceMetricsCallback(Callback):
     |---|---|
     | Means, and other numbers | The mean, weighted by samples; step by step where that is known |
     | Memory, `Compilation Time` | The greatest |
-    | `step`, `epoch`, `lr`, `throughput`, and what Keras has reduced | As it stands |
+    | `throughput` | All workers' samples over the time |
+    | `step`, `epoch`, `lr`, and what Keras has reduced | As it stands |
     | `worker_lag_seconds` | Added: how much longer others waited than the slowest, an execution |
     | `slowest_worker` | Added: that worker's rank |
     """
 
     provides = (LAG, SLOWEST)
+    meets_workers = True
 
     def __init__(self) -> None:
         super().__init__()
         self._packer: Packer | None = None
         self._samples = self._test_samples = self._waited_before = 0.0
+        self._executions_before = 0
+        self._lag = 0.0, 0
         self._kinds: dict[str, str | None] = {}
         self._metrics: dict[str, object] = {}
 
@@ -47,7 +53,11 @@ class AllReduceMetricsCallback(Callback):
         if self._packer is None or self._packer.cluster is not cluster:
             self._packer = Packer(cluster) if cluster.size > 1 else None
         self._samples = self._test_samples = 0.0
-        self._waited_before, self._kinds, self._metrics = cluster.waited_seconds, {}, {}
+        self._kinds, self._metrics = {}, {}
+        self._waited_before, self._executions_before = self._waited(), 0
+
+    def before_training(self) -> None:
+        self._waited_before = self._waited()
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         # After an exception the other workers are not here, and would be waited for in vain.
@@ -55,7 +65,12 @@ class AllReduceMetricsCallback(Callback):
             return
         samples = _samples_of(execution)
         self._samples += samples
-        own = {_WAITED: self.session.cluster.in_own_place(self._take_waited())}
+        # Executions that were held are reported in a few parts, which share one measurement.
+        executions, waited = self.session.train_meter.executions_run, self._waited()
+        new = executions - self._executions_before
+        own = {_WAITED: self.session.cluster.in_own_place(waited - self._waited_before)}
+        if new:
+            self._executions_before, self._waited_before = executions, waited
         for key, value in logs.items():
             reading = execution.reading(logs, key)
             if isinstance(reading, Mean) and key not in _THE_SAME_ON_ALL:
@@ -68,10 +83,13 @@ class AllReduceMetricsCallback(Callback):
                 self._kinds[key] = None  # Such as the learning rate, under whatever name.
         sums = self._packer.sum(own, lambda kind: self._length(kind, execution.steps))
         self._unpack_readings(sums, own, execution, logs)
+        if new:
+            each = sums[_WAITED]
+            self._lag = (max(each) - min(each)) / new, each.index(min(each))
         if not execution.compiled:
-            waited = sums[_WAITED]
-            execution.publish(logs, LAG, Mean([max(waited) - min(waited)], [1.0]))
-            logs[SLOWEST] = waited.index(min(waited))
+            (lag, slowest), count = self._lag, len(execution.lengths)
+            execution.publish(logs, LAG, Mean([lag * count], [count]))
+            logs[SLOWEST] = slowest
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         self._test_samples += _samples_of(execution)
@@ -97,7 +115,7 @@ class AllReduceMetricsCallback(Callback):
             return {}
         if kind == "greatest":
             return {(key, kind): [1.0, *self.session.cluster.in_own_place(float(value))]}
-        weight = 1.0 if kind == "total" else samples
+        weight = 1.0 if kind == "total" or key in _RATES else samples
         return {(key, kind): [float(value) * weight if weight else 0.0, weight]}
 
     def _kind_of(self, key: str) -> str | None:
@@ -145,15 +163,16 @@ class AllReduceMetricsCallback(Callback):
             if kind in ("steps", "whole") and key in logs and ((key, kind) in own or any(weights)):
                 execution.publish(logs, key, Mean(totals, weights), shown=logs[key])
 
-    def _take_waited(self) -> float:
-        """Return the seconds that this worker has waited for the others since the last call.
+    def _waited(self) -> float:
+        """Return the seconds that this worker has waited for the others so far.
 
-        Where waits inside steps are not timed, the whole execution counts as one.
+        Where waits inside steps are not timed, all of an execution but its reading counts as one.
         """
-        cluster, watch = self.session.cluster, self.session.watch
-        waited = cluster.waited_seconds - self._waited_before
-        self._waited_before = cluster.waited_seconds
-        return waited if cluster.times_its_steps or watch is None else waited + watch.gap_seconds
+        session = self.session
+        waited = session.cluster.waited_seconds
+        if session.cluster.times_its_steps or session.watch is None:
+            return waited
+        return waited + session.watch.execution_seconds - session.train_meter.seconds_reading
 
 
 def _samples_of(execution: Execution) -> float:

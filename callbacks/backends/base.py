@@ -97,6 +97,10 @@ class Device(abc.ABC):
         """Yield `view` of each."""
         return map(self.view, values)
 
+    def is_spread(self, value: Any) -> bool:
+        """Return whether other workers hold parts of it, so that all must call `view` together."""
+        return False
+
     def can_copy_later(self, value: Any) -> bool:
         """Return whether it is on an accelerator from which `start_copies` can take it."""
         return False
@@ -133,6 +137,10 @@ class Device(abc.ABC):
     def why_unobservable(self, model: Any) -> str | None:
         """Return why the model's steps cannot be recorded, or None if they can."""
         return None
+
+    def own_signals(self) -> tuple[int, ...]:
+        """Return the stop signals of which the back end itself takes note, in a handler in C."""
+        return ()
 
     def threads(self) -> int:
         """Return among how many threads an operation on the CPU is divided."""

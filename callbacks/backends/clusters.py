@@ -1,4 +1,4 @@
-"""Which cluster a model is trained in: tf.distribute's workers, poprun's instances, or none."""
+"""Which cluster a model is trained in: that of its back end's engine, poprun's, or none."""
 
 from __future__ import annotations
 
@@ -6,12 +6,36 @@ import functools
 import sys
 from typing import Any
 
+from ..compat.version import BACKEND, KERAS_VERSION
 from ..core.cluster import ALONE, Cluster
 
 
 def cluster_of(model: Any) -> Cluster:
+    if BACKEND == "jax":
+        from .jax_cluster import jax_cluster
+
+        cluster = jax_cluster()
+    elif BACKEND == "torch":
+        from .torch_cluster import torch_cluster
+
+        cluster = torch_cluster(model)
+    else:
+        cluster = None
     strategy = getattr(model, "distribute_strategy", None)
-    return popdist_cluster() or cluster_of_strategy(strategy)
+    return cluster or popdist_cluster() or cluster_of_strategy(strategy)
+
+
+def why_alone() -> str | None:
+    """Return why a model that has no cluster trains alone, if its process is one of several."""
+    dist = sys.modules["torch"].distributed if BACKEND == "torch" else None
+    if dist is None or not (dist.is_available() and dist.is_initialized()):
+        return None
+    if dist.get_world_size() == 1:
+        return None
+    return (
+        f"Keras {KERAS_VERSION} does not wrap a model in DDP, so each process trains one of its "
+        "own, and needs a run_dir of its own. To train one together, use Keras 3.16 or later."
+    )
 
 
 def cluster_of_strategy(strategy: Any) -> Cluster:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import threading
 from typing import Any, Callable, Iterator, Sequence
 
@@ -9,6 +10,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from ..compat.jax_tracing import step_trace
 from ..compat.version import keras
@@ -80,11 +82,22 @@ class JaxDevice(Device):
         jax.block_until_ready(tensor)
         return True
 
+    def view(self, value: Any) -> Any:
+        if self.is_spread(value):
+            return multihost_utils.process_allgather(value, tiled=True)
+        return np.asarray(value)
+
+    def is_spread(self, value: Any) -> bool:
+        is_array = isinstance(value, jax.Array)
+        return is_array and not (value.is_fully_addressable or value.is_fully_replicated)
+
     def can_copy_later(self, value: Any) -> bool:
-        return isinstance(value, jax.Array) and jax.default_backend() != "cpu"
+        is_array = isinstance(value, jax.Array)
+        return is_array and jax.default_backend() != "cpu" and not self.is_spread(value)
 
     def start_copies(self, values: Sequence[Any], on_device: bool) -> Iterator[Any]:
         # The next step is given the values' memory, and the device orders it after these copies.
+        values = [each.addressable_data(0) if each.is_fully_replicated else each for each in values]
         places = [each.sharding for each in values]
         if not on_device:
             places = [place.with_memory_kind("pinned_host") for place in places]
@@ -110,6 +123,11 @@ class JaxDevice(Device):
         if getattr(keras.config, "is_nnx_enabled", bool)():
             return "Flax NNX is enabled"
         return None
+
+    def own_signals(self) -> tuple[int, ...]:
+        # For `reached_preemption_sync_point`, which Orbax and users' own code may be asking.
+        is_noted = jax.distributed.is_initialized() and jax.config.jax_enable_preemption_service
+        return (signal.SIGTERM,) if is_noted else ()
 
     def scope(self) -> Any:
         if hasattr(jax.extend.core, "get_opaque_trace_state"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from concurrent import futures
@@ -16,8 +17,7 @@ from tensorflow.python.eager.execute import execute
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from ..core.cluster import Cluster, Result
-from ..core.errors import WorkerLostError
+from ..core.cluster import Cluster, Result, padded
 from .base import Buffer, Device, Function, Tensor
 
 _OBSERVABLE_STRATEGIES = (
@@ -26,7 +26,6 @@ _OBSERVABLE_STRATEGIES = (
     tf.distribute.MultiWorkerMirroredStrategy,
 )
 
-_SHORTEST_VECTOR = 64
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOST = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.AbortedError)
 
@@ -193,23 +192,23 @@ class TensorFlowDevice(Device):
 
 
 class StrategyCluster(Cluster):
-    reduces_logs = True
+    reduces_logs = reading_metrics_meets = True
 
     def __init__(self, strategy: Any) -> None:
         super().__init__(strategy.extended._id_in_cluster, strategy.extended._num_workers)
-        self.timeout_seconds: float | None = getattr(strategy, "timeout_seconds", None)
+        self.timeout_seconds = getattr(strategy, "timeout_seconds", None) or math.inf
         self._strategy = strategy
         self._function = tf.function(self._reduce, autograph=False)
         self._by_length: dict[int, Any] = {}
 
     def wait_for(self, call: Callable[[], Result], progress: Callable[[], Any] = int) -> Result:
         try:
-            return call() if self.timeout_seconds is None else self._watch(call, progress)
+            return call() if self.timeout_seconds == math.inf else self._watch(call, progress)
         except tf.errors.OpError as error:
             is_aborted = isinstance(error, _LOST) or "Collective ops is aborted" in error.message
             if not is_aborted or isinstance(error, tf.errors.InvalidArgumentError):
                 raise
-            raise self._lost("has died, or cannot be reached") from error
+            raise self.lost("has died, or cannot be reached") from error
 
     def _watch(self, call: Callable[[], Result], progress: Callable[[], Any]) -> Result:
         """Make a call in which the workers meet, with a timeout.
@@ -230,25 +229,18 @@ class StrategyCluster(Cluster):
             present = progress()
             if present != seen:
                 seen, seen_at = present, time.monotonic()
-            elif time.monotonic() - seen_at > (self.timeout_seconds or 0):
-                raise self._lost(f"has not answered for {self.timeout_seconds:g} s")
+            elif time.monotonic() - seen_at > self.timeout_seconds:
+                raise self.lost(f"has not answered for {self.timeout_seconds:g} s")
         return outcome.result()
-
-    def _lost(self, fate: str) -> WorkerLostError:
-        return WorkerLostError(
-            f"Worker {self.rank} cannot go on: another worker {fate}. "
-            "The run can be resumed from its last checkpoint."
-        )
 
     def _sum(self, vector: Any) -> Any:
         # A collective has one shape for good, and each new one takes memory that is never freed.
-        length = max(_SHORTEST_VECTOR, 1 << (len(vector) - 1).bit_length())
-        padded = np.zeros(length)
-        padded[: len(vector)] = vector
+        longer = padded(vector)
+        length = len(longer)
         if length not in self._by_length:
             spec = tf.TensorSpec([length], tf.float64)
             self._by_length[length] = self._function.get_concrete_function(spec)
-        function, argument = self._by_length[length], tf.constant(padded)
+        function, argument = self._by_length[length], tf.constant(longer)
         return self.wait_for(lambda: function(argument)).numpy()[: len(vector)]
 
     def _reduce(self, vector: Any) -> Any:

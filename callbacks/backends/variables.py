@@ -20,8 +20,8 @@ _PLAIN_TYPES = {name: np.dtype(name) for name in ("float32", "float16")}
 def state_variables(model: Any) -> dict[str, list[Any]]:
     """Return the variables in groups, each in an order that is the same in every process."""
     tracked = unique(model.variables)  # On Keras 3 these include the layers' random state.
-    # To read a metric is to sum it over the workers, and one that saves alone would wait for ever.
-    readable = [] if cluster_of(model).reduces_logs else metrics.all_metrics(model)
+    # A worker that saves alone would wait for the others for ever.
+    readable = [] if cluster_of(model).reading_metrics_meets else metrics.all_metrics(model)
     groups = {
         "model": tracked,
         "optimizer": _optimizer_variables(model),

@@ -18,6 +18,7 @@ from ..core.errors import BadInputError, DivergedError
 from ..core.executions import Execution, Logs
 from ..core.periods import Period, PeriodLike, Trigger
 from ..core.progress import Position
+from ..storage.files import remove
 from .callback_states import callback_states
 from .format import checkpoint_name
 from .snapshots import NonFiniteStateError, Snapshots
@@ -54,7 +55,8 @@ class CheckpointCallback(Callback):
         self.checkpoint_dir = Path(checkpoint_dir or "checkpoints").expanduser()
         self._trigger = Trigger(Period.parse(ckpt_period, "The checkpoint period"), self.ckpt_phase)
         self._writer = BackgroundWriter()
-        self._snapshots = Snapshots()
+        self._snapshots: Any = Snapshots()
+        self._suffix = WEIGHTS_SUFFIX
         self.is_due = self._is_prepared = False
         self._saved_step: int | None = None
         self._saved: tuple[Path, Position] | None = None
@@ -65,7 +67,7 @@ class CheckpointCallback(Callback):
 
     def begin(self) -> None:
         self.is_due, self._saved_step, self._saved = False, None, None
-        self._is_prepared = False
+        self._is_prepared, self._snapshots = False, self._new_snapshots()
         self._writer = BackgroundWriter()  # A forked child would wait for its parent's thread.
         if self.session.training:
             self._trigger.check(self.session.progress)
@@ -88,8 +90,8 @@ class CheckpointCallback(Callback):
         self.session.after_hook(self._save_if_due)
 
     def before_validation(self) -> None:
-        if self._snapshots.copier.holds_device_memory:
-            self._writer.wait()  # Validation may need more memory than training has so far.
+        if self._snapshots.holds_device_memory:
+            self._writer.join()  # Validation may need more memory than training has so far.
 
     def after_epoch(self, logs: Logs) -> None:
         if self._trigger.reached(self.session.progress):
@@ -114,13 +116,31 @@ class CheckpointCallback(Callback):
         in_a_hook = watch is None or watch.failed_hook in ("on_train_batch_end", "on_epoch_end")
         return session.epoch_is_trained and not in_a_hook
 
+    def _new_snapshots(self) -> Any:
+        return Snapshots()
+
     def _wants_epoch_end(self) -> bool:
         """Return whether to save the epoch that has just ended, whatever the period."""
         return False
 
-    def _more_metadata(self, position: Position) -> dict[str, Any]:
-        """Return what a subclass adds to the metadata, before any other state is taken."""
-        return {}
+    def _metadata(self, position: Position, resumable: bool) -> dict[str, Any]:
+        """Return all that a checkpoint holds beside the variables."""
+        session, progress = self.session, self.session.progress
+        return {
+            "step": progress.step,
+            "epoch": progress.epoch,
+            "seconds": progress.seconds,
+            "resumable": resumable,
+            "progress": progress.get_state(),
+            "position": dataclasses.asdict(position),
+            "callbacks": callback_states(session.callbacks),
+            "running_means": session.train_meter.get_state(),
+            "random": global_states(),
+            "optimizers_train": what_optimizers_train(self.model),
+            "torch_optimizers": [self._state_of(each) for each in torch_optimizers(self.model)],
+            "arithmetic": arithmetic(self.model, session.cluster.size),
+            "loop": None if session.own_loop is None else session.own_loop.identity,
+        }
 
     def _state_of(self, optimizer: Any) -> Any:
         try:
@@ -141,20 +161,27 @@ class CheckpointCallback(Callback):
     def _writes(self) -> bool:
         return True
 
+    def _takes_part(self) -> bool:
+        """Return whether this worker has anything to do in a save."""
+        return True
+
+    def _wait_for_writer(self) -> None:
+        self._writer.wait()
+
     def _poll(self) -> None:
         self._writer.poll()
 
     def _save_if_due(self) -> None:
         self._poll()
+        if not self._is_prepared:
+            self._is_prepared = True
+            self._prepare()
         if self.is_due and not self.session.epoch_is_trained:
             self._save()
-        elif not self._is_prepared:
-            self._prepare()
-        self._is_prepared = True
 
     def _prepare(self) -> None:
         """Get the first file ready, now that the first execution has built all the variables."""
-        if self._trigger.period and self._writes() and not self.is_due:
+        if self._trigger.period and self._takes_part() and not self.is_due:
             started = time.perf_counter()
             self._writer.start(self._snapshots.prepare(self.model))
             self.session.train_meter.leave_out(time.perf_counter() - started)
@@ -174,35 +201,19 @@ class CheckpointCallback(Callback):
         earlier = self._saved if self._saved_step == progress.step else None
         if progress.step == 0 or (earlier is not None and earlier[1] == position):
             return
-        self._writer.wait()
-        path = self.checkpoint_dir / checkpoint_name(progress.step, progress.epoch, WEIGHTS_SUFFIX)
-        if not self._writes():
+        self._wait_for_writer()
+        path = self.checkpoint_dir / checkpoint_name(progress.step, progress.epoch, self._suffix)
+        if not self._takes_part():
             self._saved_step, self._saved = progress.step, (path, position)
             return
-        more = self._more_metadata(position)
-        metadata = {
-            "step": progress.step,
-            "epoch": progress.epoch,
-            "seconds": progress.seconds,
-            "resumable": resumable,
-            "progress": progress.get_state(),
-            "position": dataclasses.asdict(position),
-            "callbacks": callback_states(session.callbacks),
-            "running_means": session.train_meter.get_state(),
-            "random": global_states(),
-            "optimizers_train": what_optimizers_train(self.model),
-            "torch_optimizers": [self._state_of(each) for each in torch_optimizers(self.model)],
-            "arithmetic": arithmetic(self.model),
-            "loop": None if session.own_loop is None else session.own_loop.identity,
-            **more,
-        }
+        metadata = self._metadata(position, resumable)
         final = position.closed and session.is_ending
         write = self._snapshots.take(self.model, metadata, path, final)
 
         def write_and_replace() -> None:
             write()
-            if earlier is not None and earlier[0] != path:  # Its name had no epoch.
-                earlier[0].unlink(missing_ok=True)
+            if self._writes() and earlier is not None and earlier[0] != path:
+                remove(earlier[0])  # Its name had no epoch.
 
         self._saved_step, self._saved = progress.step, (path, position)
         self._writer.start(lambda: self._writing(write_and_replace, path, metadata))

@@ -17,12 +17,14 @@ from ..storage.run_directory import RunDirectory
 from .format import decode, encode
 
 
-def callback_states(callbacks: Sequence[Any]) -> dict[str, Any]:
+def callback_states(callbacks: Sequence[Any], stock: bool = True) -> dict[str, Any]:
+    """Return the state of each callback that has any. `stock` includes that of Keras's own."""
     states = {}
     for name, callback in named(callbacks):
         if _keeps_state(callback):
-            states[name] = callback.get_state()
-        elif state := stock_callbacks.state_of(callback):
+            if not getattr(callback, "is_idle", False):
+                states[name] = callback.get_state()
+        elif stock and (state := stock_callbacks.state_of(callback)):
             states[name] = state
     return states
 

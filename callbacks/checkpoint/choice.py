@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from ..core.errors import BadInputError
 from ..storage.run_directory import RunDirectory
-from .format import DamagedCheckpointError, list_checkpoints, verify
+from .format import DamagedCheckpointError, Verified, list_checkpoints, verify
 
 Metadata = Mapping[str, Any]
 
@@ -31,6 +31,7 @@ def choose_checkpoint(
     directory: RunDirectory,
     objection: Callable[[Metadata], str | None],
     inside_epochs: bool = True,
+    check: Callable[[Path], Verified | None] = verify,
 ) -> ResumePoint:
     """Return the newest checkpoint that is whole, and at which the loop can begin.
 
@@ -39,6 +40,7 @@ def choose_checkpoint(
         objection: Is given that checkpoint's metadata, and says what has changed in the run, if
             that forbids a resume.
         inside_epochs: Whether the loop can begin anywhere but at an epoch's start.
+        check: Does what `verify` does.
 
     Raises:
         BadInputError: If there is an objection.
@@ -48,7 +50,7 @@ def choose_checkpoint(
     chosen: tuple[Path, Metadata] | None = None
     for path in reversed(list_checkpoints(directory.checkpoints)):
         try:
-            whole = verify(path)
+            whole = check(path)
         except DamagedCheckpointError as error:
             passed_over[path] = f"{error}. It is passed over."
             continue

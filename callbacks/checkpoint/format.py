@@ -21,10 +21,16 @@ import numpy as np
 from ..core.errors import BadInputError
 from ..storage.hdf5 import open_hdf5
 
-_EPOCH = re.compile(r"epoch_(\d+(?:\.\d+)?(?:e-?\d+)?)(?:(?:\.weights)?\.h5|\.hdf5|\.keras)$")
-_OWN = re.compile(r"step_(\d{8,})(?:_epoch_[\d.]+)?(?:\.weights)?\.h5")
+_EPOCH = re.compile(
+    r"epoch_(\d+(?:\.\d+)?(?:e-?\d+)?)(?:(?:\.weights)?\.h5|\.hdf5|\.keras|\.orbax)$"
+)
+_OWN = re.compile(r"step_(\d{8,})(?:_epoch_[\d.]+)?(?:(?:\.weights)?\.h5|\.orbax)")
 
 FORMAT_VERSION = 1
+# A checkpoint that Orbax writes is a folder. Its index is a file like any other, with no variables.
+FOLDER_FORMAT_VERSION = 2
+FOLDER_SUFFIX = ".orbax"
+INDEX = "fitrig.h5"
 GROUP = "fitrig"
 METADATA = f"{GROUP}/metadata"
 CHECKSUM = f"{GROUP}/checksum"
@@ -85,14 +91,20 @@ def checksum_of(content: Any, offset: int) -> bytes:
     return _MARK + b"%08x" % crc
 
 
-def verify(path: Path) -> Verified | None:
+def verify(path: Path, share: slice = slice(None)) -> Verified | None:
     """Check every byte of a checkpoint. Return None if fitrig did not write it.
+
+    Args:
+        path: The checkpoint.
+        share: Of which of a folder's files to read the bytes. Workers can share that work.
 
     Raises:
         DamagedCheckpointError: If its bytes are wrong.
         OSError: If it cannot be read, which says nothing about its bytes.
         BadInputError: If it has a newer format.
     """
+    if path.suffix == FOLDER_SUFFIX:
+        return _verify_folder(path, share)
     with path.open("rb") as file:
         offset, stored = _find_checksum(file)
         is_whole = bool(stored) and stored == _checksum_of_file(file, offset)
@@ -109,9 +121,39 @@ def verify(path: Path) -> Verified | None:
     return Verified(_digits(stored), metadata)
 
 
+def _verify_folder(path: Path, share: slice) -> Verified | None:
+    name = INDEX
+    try:
+        whole = verify(path / INDEX)
+        if whole is None:
+            raise FileNotFoundError
+        for name, (size, crc) in list(whole.metadata["files"].items())[share]:
+            if (path / name).stat().st_size != size or crc_of_file(path / name) != crc:
+                raise DamagedCheckpointError
+    except (DamagedCheckpointError, FileNotFoundError) as error:
+        if step_in_name(path) is None and not (path / INDEX).exists():
+            return None
+        problem = "is missing" if isinstance(error, FileNotFoundError) else "has changed"
+        raise DamagedCheckpointError(f"{path.name} is damaged: its {name} {problem}") from None
+    return whole
+
+
+def index_of(path: Path) -> Path:
+    """Return the file that holds a checkpoint's metadata."""
+    return path / INDEX if path.suffix == FOLDER_SUFFIX else path
+
+
+def crc_of_file(path: Path) -> int:
+    crc32, crc = _fastest_crc32(), 0
+    with path.open("rb") as file:
+        while piece := file.read(_BYTES_AT_ONCE):
+            crc = crc32(piece, crc)
+    return crc
+
+
 def stored_checksum(path: Path) -> str | None:
     """Return the checksum that a file claims to have, without reading the rest of it."""
-    with path.open("rb") as file:
+    with index_of(path).open("rb") as file:
         return _digits(_find_checksum(file)[1]) or None
 
 
@@ -121,11 +163,11 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
     It raises what `verify` does.
     """
     try:
-        with open_hdf5(path) as file:
+        with open_hdf5(index_of(path)) as file:
             if GROUP not in file or "format_version" not in file[GROUP].attrs:
                 return None
             version = int(file[GROUP].attrs["format_version"])
-            if version <= FORMAT_VERSION:
+            if version <= FOLDER_FORMAT_VERSION:
                 metadata: dict[str, Any] = json.loads(file[METADATA][()].tobytes())
                 return metadata
     except _PARSE_ERRORS as error:
@@ -133,8 +175,8 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
             raise
         raise DamagedCheckpointError(f"{path.name} is damaged: {error}") from error
     raise BadInputError(
-        f"{path} has checkpoint format {version}, and this fitrig reads up to {FORMAT_VERSION}. "
-        "Upgrade fitrig."
+        f"{path} has checkpoint format {version}, and this fitrig reads up to "
+        f"{FOLDER_FORMAT_VERSION}. Upgrade fitrig."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
@@ -11,10 +12,11 @@ from ..compat.optimizers import torch_optimizers
 from ..compat.random_state import unpack
 from ..compat.resuming import build_optimizer, build_optimizers
 from ..compat.saving import load_weights
-from ..compat.version import IS_KERAS_2, keras
+from ..compat.version import BACKEND, IS_KERAS_2, keras
+from ..core.cluster import Cluster
 from ..core.errors import BadInputError
 from ..storage.hdf5 import open_hdf5
-from .format import decode
+from .format import FOLDER_SUFFIX, decode, index_of
 from .snapshots import array_path, variable_path
 
 # Metrics start each epoch at zero, and the others may not have been made yet.
@@ -23,7 +25,7 @@ _ESSENTIAL = ("model", "optimizer")
 
 def decoded(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return the metadata with its arrays and non-finite numbers."""
-    with open_hdf5(path) as file:
+    with open_hdf5(index_of(path)) as file:
         result: dict[str, Any] = decode(dict(metadata), lambda i: file[array_path(i)][...])
         return result
 
@@ -48,7 +50,37 @@ def make_variables(
         raise BadInputError(f"{path} is not of this model and optimizer: {difference}.")
 
 
-def restore_variables(model: Any, path: Path, metadata: Mapping[str, Any]) -> None:
+def require_orbax() -> None:
+    """Raise unless checkpoints can be saved and restored through Orbax."""
+    if BACKEND != "jax":
+        raise BadInputError(f"The checkpoint format 'orbax' needs Keras on JAX, not on {BACKEND}.")
+    try:
+        importlib.import_module(".orbax_format", __package__)
+    except ImportError as error:
+        message = f"The checkpoint format 'orbax' needs pip install 'fitrig[orbax]' ({error})."
+        raise BadInputError(message) from error
+
+
+def restore_variables(
+    model: Any, path: Path, metadata: Mapping[str, Any], cluster: Cluster
+) -> None:
+    """Load the values of all variables, and the state of PyTorch's own optimizers."""
+    if path.suffix == FOLDER_SUFFIX:
+        require_orbax()
+        from .orbax_format import restore
+
+        restore(model, path, metadata, cluster)
+    else:
+        _restore_from_file(model, path, metadata)
+    if metadata["position"]["closed"]:
+        reset_unbuilt_loss(model)
+    states = unpack(metadata.get("torch_optimizers", []))
+    for optimizer, state in zip(torch_optimizers(model), states):
+        if state is not None:
+            optimizer.load_state_dict(state)
+
+
+def _restore_from_file(model: Any, path: Path, metadata: Mapping[str, Any]) -> None:
     """Load what Keras saves, and then what it leaves out."""
     load_weights(model, path)
     with open_hdf5(path) as file:
@@ -58,12 +90,6 @@ def restore_variables(model: Any, path: Path, metadata: Mapping[str, Any]) -> No
             for position, variable in enumerate(members):
                 if variable_path(group, position) in file:
                     variables.assign(variable, file[variable_path(group, position)][...])
-    if metadata["position"]["closed"]:
-        reset_unbuilt_loss(model)
-    states = unpack(metadata.get("torch_optimizers", []))
-    for optimizer, state in zip(torch_optimizers(model), states):
-        if state is not None:
-            optimizer.load_state_dict(state)
 
 
 def _difference(model: Any, saved: Mapping[str, Any], groups: tuple[str, ...]) -> str | None:

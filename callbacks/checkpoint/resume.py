@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any, Callable
 
+from ..backends import variables
 from ..backends.environment import arithmetic
 from ..base import Callback
 from ..compat.optimizers import parts_of
 from ..compat.patches import Patches
 from ..compat.random_state import restore_global
-from ..compat.resuming import build_optimizer, data_of_fit, start_at_epoch, trace_step
+from ..compat.resuming import build_optimizer, data_of_fit, rehearse_ddp, start_at_epoch, trace_step
 from ..compat.version import IS_KERAS_2, KERAS_VERSION
 from ..core.differences import describe, differences
 from ..core.errors import BadInputError
@@ -23,11 +24,12 @@ from ..storage.run_directory import RunDirectory
 from ..storage.set_aside import SetAside
 from .callback_states import restore_callbacks
 from .choice import Metadata, ResumePoint, choose_checkpoint, unreadable
-from .format import read_metadata
+from .format import FOLDER_SUFFIX, DamagedCheckpointError, Verified, read_metadata, verify
 from .restoring import decoded, make_variables, restore_variables
 from .rewinding import rewind, start_again
 from .run_checkpoints import RunCheckpointCallback
 from .stopping import StopSignalsCallback
+from .worker_states import own_variables, state_of
 
 _console = logging.getLogger("logging_callback")
 
@@ -56,6 +58,7 @@ class ResumeCallback(Callback):
         self._patches = Patches()
         self._has_warned = False
         self._choice = ResumePoint(None, {})
+        self._damaged: dict[Path, str] = {}
         self._first_epoch = 0
         self._unread_input: Callable[[], Any] | None = None
         self._restore_again: Callable[[], None] | None = None
@@ -110,7 +113,10 @@ class ResumeCallback(Callback):
 
     def _resume(self) -> None:
         cluster = self.session.cluster
+        self._damaged = {}
         name = cluster.from_chief(self._choose)
+        while name is not None and self._is_damaged(self._directory.checkpoints / name):
+            name = cluster.from_chief(self._choose)
         found = None if name is None else self._read(name)
         if found is not None and self._is_of_a_later_fit(found[1]):
             self._skip_this_fit()
@@ -133,8 +139,37 @@ class ResumeCallback(Callback):
 
     def _choose(self) -> str | None:
         inside_epochs = self._checkpoints.data.why_unsupported is None
-        self._choice = choose_checkpoint(self._directory, self._objection, inside_epochs)
+        self._choice = choose_checkpoint(
+            self._directory, self._objection, inside_epochs, self._check
+        )
         return None if self._choice.checkpoint is None else self._choice.checkpoint.name
+
+    def _check(self, path: Path) -> Verified | None:
+        """Verify a checkpoint. Of a folder, each worker reads a share of the files."""
+        if path in self._damaged:
+            raise DamagedCheckpointError(self._damaged[path])
+        cluster = self.session.cluster
+        return verify(path, slice(cluster.rank, None, cluster.size))
+
+    def _is_damaged(self, path: Path) -> bool:
+        """Return whether another worker finds damage in its share of the chosen folder."""
+        cluster, problem = self.session.cluster, ""
+        if path.suffix != FOLDER_SUFFIX or cluster.size == 1:
+            return False
+
+        def check() -> None:
+            nonlocal problem
+            try:
+                if not cluster.is_chief and path.exists():  # Else `_read` says what is wrong.
+                    self._check(path)
+            except DamagedCheckpointError as error:
+                problem = str(error)
+
+        cluster.on_all(check)
+        problems = [each.decode() for each in cluster.gather(problem.encode()) if each]
+        if problems:
+            self._damaged[path] = problems[0]
+        return bool(problems)
 
     def _objection(self, metadata: Metadata) -> str | None:
         wrote, loop = metadata["arithmetic"]["keras"], self.session.own_loop
@@ -155,10 +190,9 @@ class ResumeCallback(Callback):
 
         A script may give one list to several calls, as in fine-tuning. This one had ended.
         """
-        show(
-            _console,
-            f"Skipping fit number {self.session.fit_number}: the run has got to a later one",
-        )
+        if self.session.cluster.is_chief:
+            number = self.session.fit_number
+            show(_console, f"Skipping fit number {number}: the run has got to a later one")
         self._first_epoch = sys.maxsize
         start_at_epoch(self.model, self._first_epoch, self._patches)
         if any(getattr(each, "use_ema", False) for each in parts_of(self.model.optimizer)):
@@ -175,23 +209,35 @@ class ResumeCallback(Callback):
             raise unreadable(self._directory, path, error) from error
 
     def _restore(self, path: Path, metadata: Logs, aside: SetAside) -> None:
-        session, model = self.session, self.model
+        session, model, cluster = self.session, self.model, self.session.cluster
         position, recorded = Position(**metadata["position"]), metadata["arithmetic"]
-        now = {key: value for key, value in arithmetic(model).items() if key in recorded}
+        now = {
+            key: value for key, value in arithmetic(model, cluster.size).items() if key in recorded
+        }
         if changes := differences(recorded, now):
             self._warn(f"results may differ in their last bits: {describe(changes)}.")
         epoch, records = position.epoch + position.closed, self._records(metadata)
+        has_other_workers = recorded.get("workers", cluster.size) != cluster.size
+        own = self._own_part(metadata, has_other_workers)
 
         def restore() -> None:
-            restore_variables(model, path, metadata)
-            restore_callbacks(session.callbacks, metadata["callbacks"], records, epoch, aside.add)
-            restore_global(metadata["random"])
-            if not position.closed and "running_means" in metadata:
-                session.train_meter.set_state(metadata["running_means"])
+            restore_variables(model, path, metadata, cluster)
+            for name, variable in own_variables(model).items() if own.get("variables") else ():
+                if name in own["variables"]:
+                    variables.assign(variable, own["variables"][name])
+            states = {**metadata["callbacks"], **own.get("callbacks", {})}
+            restore_callbacks(session.callbacks, states, records, epoch, aside.add)
+            restore_global(own["random"])
+            if not position.closed and own.get("running_means") is not None:
+                session.train_meter.set_state(own["running_means"])
 
         fit_variables = session.call.variables
         make_variables(model, path, metadata, lambda: trace_step(model, data_of_fit(fit_variables)))
-        session.resume_at(position, metadata["progress"])
+        progress = metadata["progress"]
+        # With other workers, an epoch may have another number of steps.
+        session.resume_at(
+            position, {**progress, "epoch_length": None} if has_other_workers else progress
+        )
         restore()
         asked_for = fit_variables.get("initial_epoch", 0)
         if position.closed and position.stopped:
@@ -202,12 +248,27 @@ class ResumeCallback(Callback):
             self._first_epoch = max(epoch, asked_for)
             self._checkpoints.resumed_from(path, position)
             check_for_signal = self._signals.stop_if_received
-            self._checkpoints.data.resume(position, metadata.get("data"), check_for_signal)
+            self._checkpoints.data.resume(position, own.get("data"), check_for_signal)
             # The epoch's begin hooks will run a second time, and may lower the learning rate again.
             self._restore_again = None if position.closed else restore
         start_at_epoch(model, self._first_epoch, self._patches)
+        if cluster.has_own_variables and cluster.size > 2:
+            session.train_meter.before_next_call = lambda batches: rehearse_ddp(
+                model, batches[0], own_variables(model).values()
+            )
         if session.cluster.is_chief:
             show(_console, f"Resuming from {path.name}")
+
+    def _own_part(self, metadata: Logs, has_other_workers: bool) -> Logs:
+        """Return this worker's place in the data, its random state, and what else is its own."""
+        cluster = self.session.cluster
+        chiefs = {key: metadata.get(key) for key in ("data", "random", "running_means")}
+        if not (cluster.has_own_state or "workers" in metadata):
+            return chiefs
+        if has_other_workers or "workers" not in metadata:
+            # With the chief's random state, all would shuffle and drop out alike.
+            return {**chiefs, "data": None, "random": chiefs["random"] if cluster.is_chief else {}}
+        return chiefs if cluster.is_chief else state_of(metadata["workers"], cluster.rank)
 
     def _records(self, metadata: Logs) -> dict[str, Any]:
         size = metadata.get("log_sizes", {}).get(self._directory.history.name, 0)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Collection, Iterable, Iterator, Mapping
 
 from ..core.targets import best_first
+from ..storage.files import remove
 from ..storage.run_directory import RunDirectory
 from .format import list_checkpoints, read_metadata, step_in_name
 from .ledger import Ledger
@@ -76,7 +77,7 @@ class CheckpointPruner:
             path, version = self._files.pop(step)
             with contextlib.suppress(FileNotFoundError):
                 if _version(path) == version:
-                    path.unlink()
+                    remove(path)
 
 
 def own_checkpoints(directory: RunDirectory) -> Iterator[tuple[Path, dict[str, Any]]]:

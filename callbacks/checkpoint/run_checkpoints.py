@@ -5,6 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable
 
+from ..backends import variables
+from ..compat.random_state import global_states
+from ..compat.version import BACKEND
 from ..core.errors import DivergedError
 from ..core.executions import Execution, Logs
 from ..core.periods import Period
@@ -12,16 +15,20 @@ from ..core.progress import Position
 from ..session.data_position import DataPosition
 from ..session.session import Session
 from ..storage.files import sync
-from ..storage.run_directory import RunDirectory
+from ..storage.run_directory import FOLDER_FORMAT_VERSION, RunDirectory
 from .callback import CheckpointCallback
-from .callback_states import HistoryLog
-from .snapshots import NonFiniteStateError
+from .callback_states import HistoryLog, callback_states
+from .format import FOLDER_SUFFIX
+from .restoring import require_orbax
+from .snapshots import NonFiniteStateError, Snapshots, refuse_if_too_large
+from .worker_states import gathered, own_variables
 
 
 class RunCheckpointCallback(CheckpointCallback):
     """Saves a run's checkpoints, the last step included, and raises if a weight is not finite.
 
-    The chief alone writes. The other workers keep count of what it saves.
+    The chief alone writes, except for the shards of the format "orbax". Workers that have state of
+    their own send it to the chief. Others only keep count of what it saves.
 
     Attributes:
         on_written: Called, on the background thread, with each new file and its metadata.
@@ -33,8 +40,11 @@ class RunCheckpointCallback(CheckpointCallback):
     data: DataPosition
     history: HistoryLog
 
-    def __init__(self, period: Period, directory: RunDirectory) -> None:
+    def __init__(self, period: Period, directory: RunDirectory, format: str = "h5") -> None:
         super().__init__(period, 0, directory.checkpoints)
+        if format == "orbax":
+            require_orbax()
+            self._suffix = FOLDER_SUFFIX
         self.on_written: list[Callable[[Path, Logs], None]] = []
         self._directory = directory
         self._followed: Session | None = None
@@ -60,6 +70,11 @@ class RunCheckpointCallback(CheckpointCallback):
         super().begin()
         if self.session.training:
             self.follow(self.session)
+
+    def before_training(self) -> None:
+        super().before_training()
+        if self._suffix == FOLDER_SUFFIX and self._writes():  # Older versions now refuse the run.
+            self._directory.update_summary(format_version=FOLDER_FORMAT_VERSION)
 
     def follow(self, session: Session) -> None:
         """Start tracking a call's place in its data, unless that has been started already."""
@@ -88,10 +103,11 @@ class RunCheckpointCallback(CheckpointCallback):
     def end(self, error: BaseException | None) -> None:
         if error is None and self._saved_step not in (None, self.session.progress.step):
             self.is_due = True  # A loop written by hand need not end with an epoch.
-        end = super().end
+        end, cluster = super().end, self.session.cluster
         if error is None and self.session.training:
-            self.session.cluster.from_chief(lambda: end(None))
+            cluster.on_all(lambda: end(None))
         else:
+            self.is_due &= not cluster.has_own_state  # The others would not come.
             end(error)
 
     def check_writer(self) -> None:
@@ -101,6 +117,29 @@ class RunCheckpointCallback(CheckpointCallback):
     def _writes(self) -> bool:
         return self.session.cluster.is_chief
 
+    def _takes_part(self) -> bool:
+        return self._writes() or self.session.cluster.has_own_state
+
+    def _new_snapshots(self) -> Any:
+        if self._suffix != FOLDER_SUFFIX:
+            return Snapshots(self._writes())
+        from .orbax_format import OrbaxSnapshots
+
+        return OrbaxSnapshots(self.session.cluster)
+
+    def _prepare(self) -> None:
+        if BACKEND == "jax" and self._suffix != FOLDER_SUFFIX:
+            self.session.cluster.from_chief(lambda: refuse_if_too_large(self.model))
+        super()._prepare()
+
+    def _wait_for_writer(self) -> None:
+        self._on_all_who_save(self._writer.wait)
+
+    def _on_all_who_save(self, work: Callable[[], None]) -> None:
+        """Do something that may fail, before a part of a save that needs every worker."""
+        cluster = self.session.cluster
+        cluster.on_all(work) if cluster.has_own_state else work()
+
     def _poll(self) -> None:
         if self.session.cluster.size == 1:  # Otherwise all workers raise it when they next agree.
             super()._poll()
@@ -108,7 +147,15 @@ class RunCheckpointCallback(CheckpointCallback):
     def _wants_epoch_end(self) -> bool:
         return self.session.is_ending or self.saves_every_epoch
 
-    def _more_metadata(self, position: Position) -> dict[str, Any]:
+    def _metadata(self, position: Position, resumable: bool) -> dict[str, Any]:
+        cluster, metadata = self.session.cluster, {}
+        find = self._chiefs_metadata if cluster.is_chief else self._own_state
+        self._on_all_who_save(lambda: metadata.update(find(position, resumable)))
+        if cluster.has_own_state:
+            metadata["workers"] = gathered(cluster, None if cluster.is_chief else metadata)
+        return {"step": self.session.progress.step, **metadata}
+
+    def _chiefs_metadata(self, position: Position, resumable: bool) -> dict[str, Any]:
         self._directory.check_ownership()
         self.session.flush_logs()
         self.history.save(self.session.callbacks, self.session.progress.step)
@@ -118,16 +165,29 @@ class RunCheckpointCallback(CheckpointCallback):
             "fit": self.session.fit_number,
             "log_sizes": self._directory.log_sizes(),
             "data": self.data.get_state(position.closed),
+            **super()._metadata(position, resumable),
+        }
+
+    def _own_state(self, position: Position, resumable: bool) -> dict[str, Any]:
+        """Return what a resume gives this worker in place of the chief's."""
+        self.data.undo_validation()
+        held = own_variables(self.model) if self.session.cluster.has_own_variables else {}
+        return {
+            "data": self.data.get_state(position.closed),
+            "random": global_states(),
+            "running_means": self.session.train_meter.get_state(),
+            "callbacks": callback_states(self.session.callbacks, stock=False),
+            "variables": {name: variables.view(variable) for name, variable in held.items()},
         }
 
     def _writing(self, write: Callable[[], None], path: Path, metadata: Logs) -> None:
         # The checkpoint says how long the logs were, so they must reach the disk before it does.
-        for log in self._directory.logs:
+        for log in self._directory.logs if self._writes() else ():
             sync(log)
         self._directory.check_ownership()
         try:
             write()
         except NonFiniteStateError as error:
             raise DivergedError(metadata["step"], f"{error} is not finite") from None
-        for listener in self.on_written if metadata["resumable"] else ():
+        for listener in self.on_written if self._writes() and metadata["resumable"] else ():
             listener(path, metadata)

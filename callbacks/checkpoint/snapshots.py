@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
+import psutil
 
 from ..backends import device, variables
 from ..backends.copies import Copier
@@ -15,8 +16,12 @@ from ..compat.layers import is_variable
 from ..compat.optimizers import moving_averages
 from ..compat.saving import StockLayout, saved_weights, stock_layout
 from ..compat.version import IS_KERAS_2
+from ..core.errors import BadInputError
 from .format import GROUP, encode
 from .writer import FileImage, Shapes
+
+# The groups of variables that must be finite.
+CHECKED_GROUPS = ("model", "optimizer", "nested_optimizer")
 
 _SLICE = 2**20
 # For the metadata, whose size is not known beforehand. Memory that is never touched costs nothing.
@@ -49,14 +54,20 @@ class _Plan(NamedTuple):
 class Snapshots:
     """Takes snapshots of one model, each into the memory of the one before.
 
-    Attributes:
-        copier: What takes the values from an accelerator.
+    Args:
+        writes: Whether this worker writes them. If not, it only sends its shards.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, writes: bool = True) -> None:
+        self._writes = writes
         self._plan: _Plan | None = None
         self._image: FileImage | None = None
-        self.copier = Copier()
+        self._copier = Copier()
+
+    @property
+    def holds_device_memory(self) -> bool:
+        """Whether the latest snapshot has yet to leave the accelerator."""
+        return self._copier.holds_device_memory
 
     def prepare(self, model: Any) -> Callable[[], None]:
         """Find the model's values. Return a function that gets the first snapshot's memory ready.
@@ -66,7 +77,7 @@ class Snapshots:
         plan = self._plan = _make_plan(model, {})
 
         def lay_out() -> None:
-            if not plan.is_written_by_keras:
+            if self._writes and not plan.is_written_by_keras:
                 self._reused_image(plan, 0).touch()
 
         return lay_out
@@ -92,6 +103,10 @@ class Snapshots:
         ):
             plan = _make_plan(model, averages)
             self._plan = None if averages else plan
+        if not self._writes:
+            for value in filter(device.is_spread, map(variables.native, plan.sources.values())):
+                variables.view(value)
+            return lambda: None
         arrays: list[Any] = []
         encoded = {**encode(dict(metadata), arrays), "variables": plan.variable_shapes}
         text = json.dumps(encoded, allow_nan=False).encode()
@@ -123,7 +138,7 @@ class Snapshots:
         """Copy values into the image. Those of an accelerator arrive with the function returned."""
         values = {name: variables.native(source) for name, source in sources.items()}
         later = [name for name, value in values.items() if device.can_copy_later(value)]
-        copies = self.copier.start([values[name] for name in later])
+        copies = self._copier.start([values[name] for name in later])
         for name in () if copies is None else later:
             del values[name]
         for name, array in zip(values, variables.views(values.values())):
@@ -140,6 +155,19 @@ class Snapshots:
             self._image = None  # Let go of the old one first.
             self._image = FileImage(plan.groups, plan.shapes, room + _ROOM)
         return self._image
+
+
+def refuse_if_too_large(model: Any) -> None:
+    """Raise if the host has no room for a snapshot of JAX's state, shards and all."""
+    held = (each for group in variables.state_variables(model).values() for each in group)
+    size = sum(variables.native(each).nbytes for each in held)
+    available = psutil.virtual_memory().available
+    if size > available:
+        raise BadInputError(
+            f"A checkpoint takes {size / 1e9:.3g} GB, and this host has {available / 1e9:.3g} GB "
+            "of memory free. Set checkpoint_format to 'orbax', with which each host saves only "
+            "its own shards."
+        )
 
 
 def write_weights(model: Any, metadata: Mapping[str, Any], path: Path) -> None:
@@ -177,7 +205,7 @@ def _make_plan(model: Any, averages: Mapping[int, Any]) -> _Plan:
             # Such as random state, and the kernel and the adapters that LoRA saves as their sum.
             name = paths.get(id(variable), variable_path(group, position))
             sources[name] = variable
-            if group in ("model", "optimizer", "nested_optimizer"):
+            if group in CHECKED_GROUPS:
                 checked[name] = variable
     layout = {name: variables.shape_and_type(source) for name, source in sources.items()}
     has_text = any(dtype.kind in "OSU" for _, dtype in layout.values())

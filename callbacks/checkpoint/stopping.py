@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 
+from ..backends import device
 from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
@@ -34,6 +35,7 @@ class StopSignalsCallback(Callback):
         self.received = self.agreed = None
         if self.session.training:
             self.session.at_close(self._close)
+            self._handler.shared = device.own_signals()
             self._handler.install()
 
     def can_wait(self, step: int) -> bool:
@@ -90,7 +92,7 @@ class StopSignalsCallback(Callback):
         if cluster.is_chief:
             name, step = signal.Signals(number).name, self.session.progress.step
             logger.warning("fitrig: %s received. Saving step %d, then stopping.", name, step)
-        cluster.from_chief(self._checkpoints.save_now)
+        cluster.on_all(self._checkpoints.save_now)
         cluster.raise_together(error_for(number))
 
     def _close(self, error: BaseException | None) -> None:
@@ -110,13 +112,16 @@ class AgreementCallback(Callback):
     callbacks that act on these.
     """
 
+    meets_workers = True
+
     def __init__(self, checkpoints: RunCheckpointCallback, signals: StopSignalsCallback) -> None:
         super().__init__()
         self._checkpoints = checkpoints
         self._signals = signals
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        if self.session.cluster.size > 1 and self.session.training:
+        session = self.session
+        if session.cluster.size > 1 and session.training and not session.is_behind:
             self.session.after_hook(self._agree)
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
@@ -131,16 +136,17 @@ class AgreementCallback(Callback):
             self._checkpoints.check_writer()
         except Exception as error:
             failure = error
-        chiefs = [failure is not None, self._checkpoints.is_due, loop.next_steps if loop else 0]
-        failed, is_due, next_steps, stop, *signals = cluster.sum(
+        chiefs = [self._checkpoints.is_due, loop.next_steps if loop else 0]
+        is_due, next_steps, failed, stop, *signals = cluster.sum(
             [
                 *(value * cluster.is_chief for value in chiefs),
+                failure is not None,
                 bool(self.session.model.stop_training),
                 *(number == self._signals.received for number in STOP_SIGNALS),
             ]
         ).tolist()
         if failed:
-            cluster.from_chief(lambda: _raise(failure))
+            cluster.on_all(lambda: _raise(failure))
         self._checkpoints.is_due = bool(is_due)
         self.session.model.stop_training = bool(stop)
         self._signals.agreed = next((n for n, got in zip(STOP_SIGNALS, signals) if got), None)
@@ -149,5 +155,5 @@ class AgreementCallback(Callback):
 
 
 def _raise(error: Exception | None) -> None:
-    assert error is not None
-    raise error
+    if error is not None:
+        raise error

@@ -45,7 +45,12 @@ class FileImage:
     """
 
     def __init__(
-        self, groups: Mapping[str, Mapping[str, Any]], shapes: Shapes, room: int, base: Any = b""
+        self,
+        groups: Mapping[str, Mapping[str, Any]],
+        shapes: Shapes,
+        room: int,
+        version: int = FORMAT_VERSION,
+        base: Any = b"",
     ) -> None:
         """Lay out the values.
 
@@ -53,6 +58,7 @@ class FileImage:
             groups: The groups, each with its attributes.
             shapes: The datasets.
             room: The most that `room_for` may say of the metadata.
+            version: That of the checkpoint's format.
             base: The bytes of an HDF5 file to add all that to, if Keras has written a part itself.
         """
         self.shapes = shapes
@@ -63,7 +69,7 @@ class FileImage:
         with _inside_h5py, h5py.File(self._bytes, "r+" if len(base) else "w") as file:
             for name, attributes in groups.items():
                 file.require_group(name).attrs.update(attributes)
-            file.require_group(GROUP).attrs["format_version"] = FORMAT_VERSION
+            file.require_group(GROUP).attrs["format_version"] = version
             self.arrays = self._add(file, shapes)
         self._bytes.remember()
         self._closing: dict[str, Any] = {}
@@ -203,11 +209,15 @@ class BackgroundWriter:
         if self._thread is not None and self._done.is_set():
             self.wait()
 
+    def join(self) -> None:
+        """Wait for the job, if there is one, and leave its error for later."""
+        if self._thread is not None:
+            self._done.wait()  # After a Ctrl-C, the thread's `join` can take it for ended.
+
     def wait(self) -> None:
         """Wait for the job, if there is one, and raise its error."""
-        if self._thread is not None:
-            self._done.wait()  # After a Ctrl-C, `join` can take a live thread for ended.
-            self._thread = None
+        self.join()
+        self._thread = None
         error, self._error = self._error, None
         if error is not None:
             raise error

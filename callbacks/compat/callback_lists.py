@@ -42,6 +42,8 @@ class ListWatch:
         seconds: Time spent in the hooks of training's epochs and batches, once they return.
         step_logs: What the train function last returned, before any callback changed it.
         epoch_keys: The keys that the latest epoch's logs had before any callback saw them.
+        hooks_called: How many hooks have begun.
+        execution_seconds: Time spent in training's executions, and in waiting for their values.
         gap_seconds: Time between the end of the hook before and the start of the latest one.
     """
 
@@ -63,7 +65,8 @@ class ListWatch:
         self.failed_hook: str | None = None
         self.hidden_keys: set[str] = set()
         self.seconds = 0.0
-        self.gap_seconds = 0.0
+        self.gap_seconds = self.execution_seconds = 0.0
+        self.hooks_called = 0
         self.step_logs: Any = None
         self.epoch_keys: set[str] = set()
         self._left_at = time.perf_counter()
@@ -103,6 +106,12 @@ class ListWatch:
     def leave_out(self, seconds: float) -> None:
         """Do not count some time in the present hook as the callbacks'."""
         self._left_out += seconds
+        self.execution_seconds += seconds
+
+    def hide_progress_bar(self) -> None:
+        bar = getattr(self._list, "_progbar", None)
+        if bar is not None:
+            bar.verbose = 0
 
     def replace_hook(self, name: str, hook: Callable[..., None], patches: Patches) -> None:
         """Have Keras call `hook`, and none of the callbacks, until the patches are undone."""
@@ -115,7 +124,9 @@ class ListWatch:
         def guarded(*args: Any, **kwargs: Any) -> None:
             entered, self._left_out = time.perf_counter(), 0.0
             self.gap_seconds = entered - self._left_at
+            self.hooks_called += 1
             if ends_execution:
+                self.execution_seconds += self.gap_seconds
                 self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
             elif name == "on_epoch_end":
                 self.epoch_keys = set((args[1] if len(args) > 1 else kwargs.get("logs")) or ())

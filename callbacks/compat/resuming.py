@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 from .optimizers import all_optimizers
 from .patches import Patches
-from .version import BACKEND, IS_KERAS_2
+from .random_state import global_states, restore_global
+from .version import BACKEND, IS_KERAS_2, keras
 
 
 def start_at_epoch(model: Any, epoch: int, patches: Patches) -> None:
@@ -67,6 +68,32 @@ def trace_step(model: Any, dataset: Any) -> None:
         model.distribute_strategy.run(model.train_step, args=(batch,))
 
     tf.function(step, autograph=IS_KERAS_2).get_concrete_function(dataset.element_spec)
+
+
+def rehearse_ddp(model: Any, batch: Any, changing: Iterable[Any]) -> None:
+    """Go forward and backward through PyTorch's DDP, and then undo all that that has changed.
+
+    DDP groups the gradients anew after its first step. With three workers or more, that decides in
+    which order they are added, and so how a resumed run's first step is rounded.
+
+    Args:
+        model: The model, which Keras has wrapped.
+        batch: Any of its batches.
+        changing: The variables that a forward pass may change.
+    """
+    is_stock = type(model).train_step is keras.Model.train_step
+    if getattr(model, "ddp_model", None) is None or not is_stock:
+        return
+    tensors = [*(variable.value for variable in changing), *model.buffers()]
+    values, drawn = [tensor.detach().clone() for tensor in tensors], global_states()
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    with keras.SymbolicScope():  # So that an `OutfeedQueue` takes no entry.
+        predicted = model.ddp_model(x, training=True)
+        model.compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights).backward()
+    model.zero_grad()
+    for tensor, value in zip(tensors, values):
+        tensor.detach().copy_(value)
+    restore_global(drawn)
 
 
 def _scope_of(model: Any) -> Any:

@@ -21,6 +21,8 @@ else:
     BACKEND = keras.backend.backend()
 
 KERAS_VERSION: str = _installed.__version__
+# Whether `fit` wraps a model in PyTorch's DDP where there are several processes.
+WRAPS_IN_DDP = hasattr(keras.Model, "_initialize_ddp")
 WEIGHTS_SUFFIX = ".h5" if IS_KERAS_2 else ".weights.h5"
 
 

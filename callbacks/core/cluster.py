@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import time
 from typing import Any, Callable, Dict, Mapping, NoReturn, Sequence, Tuple, TypeVar
@@ -16,6 +17,9 @@ Result = TypeVar("Result")
 Slot = Tuple[str, str]
 Sums = Dict[Slot, Sequence[float]]
 
+DEFAULT_TIMEOUT_SECONDS = 1800.0  # As PyTorch's own.
+_SHORTEST_VECTOR = 64
+
 
 class Cluster:
     """The workers of a job. This base is one process; subclasses give rank, size and `_sum`.
@@ -26,10 +30,17 @@ class Cluster:
         waited_seconds: How long this worker has waited for the others, as far as that is known.
         times_its_steps: Whether that includes the waits inside steps.
         reduces_logs: Whether Keras's own metrics already count all the workers.
+        reading_metrics_meets: Whether to read a metric's variable is to sum it over the workers.
+        counts_all_samples: Whether a step's batch, as a worker sees it, is that of all of them.
+        has_own_state: Whether each worker reads data of its own, and so takes part in a save.
+        has_own_variables: Whether those that are not trained may differ from worker to worker.
+        timeout_seconds: How long to wait for another worker.
         agreed_error: The exception that all the workers are raising, if there is one.
     """
 
-    reduces_logs = False
+    reduces_logs = reading_metrics_meets = counts_all_samples = False
+    has_own_state = has_own_variables = False
+    timeout_seconds = DEFAULT_TIMEOUT_SECONDS
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
@@ -49,6 +60,16 @@ class Cluster:
         self.waited_seconds += time.perf_counter() - started
         return total
 
+    def all_take_part(self) -> bool:
+        """Return whether every worker has come here, if that can be found out without them."""
+        return True
+
+    def lost(self, fate: str) -> WorkerLostError:
+        return WorkerLostError(
+            f"Worker {self.rank} cannot go on: another worker {fate}. "
+            "The run can be resumed from its last checkpoint."
+        )
+
     def wait_for(self, call: Callable[[], Result], progress: Callable[[], Any] = int) -> Result:
         """Make a call in which the workers meet, raising `WorkerLostError` if one does not come.
 
@@ -62,14 +83,22 @@ class Cluster:
         """Return zeros with `value` at this worker's rank, so that a sum gathers all values."""
         return [value if rank == self.rank else 0.0 for rank in range(self.size)]
 
+    def gather(self, content: bytes) -> list[bytes]:
+        """Return each worker's bytes, on all of them."""
+        sizes = [int(size) for size in self.sum(self.in_own_place(len(content)))]
+        before, whole = sum(sizes[: self.rank]), -(-sum(sizes) // 4) * 4
+        # Four bytes go in a number, to which the other workers add only zeros in those places.
+        words = np.frombuffer((bytes(before) + content).ljust(whole, b"\0"), np.uint32)
+        joined = io.BytesIO(self.sum(words).astype(np.uint32).tobytes())
+        return [joined.read(size) for size in sizes]
+
     def broadcast(self, value: Any = None, source: int = 0) -> Any:
         """Return one worker's value, which JSON must be able to hold, on all of them."""
         if self.size == 1:
             return value
-        text = json.dumps(value).encode() if self.rank == source else b""
-        length = int(self.sum([len(text)])[0])
-        codes = self.sum(np.frombuffer(text.ljust(length, b"\0"), np.uint8))
-        return json.loads(codes.astype(np.uint8).tobytes())
+        return json.loads(
+            self.gather(json.dumps(value).encode() if self.rank == source else b"")[source]
+        )
 
     def from_chief(self, work: Callable[[], Result]) -> Result:
         """Have the chief alone do something. All get its result, or all raise its exception."""
@@ -88,6 +117,23 @@ class Cluster:
         self.broadcast([result, None])
         return result
 
+    def on_all(self, work: Callable[[], object]) -> None:
+        """Have each worker do something. If any of them fails, all raise."""
+        if self.size == 1:
+            work()
+            return
+        failure = None
+        try:
+            work()
+        except BaseException as error:
+            if error is self.agreed_error or isinstance(error, WorkerLostError):
+                raise
+            failure = error
+        failed = np.flatnonzero(self.sum(self.in_own_place(failure is not None)))
+        if len(failed):
+            first = self.broadcast(failure and _described(failure, self.rank), int(failed[0]))
+            self.raise_together(failure or _error_from(*first))
+
     def raise_together(self, error: BaseException) -> NoReturn:
         """Raise an exception that every worker is known to be raising too."""
         if self.size > 1:
@@ -101,7 +147,14 @@ class Cluster:
 ALONE = Cluster()
 
 
-def _described(error: BaseException) -> list[Any]:
+def padded(vector: Any) -> Any:
+    """Return a vector with zeros added up to a power of two, since each length is compiled anew."""
+    longer = np.zeros(max(_SHORTEST_VECTOR, 1 << (len(vector) - 1).bit_length()))
+    longer[: len(vector)] = vector
+    return longer
+
+
+def _described(error: BaseException, rank: int = 0) -> list[Any]:
     if isinstance(error, DivergedError):
         return ["diverged", *error.args]
     if isinstance(error, SystemExit):
@@ -110,7 +163,8 @@ def _described(error: BaseException) -> list[Any]:
         return ["interrupt"]
     if isinstance(error, BadInputError):
         return ["input", str(error)]
-    return ["failure", f"The chief worker has failed: {type(error).__name__}: {error}"]
+    who = f"Worker {rank}" if rank else "The chief worker"
+    return ["failure", f"{who} has failed: {type(error).__name__}: {error}"]
 
 
 def _error_from(kind: str, *arguments: Any) -> BaseException:

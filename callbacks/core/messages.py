@@ -11,13 +11,14 @@ logger = logging.getLogger("fitrig")
 
 
 class Notices:
-    """Warnings that are each given once."""
+    """Warnings that are each given once, unless `is_quiet` is set."""
 
     def __init__(self) -> None:
+        self.is_quiet = False
         self._given: set[str] = set()
 
     def warn(self, topic: str, message: str) -> None:
-        if topic not in self._given:
+        if topic not in self._given and not self.is_quiet:
             self._given.add(topic)
             logger.warning("fitrig: %s", message)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import threading
@@ -43,11 +44,16 @@ class StopHandler:
     Python allows handlers only on the main thread, so elsewhere none is installed. A forked child
     gets the earlier handlers back: a data loader ends its workers with SIGTERM, and would wait for
     ever if they took it as a request to save.
+
+    Attributes:
+        shared: Signals whose handler in C, of which Python does not know, is still to get them.
     """
 
     def __init__(self, handle: Callable[[int], None]) -> None:
+        self.shared: tuple[int, ...] = ()
         self._handle = handle
         self._earlier: dict[int, Any] = {}
+        self._in_c: dict[int, int] = {}
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -57,6 +63,7 @@ class StopHandler:
                 # A handler that C code has installed cannot be put back.
                 if earlier is not None and earlier is not self:
                     self._earlier[number] = earlier
+                    self._note_handler_in_c(number)
                     signal.signal(number, self)
 
     def remove(self) -> None:
@@ -64,8 +71,22 @@ class StopHandler:
             _installed.remove(self)
         if threading.current_thread() is threading.main_thread():
             for number, earlier in self._earlier.items():
+                in_c = self._in_c.get(number)
                 if signal.getsignal(number) is self:
                     signal.signal(number, earlier)
+                    if in_c is not None:
+                        _set_handler(number, in_c)
+
+    def forget_handlers_in_c(self) -> None:
+        """Leave the default in their place. They only take note, and a child must end."""
+        self._in_c.clear()
+
+    def _note_handler_in_c(self, number: int) -> None:
+        self._in_c.pop(number, None)
+        if number in self.shared and self._earlier[number] == signal.SIG_DFL:
+            address = _get_handler(number)
+            if address not in (None, signal.SIG_IGN):
+                self._in_c[number] = address
 
     def pass_on(self, number: int, frame: FrameType | None = None) -> None:
         """Do with a signal what would have been done without this handler."""
@@ -78,6 +99,8 @@ class StopHandler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self in _installed:
+            if number in self._in_c:
+                ctypes.CFUNCTYPE(None, ctypes.c_int)(self._in_c[number])(number)
             self._handle(number)
         else:  # A handler that was installed later may call the one that it has replaced.
             self.pass_on(number, frame)
@@ -87,6 +110,18 @@ class StopHandler:
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+def _get_handler(number: int) -> Any:
+    """Return the address of a signal's handler in C; None for the default."""
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(
+        number
+    )
+
+
+def _set_handler(number: int, address: int) -> None:
+    kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    kind(("PyOS_setsig", ctypes.pythonapi))(number, address)
 
 
 def error_for(number: int) -> BaseException:
@@ -105,6 +140,7 @@ def _unblock() -> None:
 
 def _remove_all() -> None:
     while _installed:
+        _installed[-1].forget_handlers_in_c()
         _installed[-1].remove()
     _unblock()
 

@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any, Callable, Mapping
 
+from .cluster import DEFAULT_TIMEOUT_SECONDS
 from .errors import BadInputError, did_you_mean
 from .messages import logger
 from .periods import Period
@@ -84,12 +85,19 @@ def _count(value: Any, key: str) -> int:
     return int(number)
 
 
+def _format(value: Any, key: str) -> str:
+    if value not in ("h5", "orbax"):
+        raise BadInputError(f"{key} must be 'h5' or 'orbax', not {value!r}.")
+    return str(value)
+
+
 def _mode(value: Any, key: str) -> str | None:
     return None if value == "auto" else check_mode(value)
 
 
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     "count": _count,
+    "format": _format,
     "mode": _mode,
     "name": _name,
     "names": _names,
@@ -151,6 +159,8 @@ class RunSettings(Switches):
         "1ep",
         "The period of checkpoints. An execution ends at each, and the last step is always saved.",
     )
+    checkpoint_format: str = _key("format", "h5")
+    worker_timeout_seconds: float = _key("positive", DEFAULT_TIMEOUT_SECONDS)
     keep_last: int | None = _key(
         "count",
         help="How many of the newest checkpoints to keep. With neither this nor `keep_best`, all "

@@ -70,8 +70,10 @@ class ThroughputEstimatorCallback(Callback):
     def _samples(self, execution: Execution) -> float | None:
         measured = execution.samples
         if not self.images_per_execution:
-            # Only this worker's are measured. The others' differ by a short batch's remainder.
-            return sum(measured) * self.session.cluster.size if measured else None
+            # Where workers' batches differ, `AllReduceMetricsCallback` takes the mean of this.
+            cluster = self.session.cluster
+            workers = 1 if cluster.counts_all_samples else cluster.size
+            return sum(measured) * workers if measured else None
         batches: float = execution.steps
         if measured:
             self._whole_batch = max(self._whole_batch, *measured)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import time
@@ -24,6 +25,7 @@ class Call:
         tracing_seconds: The part of its time that is known to be compilation.
         input_seconds: How long it took to get its batches; None where that is not measured.
         follows_at_once: Whether it began with no wait for the execution before it.
+        stands_alone: Whether it must be reported as an execution of its own.
         batch: The number that Keras gave its end hook, if that hook has been put off.
         logs: That hook's logs.
     """
@@ -36,17 +38,23 @@ class Call:
         "logs",
         "recorded",
         "returned_at",
+        "stands_alone",
         "tracing_seconds",
     )
 
     def __init__(self, recorded: Recorded) -> None:
         self.recorded = recorded
         self.returned_at = time.perf_counter()
-        self.compiled = self.follows_at_once = False
+        self.compiled = self.follows_at_once = self.stands_alone = False
         self.tracing_seconds = 0.0
         self.input_seconds: float | None = None
         self.batch = 0
         self.logs: Any = None
+
+    def merges_with(self, other: Call) -> bool:
+        """Return whether the two can be reported as one execution."""
+        is_alike = self.recorded.columns == other.recorded.columns
+        return is_alike and not (self.stands_alone or other.stands_alone)
 
 
 class Fetched(NamedTuple):
@@ -63,7 +71,7 @@ class Fetched(NamedTuple):
 
 
 class Group:
-    """Calls in a row that record the same columns, and are fetched together."""
+    """Calls in a row that are fetched together."""
 
     def __init__(self, calls: list[Call]) -> None:
         self.calls = calls
@@ -92,32 +100,49 @@ class Group:
         assert self._ended_at is not None
         return self._ended_at
 
-    def fetch(self, since: float, last_apart: bool) -> list[Fetched]:
-        """Return the calls as a few executions, which share the time since `since` by their steps.
+    def cuts(self) -> set[int]:
+        """Return after how many calls an execution must end.
 
         One ends at the first call with a loss that is not finite, so that a run can stop there.
-
-        Args:
-            since: When the execution before them ended.
-            last_apart: Whether the last call must be an execution of its own.
         """
+        calls = self.calls
+        cuts = {at for at in range(1, len(calls)) if not calls[at].merges_with(calls[at - 1])}
+        for first, stop in _spans(cuts, len(calls)):
+            columns = calls[first].recorded.columns
+            losses = [at for at, (key, _) in enumerate(columns) if key == "loss"]
+            is_finite = np.isfinite(self._rows(first, stop)[:, losses]).all(axis=1)
+            for step in np.flatnonzero(~is_finite)[:1]:
+                ends = np.cumsum([call.recorded.steps for call in calls[first:stop]])
+                cuts.add(first + int(np.searchsorted(ends, step, side="right")) + 1)
+        return cuts
+
+    def fetch(self, since: float, cuts: set[int]) -> list[Fetched]:
+        """Return the calls as executions that end at `cuts`, and share the time since `since`."""
         calls, ended_at = self.calls, self.wait()
-        rows = _rows(calls)
-        ends = list(itertools.accumulate(call.recorded.steps for call in calls))
-        cuts = {len(calls), len(calls) - last_apart}
-        columns = calls[0].recorded.columns
-        losses = [at for at, (key, _) in enumerate(columns) if key == "loss"]
-        for step in np.flatnonzero(~np.isfinite(rows[:, losses]).all(axis=1))[:1]:
-            cuts.add(int(np.searchsorted(ends, step, side="right")) + 1)
         # How long the device works on after a call returns. So much of the next read is hidden.
         hidden = ended_at - calls[-1].returned_at
-        fetched, first, step = [], 0, 0
-        for stop in sorted(cuts - {0}):
-            end = ends[stop - 1]
-            at = since + max(ended_at - since, 0.0) * end / ends[-1]
-            fetched.append(_merged(calls[first:stop], rows[step:end], at, hidden))
-            first, step = stop, end
+        compiled = max((at + 1 for at, call in enumerate(calls[:-1]) if call.compiled), default=0)
+        compiled = len(calls) - 1 if calls[-1].compiled else compiled
+        fetched, steps_left = [], sum(call.recorded.steps for call in calls)
+        for first, stop in _spans(cuts, len(calls)):
+            steps = sum(call.recorded.steps for call in calls[first:stop])
+            # Time is shared by steps, except that a compilation must be charged to its own call.
+            shared = since + (ended_at - since) * steps / steps_left
+            since = max(since, calls[stop - 1].returned_at if stop <= compiled else shared)
+            fetched.append(_merged(calls[first:stop], self._rows(first, stop), since, hidden))
+            steps_left -= steps
         return fetched
+
+    def _rows(self, first: int, stop: int) -> Any:
+        """Return an array with a row for each step of some calls that record the same columns."""
+        values, offsets = self._values
+        width = len(self.calls[first].recorded.columns)
+        return values[offsets[first] : offsets[stop]].reshape(-1, width or 1)[:, :width]
+
+    @functools.cached_property
+    def _values(self) -> tuple[Any, list[int]]:
+        sizes = (call.recorded.steps * len(call.recorded.columns) for call in self.calls)
+        return _joined(self.calls), [0, *itertools.accumulate(sizes)]
 
     def _watch(self) -> None:
         try:
@@ -133,14 +158,18 @@ class Group:
 
 def fetch(call: Call) -> Fetched:
     """Wait for one call, and return it."""
-    return _merged([call], _rows([call]), None, 0.0)
+    rows = _joined([call]).reshape(call.recorded.steps, len(call.recorded.columns))
+    return _merged([call], rows, None, 0.0)
 
 
-def _rows(calls: Sequence[Call]) -> Any:
-    """Return an array with a row for each step."""
-    width = len(calls[0].recorded.columns)
+def _joined(calls: Sequence[Call]) -> Any:
     blocks = [block for call in calls for block in call.recorded.blocks]
-    return device.joined_on_host(blocks).reshape(-1, width) if blocks else np.empty((0, 0))
+    return device.joined_on_host(blocks) if blocks else np.empty(0)
+
+
+def _spans(cuts: set[int], length: int) -> list[tuple[int, int]]:
+    edges = sorted({0, *cuts, length})
+    return list(zip(edges, edges[1:]))
 
 
 def _merged(calls: Sequence[Call], rows: Any, ended_at: float | None, hidden: float) -> Fetched:

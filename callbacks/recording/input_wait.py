@@ -25,9 +25,11 @@ class InputTimer:
 
     Attributes:
         switches_graph: Whether the arguments from `watch` make the function compile again.
+        seconds_reading: How long the function itself has spent reading in Python, in all.
     """
 
     switches_graph = False
+    seconds_reading = 0.0
 
     def prepare(self, model: Any, patches: Patches) -> None:
         """Patch the model while its train function is being made."""
@@ -54,6 +56,7 @@ class _PythonTimer(InputTimer):
 
     def take(self) -> float | None:
         self._iterator = iter(())
+        self.seconds_reading += sum(self._reads)
         # The device is idle during the first read. Later ones overlap its work by an unknown part.
         return self._reads[0] if len(self._reads) == 1 else None
 

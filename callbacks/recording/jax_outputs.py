@@ -54,7 +54,7 @@ def returning_outputs(step: Callable[..., Any]) -> Callable[..., Any]:
                 logs, state = step(*arguments)
         finally:
             _thread.entries = before
-        stacks = [[jnp.stack([r() for r in reads]) for reads in zip(*e)] for e in entries.values()]
+        stacks = [[_stacked(reads) for reads in zip(*each)] for each in entries.values()]
         ends = itertools.accumulate(map(len, stacks))
         parts = tuple(
             (receiver, end - len(stack), end, len(stack[0]))
@@ -187,6 +187,16 @@ def _check_all_steps_are_in(outputs: _Outputs) -> None:
             f"fitrig cannot record the fused steps of Keras {keras.__version__} on JAX. "
             "Upgrade fitrig, or compile the model with steps_per_execution=1."
         )
+
+
+def _stacked(reads: Sequence[Callable[[], Tensor]]) -> Tensor:
+    """Return one leaf of some entries, whole on every device, so that any worker can fetch it."""
+    stack, distribution = jnp.stack([read() for read in reads]), keras.distribution.distribution()
+    if distribution is None:
+        return stack
+    mesh = distribution.device_mesh.backend_mesh
+    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.lax.with_sharding_constraint(stack, everywhere)
 
 
 def _readable(leaf: Tensor) -> Callable[[], Tensor]:

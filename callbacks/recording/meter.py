@@ -30,8 +30,10 @@ class Meter:
         steps_in_epoch: Steps that have been reported since Keras's epoch began.
         steps_run: Steps that have been sent to the device, in all.
         steps_held: How many of those have yet to be reported.
+        executions_run: In how many executions they were sent.
         waits: Whether to fetch an execution's values as soon as it has been sent. If not, the owner
             uses `take_call` and, before the end hook, `present`.
+        before_next_call: If set, it is called once with the train function's arguments.
         on_compile: Called before a compilation that the back end announces.
         samples_per_step: The size of every step, where that is known without recording it.
     """
@@ -61,8 +63,9 @@ class Meter:
         self._fetched: Fetched | None = None
         self._read_seconds: float | None = None
         self._first = True
-        self.steps_in_epoch = self.steps_run = self.steps_held = 0
+        self.steps_in_epoch = self.steps_run = self.steps_held = self.executions_run = 0
         self.waits = True
+        self.before_next_call: Callable[..., None] | None = None
         self.on_compile: Callable[[], None] | None = None
         self._expected_steps: int | None = None
         self._since: float | None = None
@@ -72,6 +75,11 @@ class Meter:
         """When the last execution that was reported ended, or else its epoch began."""
         assert self._since is not None
         return self._since
+
+    @property
+    def seconds_reading(self) -> float:
+        """How long the train function has spent reading batches in Python, if that is timed."""
+        return 0.0 if self.probe is None else self.probe.input_timer.seconds_reading
 
     def begin_epoch(self, expected_steps: int | None, steps_done: int = 0) -> None:
         self._running_means.begin_epoch()
@@ -166,6 +174,9 @@ class Meter:
         assert self.probe is not None
         self._unread, self.probe.on_compile = True, self.on_compile
         try:
+            if self.before_next_call is not None:
+                prepare, self.before_next_call = self.before_next_call, None
+                prepare(*args)
             result = self.probe(*args, **kwargs)
             self._call = self._note_call()
             if self.waits:  # In the end hook, the wait would count as time spent in callbacks.
@@ -191,6 +202,7 @@ class Meter:
         return call if call.recorded.steps else None
 
     def _count(self, steps: int) -> None:
+        self.executions_run += 1
         self.steps_run += steps
         self.steps_held += steps
 

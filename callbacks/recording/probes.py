@@ -126,6 +126,7 @@ class Probe:
                 if BACKEND == "jax":
                     from .jax_outputs import Collector
 
+                    model.jax_state_sync()  # Keras reads the variables' layouts.
                     collector = Collector()
                     collector.prepare(patches)
                 setattr(model, name, None)

@@ -13,12 +13,14 @@ from typing import Any, Callable
 
 from ..backends import device
 from ..compat.callback_lists import ListWatch
+from ..core.cluster import Cluster
 from ..recording.calls import Call, Fetched, Group
 from ..recording.meter import Meter
 
 # Two groups may be on their way, and a signal is to be answered within a second.
 _SECONDS_A_GROUP = 0.25
 _LONGEST_OVERLAPPED_SECONDS = 0.5
+_SECONDS_BETWEEN_MEETINGS = 0.6
 
 # Is given Keras's number for an execution's last batch, and its logs.
 Report = Callable[[int, Any], None]
@@ -33,13 +35,13 @@ class RunAhead:
     Args:
         meter: The training's.
         watch: The watch on the list of callbacks.
-        can_wait: Returns whether the execution that has just been sent may be held.
+        can_wait: Returns whether the latest execution, or one so many later, may be held.
 
     Attributes:
         is_late: Whether Keras's loop has gone on since the execution that is being reported.
     """
 
-    def __init__(self, meter: Meter, watch: ListWatch, can_wait: Callable[[], bool]) -> None:
+    def __init__(self, meter: Meter, watch: ListWatch, can_wait: Callable[[int], bool]) -> None:
         self.is_late = False
         self._meter = meter
         self._watch = watch
@@ -62,17 +64,10 @@ class RunAhead:
         self._report(report, is_current=False)
 
     def _on_execution_end(self, batch: int, logs: Any = None) -> None:
-        report, call = self._watch.end_execution, self._meter.take_call()
+        report, call = self._watch.end_execution, self._take_call(batch, logs)
         if call is None:
-            self.catch_up(report)
-            report(batch, logs)
             return
-        call.batch, call.logs = batch, logs
-        call.follows_at_once = bool(self._calls or self._groups)
-        recorded = call.recorded
-        # A value that is only in the logs would be lost among others, or have changed by then.
-        stands_alone = call.compiled or not recorded.covers(logs)
-        if self._calls and (stands_alone or self._calls[0].recorded.columns != recorded.columns):
+        if self._calls and not call.merges_with(self._calls[-1]):
             self._close_group()
             self._groups[-1].end_by_the_hosts_clock()
         self._calls.append(call)
@@ -83,11 +78,24 @@ class RunAhead:
         if self._groups and (is_full or self._groups[0].has_ended):
             self._report(report, is_current=False)
         may_overlap = device.reads_while_busy and self._most_calls > 0
-        if stands_alone or (is_full and not may_overlap) or not self._can_wait():
+        if call.stands_alone or (is_full and not may_overlap) or not self._can_wait(0):
             self._close_group()
             self._report(report, is_current=True)
         elif is_full:
             self._overlap()
+
+    def _take_call(self, batch: int, logs: Any) -> Call | None:
+        """Return the execution that has just been sent. One that was not recorded is reported."""
+        call = self._meter.take_call()
+        if call is None:
+            self.catch_up(self._watch.end_execution)
+            self._watch.end_execution(batch, logs)
+            return None
+        call.batch, call.logs = batch, logs
+        call.follows_at_once = bool(self._calls or self._groups)
+        # A value that is only in the logs would be lost among others, or have changed by then.
+        call.stands_alone = call.compiled or not call.recorded.covers(logs)
+        return call
 
     def _overlap(self) -> None:
         """Close the group, and leave it to be reported once the device has more to do."""
@@ -122,9 +130,80 @@ class RunAhead:
         group, since, started = self._groups[0], self._meter.since, time.perf_counter()
         ended_at = group.wait()
         self._watch.leave_out(time.perf_counter() - started)
-        self._fetched.extend(group.fetch(since, last_apart))
+        cuts = self._agreed(group.cuts() | {len(group.calls) - last_apart}, len(group.calls))
+        self._fetched.extend(group.fetch(since, cuts))
         self._groups.popleft()
         # The host's clock alone would let it send far more than the device can do in the time.
         seconds = max(ended_at - since, 1e-6) / len(group.calls)
-        is_unknown = group.calls[-1].compiled or seconds > _LONGEST_OVERLAPPED_SECONDS
-        self._most_calls = 0 if is_unknown else max(int(_SECONDS_A_GROUP / seconds), 1)
+        self._most_calls = 0 if group.calls[-1].stands_alone else self._calls_a_group(seconds)
+
+    def _agreed(self, cuts: set[int], calls: int) -> set[int]:
+        return cuts
+
+    def _calls_a_group(self, seconds: float) -> int:
+        """Return how many executions of this length to group; 0 to wait for each at once."""
+        return 0 if seconds > _LONGEST_OVERLAPPED_SECONDS else int(_SECONDS_A_GROUP / seconds) or 1
+
+
+class RunAheadTogether(RunAhead):
+    """The same for workers that meet at each report, and so must group their executions alike.
+
+    After each report they agree on how many executions to hold. In between, none of them looks at a
+    clock or a signal, or waits for another outside the steps.
+    """
+
+    def __init__(
+        self,
+        meter: Meter,
+        watch: ListWatch,
+        can_wait: Callable[[int], bool],
+        cluster: Cluster,
+        model: Any,
+    ) -> None:
+        super().__init__(meter, watch, can_wait)
+        self._cluster = cluster
+        self._model = model
+        self._is_stopped = False
+        meter.on_compile = None
+
+    def begin_epoch(self, is_allowed: bool) -> None:
+        super().begin_epoch(not self._cluster.sum([not is_allowed])[0])
+
+    def catch_up(self, report: Report) -> None:
+        self._release_stop()
+        super().catch_up(report)
+
+    def _on_execution_end(self, batch: int, logs: Any = None) -> None:
+        call = self._take_call(batch, logs)
+        if call is None:
+            return
+        self._calls.append(call)
+        if len(self._calls) < self._most_calls:
+            if self._model.stop_training:  # This worker would leave the loop alone.
+                self._is_stopped, self._model.stop_training = True, False
+            return
+        self._release_stop()
+        self._close_group()
+        self._report(self._watch.end_execution, is_current=True)
+        self._most_calls = int(min(self._cluster.sum(self._cluster.in_own_place(self._plan()))))
+
+    def _release_stop(self) -> None:
+        if self._is_stopped:
+            self._is_stopped, self._model.stop_training = False, True
+
+    def _plan(self) -> int:
+        """Return the number of the first of the coming executions that cannot wait."""
+        low, high = 1, max(self._most_calls, 1)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if self._can_wait(middle) else (low, middle)
+        return low
+
+    def _agreed(self, cuts: set[int], calls: int) -> set[int]:
+        if calls == 1:
+            return cuts
+        votes = self._cluster.sum([at in cuts for at in range(calls + 1)])
+        return {at for at, count in enumerate(votes) if count}
+
+    def _calls_a_group(self, seconds: float) -> int:
+        return int(_SECONDS_BETWEEN_MEETINGS / seconds)

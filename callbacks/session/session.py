@@ -25,7 +25,7 @@ from ..core.process import at_fork
 from ..core.progress import OWN_LOOP, OwnLoop, Position, Progress
 from ..recording.meter import Meter
 from .ordering import check_order
-from .run_ahead import RunAhead
+from .run_ahead import RunAhead, RunAheadTogether
 
 _progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
 _open: list[Session] = []
@@ -44,6 +44,7 @@ class Member(Protocol):
 
     params: Any
     provides: tuple[str, ...]
+    meets_workers: bool
 
     @property
     def has_own_end_hook(self) -> bool: ...
@@ -68,6 +69,7 @@ class Session:
         model: The model. Unlike a callback's `model`, reading it does not copy JAX's state back.
         training: Whether this is a call to `fit`.
         cluster: The processes that train the model together.
+        has_finished: Whether the call has reached its end, whatever has been raised since.
         execution: The latest execution.
         own_loop: What paces the executions and gives their batches, if Keras does not.
         fit_number: Which call to `fit` of its run this is, from 1.
@@ -96,7 +98,7 @@ class Session:
         self.training = training
         self.watch = watch
         self.cluster = cluster_of(model)
-        self.is_open = True
+        self.is_open, self.has_finished = True, False
         self.progress = progress_of(model)
         self.notices = Notices()
         self.execution = Execution(0)
@@ -118,6 +120,7 @@ class Session:
         self._epoch_is_closed = False
         self._resumed: Position | None = None
         self._run_ahead: RunAhead | None = None
+        self._patches = Patches()
         self.call = CallFrame()
         meter = self.train_meter if training else self.test_meter
         meter.samples_per_step = poplar.samples_per_step(model, self.call)
@@ -129,8 +132,6 @@ class Session:
             watch.on_error = self.abort
             input_errors = InputErrors(model, self.call, self.abort, device.end_of_data)
             self.at_close(lambda error: input_errors.close())
-            if training:
-                self._prepare_to_run_ahead(watch)
         _open.append(self)
         _end_abandoned_after_cells()
 
@@ -204,6 +205,12 @@ class Session:
         elif self.is_open:
             self.watch.afterwards.insert(0 if first else len(self.watch.afterwards), action)
 
+    def keep_quiet(self) -> None:
+        """Leave it to the chief to warn, and to draw Keras's progress bar."""
+        self.notices.is_quiet = True
+        if self.watch is not None:
+            self.watch.hide_progress_bar()
+
     def flush_logs(self) -> None:
         for member in self._members:
             member.flush()
@@ -229,6 +236,8 @@ class Session:
         done = resumed.steps if resumed is not None and resumed.epoch == epoch else 0
         self.keras_epoch, self._epoch_is_closed = epoch, False
         self.train_meter.begin_epoch(self._expected_steps, done)
+        if not self._under_way and self.watch is not None:
+            self._prepare_to_run_ahead(self.watch)
         if self._run_ahead is not None and self.watch is not None:
             self._run_ahead.begin_epoch(not self.watch.needs_each_execution(self._can_hold_for))
         if not self._under_way:
@@ -279,6 +288,7 @@ class Session:
         self._ended.append(member)
         member.end(None)
         if len(self._ended) == len(self._members):
+            self.has_finished = True
             self.after_hook(lambda: self._close(None))
 
     def abort(self, error: BaseException) -> None:
@@ -317,28 +327,32 @@ class Session:
         self.progress.advance(execution.steps, execution.seconds)
 
     def _prepare_to_run_ahead(self, watch: ListWatch) -> None:
-        if self.own_loop is not None or self.cluster.size > 1:
-            return  # Those choose the length of each execution, or agree after each.
+        if self.own_loop is not None or (self.cluster.size > 1 and not self.cluster.has_own_state):
+            return  # Those choose the length of each execution, or wait for each in any case.
         try:
             epoch_iterator_of(self.model, self.call.variables)
         except UnsupportedLoop:
             return
-        run_ahead = self._run_ahead = RunAhead(self.train_meter, watch, self._can_wait)
+        run_ahead = RunAhead(self.train_meter, watch, self._can_wait)
+        if self.cluster.size > 1 and any(member.meets_workers for member in self._members):
+            run_ahead = RunAheadTogether(
+                self.train_meter, watch, self._can_wait, self.cluster, self.model
+            )
+        self._run_ahead = run_ahead
 
         def catch_up() -> None:
             with aborting_on_error(self.model):
                 run_ahead.catch_up(watch.end_execution)
 
-        patches = Patches()
-        after_each_loop(self.model, catch_up, patches)
-        self.at_close(lambda error: patches.undo())
+        after_each_loop(self.model, catch_up, self._patches)
 
     def _can_hold_for(self, callback: Any) -> bool:
-        return any(callback is each and not each.has_own_end_hook for each in self._members)
+        is_idle = getattr(callback, "is_idle", False)
+        return is_idle or any(callback is e and not e.has_own_end_hook for e in self._members)
 
-    def _can_wait(self) -> bool:
+    def _can_wait(self, executions_later: int) -> bool:
         meter = self.train_meter
-        held = meter.steps_held
+        held = meter.steps_held + executions_later * self.steps_per_execution
         step = self.progress.step + held
         if meter.steps_in_epoch + held >= (self._expected_steps or math.inf):
             return False
@@ -353,7 +367,8 @@ class Session:
             member.after_execution(self.execution, logs)
 
     def _report_unreported(self) -> None:
-        if self._run_ahead is not None:
+        # After an error, the other workers would not come to combine what was held.
+        if self._run_ahead is not None and (self.is_open or self.cluster.size == 1):
             self._run_ahead.catch_up(self._report_to_members)
         logs: Logs = {}
         execution = self.train_meter.unreported(logs)
@@ -370,6 +385,7 @@ class Session:
             else:
                 _quietly(error, closer, error)
         self.is_open = False
+        self._patches.undo()
         self.call.release()
         if self in _open:
             _open.remove(self)

@@ -52,7 +52,11 @@ class RunSummaryCallback(Callback):
         session.fit_number = 1 if self.has_another_model else self._fits + 1
         # A slower worker may still be making its list, and would take this run for an earlier one.
         session.cluster.sum([0])
-        session.cluster.from_chief(self._take_up)
+        path = session.cluster.from_chief(self._take_up)
+        if not session.cluster.is_chief:
+            session.keep_quiet()
+            if session.cluster.has_own_state:  # Its own may be one that fitrig has named.
+                self.directory.move_to(path)
         self._fits = session.fit_number
         session.at_close(self._forget_a_refused_resume)
         if self._config is not None and self._fits == 1:
@@ -64,7 +68,7 @@ class RunSummaryCallback(Callback):
             self.directory.update_summary(**self._progress())
             self._updated_at = time.monotonic()
 
-    def _take_up(self) -> None:
+    def _take_up(self) -> str:
         session, config = self.session, self._config
         is_first = session.fit_number == 1
         if config is not None and is_first:
@@ -76,9 +80,10 @@ class RunSummaryCallback(Callback):
         session.at_close(self._close)
         if config is not None and is_first:
             self._warn_of_changes(config)
-        environment = describe_environment(session.cluster.size)
+        environment = describe_environment(session.model, session.cluster.size)
         self.directory.update_summary(status="running", stopped_early=None, **environment)
         self._updated_at = time.monotonic()
+        return str(self.directory.path)
 
     def _warn_of_changes(self, config: Mapping[str, Any]) -> None:
         """Warn if a resumed run has other hyperparameters than it began with.

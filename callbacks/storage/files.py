@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import sys
 import uuid
 from pathlib import Path
@@ -28,16 +29,38 @@ def replacing(path: Path) -> Iterator[Path]:
         if isinstance(error, OSError) and error.errno:
             error.filename = str(path)  # A failed write names no file, or the temporary one.
         raise
-    # Windows and some network file systems cannot sync a folder.
-    with contextlib.suppress(OSError):
-        _fsync(path.parent, os.O_RDONLY)
+    _sync_folder(path.parent)
+
+
+def partial_folder(path: Path) -> Path:
+    """Return where a folder is written before it gets its name. All workers find the same."""
+    return path.with_name(f"{_PARTIAL_PREFIX}{path.name}")
+
+
+def put_folder_in_place(partial: Path, path: Path) -> None:
+    """Give a folder whose files are on the disk its name. One that has the name is deleted."""
+    for folder in (partial, *filter(Path.is_dir, partial.rglob("*"))):
+        _sync_folder(folder)
+    old = _out_of_sight(path) if path.exists() else None
+    os.replace(partial, path)
+    _sync_folder(path.parent)
+    if old is not None:
+        shutil.rmtree(old)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there. A crash leaves no part of it under its name."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(_out_of_sight(path))
+    else:
+        path.unlink(missing_ok=True)
 
 
 def remove_partials(*folders: Path) -> None:
     """Remove the temporary files that a killed process has left."""
     for folder in folders:
         for path in folder.glob(f"{_PARTIAL_PREFIX}*"):
-            path.unlink(missing_ok=True)
+            remove(path)
 
 
 def sync(path: Path) -> None:
@@ -78,6 +101,16 @@ def write_large(path: Path, content: memoryview) -> None:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             with content[start : start + _PIECE_BYTES] as piece:
                 file.write(piece)
+
+
+def _out_of_sight(path: Path) -> Path:
+    return path.replace(path.with_name(f"{_PARTIAL_PREFIX}{uuid.uuid4().hex[:8]}"))
+
+
+def _sync_folder(folder: Path) -> None:
+    # Windows and some network file systems cannot sync a folder.
+    with contextlib.suppress(OSError):
+        _fsync(folder, os.O_RDONLY)
 
 
 def _fsync(path: Path, flags: int) -> None:

@@ -19,6 +19,8 @@ from .locks import Claim, taking_turns
 from .yaml_text import to_yaml
 
 FORMAT_VERSION = 1
+# That of a run with checkpoints that are folders. Other runs stay readable to older versions.
+FOLDER_FORMAT_VERSION = 2
 
 _EMPTY_SUMMARY = {
     "format_version": FORMAT_VERSION,
@@ -54,9 +56,10 @@ class RunDirectory:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._is_named = path is not None
-        self._move_to(_new_path() if path is None else path)
+        self.move_to(_new_path() if path is None else path)
 
-    def _move_to(self, path: str | os.PathLike[str]) -> None:
+    def move_to(self, path: str | os.PathLike[str]) -> None:
+        """Name another folder's files from now on. Nothing is moved on the disk."""
         self.name = os.fspath(path)
         # Absolute, so that a change of the working directory cannot split the run in two.
         self.path = Path(path).expanduser().absolute()
@@ -86,7 +89,7 @@ class RunDirectory:
     def for_another_run(self) -> None:
         """If fitrig chose the folder's name, choose a new one."""
         if not self._is_named:
-            self._move_to(_new_path())
+            self.move_to(_new_path())
 
     def will_resume(self, resume: bool) -> bool:
         """Return whether `open` would resume a run. Raise if it could not start one either."""
@@ -224,10 +227,10 @@ class RunDirectory:
             raise self._no_summary(
                 f"{self.name} is not a run: fitrig did not write its summary.json."
             )
-        if summary["format_version"] > FORMAT_VERSION:
+        if summary["format_version"] > FOLDER_FORMAT_VERSION:
             raise BadInputError(
                 f"{self.name} has run format {summary['format_version']}, and this fitrig reads "
-                f"up to {FORMAT_VERSION}. Upgrade fitrig."
+                f"up to {FOLDER_FORMAT_VERSION}. Upgrade fitrig."
             )
         return summary
 
@@ -272,7 +275,8 @@ class RunDirectory:
         if self._claim.has_been_taken and any(path.exists() for path in written):
             return True
         names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else ()
-        return any(fnmatch(name, f"step_{'[0-9]' * 8}*.h5") for name in names)
+        saved = (name for name in names if name.endswith((".h5", ".orbax")))
+        return any(fnmatch(name, f"step_{'[0-9]' * 8}*") for name in saved)
 
     def _write_summary(self, summary: Mapping[str, Any]) -> None:
         write_text(self.summary, json_files.dumps(summary, indent=2) + "\n")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from ...callbacks.harness_api import (
     Ledger,
     Notices,
     RunDirectory,
+    crc_of_file,
     did_you_mean,
     epoch_in_name,
     logger,
@@ -27,8 +27,6 @@ from ...callbacks.harness_api import (
 PathLike = str | os.PathLike[str]
 # The step, if it is known, and the epoch, if it is known.
 Place = tuple[int | None, float | None]
-
-_CHUNK_BYTES = 2**22
 
 _SECONDS_TO_START = 60
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -81,7 +79,8 @@ class CheckpointFiles:
         """Return each checkpoint with its place in training, in that order."""
         found = {}
         for path in self._folder.iterdir() if self._folder.is_dir() else ():
-            if path.suffix in (".h5", ".hdf5", ".keras") and not path.name.startswith("."):
+            is_named_so = path.suffix in (".h5", ".hdf5", ".keras", ".orbax")
+            if is_named_so and not path.name.startswith("."):
                 found[path] = _place(path)
         for path in [path for path, place in found.items() if place == (None, None)]:
             del found[path]
@@ -96,7 +95,10 @@ class CheckpointFiles:
             status = path.stat()
             version = (status.st_ino, status.st_size, status.st_mtime_ns)
             if path not in self._fingerprints or self._fingerprints[path][0] != version:
-                self._fingerprints[path] = version, stored_checksum(path) or _checksum(path)
+                self._fingerprints[path] = (
+                    version,
+                    stored_checksum(path) or f"{crc_of_file(path):08x}",
+                )
         except OSError:
             return "unreadable"
         return self._fingerprints[path][1]
@@ -123,7 +125,7 @@ def checkpoint_named(directory: RunDirectory, name: str) -> Path:
         if best is None:
             raise BadInputError(f"{directory.name} has no best checkpoint yet. Validate it first.")
         path = Path(os.path.normpath(directory.path / best["checkpoint"]))
-        if not path.is_file():
+        if not path.exists():
             raise BadInputError(
                 f"The best checkpoint of {directory.name}, {path.name}, has been deleted. "
                 "keep_best would have kept it."
@@ -135,7 +137,7 @@ def checkpoint_named(directory: RunDirectory, name: str) -> Path:
     if name == "last":
         return paths[-1]
     for path in (directory.checkpoints / name, directory.path / name, Path(name).absolute()):
-        if path.is_file():
+        if path.is_file() or (path.suffix == ".orbax" and path.is_dir()):
             return path
     names = ["best", "last", *(path.name for path in paths)]
     raise BadInputError(f"{directory.name} has no checkpoint {name!r}.{did_you_mean(name, names)}")
@@ -148,14 +150,6 @@ def _place(path: Path) -> Place:
             if metadata is not None:
                 return metadata["step"], metadata["epoch"]
     return step_in_name(path), epoch_in_name(path)
-
-
-def _checksum(path: Path) -> str:
-    crc = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            crc = zlib.crc32(chunk, crc)
-    return f"{crc:08x}"
 
 
 @contextlib.contextmanager

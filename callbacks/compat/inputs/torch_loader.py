@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
+import os
 import sys
 from typing import Any, Callable, Iterator
 
@@ -39,7 +41,7 @@ class DataLoaderSource(Source):
         patches.set(self.adapter, "_dataloader", Tap(self._loader, open_pass))
 
     def open(self, opening: Any = None) -> Any:
-        return iter(self._loader)
+        return _apart_from_signals(iter(self._loader))
 
     def prepare_to_seek(self) -> None:
         if self._workers_draw is None:
@@ -55,7 +57,7 @@ class DataLoaderSource(Source):
             loader._iterator._index_sampler = sampler
         with Patches() as patches:
             patches.set(loader, self._sampler_name, sampler)
-            return Opened(iter(loader), sampler.first.draw)
+            return Opened(_apart_from_signals(iter(loader)), sampler.first.draw)
 
     def memory(self) -> Memory:
         self.prepare_to_seek()
@@ -100,7 +102,7 @@ class StatefulLoaderSource(DataLoaderSource):
             return None
         self._loader.load_state_dict(state)
         try:
-            return Opened(iter(self._loader))
+            return Opened(_apart_from_signals(iter(self._loader)))
         except AssertionError:  # It is the state of another number of workers.
             self._loader.load_state_dict({})
             self._loader.next_iter_state = None
@@ -160,3 +162,15 @@ def _outcome(collate: Callable[[Any], Any], samples: Any) -> str:
     batch, worker = collate(samples), sys.modules["torch"].utils.data.get_worker_info()
     generators = {**host_generators(), **generators_in(_datasets_in(worker))}
     return fingerprint([batch, [repr(each.peek()) for each in generators.values()]])
+
+
+def _apart_from_signals(batches: Any) -> Any:
+    """Take the workers out of this process's group, to which torchrun and Ctrl-C send signals.
+
+    They would die of one, and PyTorch then raises before the run is saved. They still end when this
+    process does.
+    """
+    for worker in getattr(batches, "_workers", ()):
+        with contextlib.suppress(AttributeError, OSError):  # Only a forked child can be moved.
+            os.setpgid(worker.pid, worker.pid)
+    return batches

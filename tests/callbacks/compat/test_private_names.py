@@ -52,9 +52,9 @@ def dataset():
     return pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((X, Y)).batch(4)
 
 
-def loader():
+def loader(**settings):
     data = pytest.importorskip("torch").utils.data
-    return data.DataLoader(list(zip(X, Y.astype("int64"))), batch_size=4)
+    return data.DataLoader(list(zip(X, Y.astype("int64"))), batch_size=4, **settings)
 
 
 def pool():
@@ -198,13 +198,14 @@ TABLE = [
     ("Dataset.from_tensors", TENSORFLOW_3, lambda: dataset().from_tensors(X), "_tensors"),
     ("A Dataset's iterator", TENSORFLOW_3, lambda: iter(dataset()), "_iterator_resource"),
     ("DataLoader", BACKEND == "torch", loader, "_iterator _index_sampler"),
+    ("Its iterator", BACKEND == "torch", lambda: iter(loader(num_workers=1)), "_workers"),
     ("Pool", ALL, pool, "_pool _state _terminate _worker_handler"),
     ("RandomState", ALL, np.random.RandomState, "_bit_generator"),
     ("numpy.random.mtrand", ALL, module("numpy.random.mtrand"), "_rand"),
 ]
 # The code looks whether these are there, since only some versions or some hardware have them.
 OPTIONAL = {
-    "some versions of Keras": "_num_data_shards _total_batches_seen "
+    "some versions of Keras": "_initialize_ddp _num_data_shards _total_batches_seen "
     "_backend_maybe_overwrite_model_variables",
     "the Poplar SDK": "_asynchronous_callbacks _evaluate_delegate _fit_delegate "
     "_get_replication_factor _opt _outfeed_mode",

@@ -1,0 +1,317 @@
+"""What each worker of a job runs. The assertions hold on every one of them."""
+
+import contextlib
+import io
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from fitrig.callbacks import (
+    CallbackFactory,
+    DebugCallback,
+    DivergedError,
+    OutfeedQueue,
+    OutFeedQueueCallback,
+)
+from fitrig.callbacks.backends import variables
+from fitrig.callbacks.backends.clusters import cluster_of
+from fitrig.callbacks.checkpoint.format import list_checkpoints, read_metadata, step_in_name
+from fitrig.callbacks.checkpoint.writer import FileImage
+from fitrig.callbacks.compat.version import BACKEND, keras
+from tests.support.files import read_json, read_rows
+from tests.support.models import Signaller, Spy, constant_model, fit, losses
+from tests.support.ranks import RANK, SIZE
+from tests.support.resuming import untimed
+
+IS_LAST = RANK == SIZE - 1
+FORMATS = ["h5", "orbax"] if BACKEND == "jax" else ["h5"]
+
+
+def distribute(sharded=False):
+    """With `sharded`, no process of JAX's holds the whole of the first kernel."""
+    keras.utils.set_random_seed(0)
+    if BACKEND != "jax":
+        return
+    of = keras.distribution
+    if sharded:
+        layouts = of.LayoutMap(of.DeviceMesh((SIZE, 2), ["batch", "model"], of.list_devices()))
+        layouts["first.*kernel"] = ("batch", "model")
+        distribution = of.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+    else:
+        distribution = of.DataParallel()
+    distribution.auto_shard_dataset = False
+    of.set_distribution(distribution)
+
+
+def meet():
+    cluster_of(None).sum([0])
+
+
+def listed(run_dir, **settings):
+    settings = {"run_dir": run_dir, "worker_timeout_seconds": 120, **settings}
+    return CallbackFactory.from_hyperparams(settings)
+
+
+def steps_saved(run_dir):
+    return [step_in_name(path) for path in list_checkpoints(Path(run_dir, "checkpoints"))]
+
+
+def new_model(fused=1):
+    keras.utils.set_random_seed(1)
+    layers = keras.layers
+    parts = [
+        layers.Dense(8, name="first"),
+        layers.BatchNormalization(name="norm"),
+        layers.Dropout(0.2, name="drop"),
+        layers.Dense(1, name="last"),
+    ]
+    model = keras.Sequential([keras.Input((12,)), *parts], name="model")
+    model.compile(keras.optimizers.Adam(0.02), "mse", steps_per_execution=fused)
+    return model
+
+
+def train(callbacks, fused=1, epochs=3):
+    """Trains on data, in an order and with dropout that are each worker's own. Returns weights."""
+    model = new_model(fused)
+    keras.utils.set_random_seed(10 + RANK)
+    x = np.random.normal(size=(48, 12)).astype("float32")
+    more = {"validation_data": (x[:8], x[:8, 0]), "verbose": 0, "callbacks": callbacks}
+    history = model.fit(x, x[:, 0], batch_size=4, epochs=epochs, **more).history
+    return [variables.view(each).tolist() for each in model.weights], untimed(history)
+
+
+def stopper(at_call):
+    numbers = [signal.SIGTERM] * IS_LAST
+    return Signaller("on_train_batch_begin", *numbers, at_call=at_call)
+
+
+def logs_of(run_dir):
+    rows = [untimed(row) for row in read_rows(f"{run_dir}/metrics.jsonl")]
+    rows = [{key: value for key, value in row.items() if key != "slowest_worker"} for row in rows]
+    return rows, Path(run_dir, "steps.jsonl").read_text()
+
+
+def rows_are_means_over_all_workers():
+    distribute()
+    values = np.arange(40) + 100 * RANK  # The loss of step s is 2s - 1.5, and 50 for the ranks.
+    for name, others in (("ahead", []), ("waiting", [Spy()] * IS_LAST)):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            callbacks = [*listed(name, log_every=5), *others]
+            constant_model().fit(*losses(values), 2, shuffle=False, callbacks=callbacks)
+        assert bool(printed.getvalue()) == (RANK == 0)
+        steps = [row["loss"] for row in read_rows(f"{name}/steps.jsonl")]
+        assert steps == [2 * step + 48.5 for step in range(1, 21)]
+        rows = [row["loss"] for row in read_rows(f"{name}/metrics.jsonl")]
+        assert rows == [54.5, 64.5, 74.5, 84.5]
+    hardware = read_json("ahead/summary.json")["hardware"]
+    expected = (2, 4, {"batch": 4}) if BACKEND == "jax" else (2, 2, None)
+    assert (hardware["workers"], hardware["devices"], hardware["mesh"]) == expected
+
+
+def the_slow_worker_is_named_and_throughput_counts_all_samples():
+    distribute()
+
+    def batches():
+        for _ in range(20):
+            time.sleep(0.05 * IS_LAST)
+            # JAX needs the same size on all.
+            yield losses([1] * (4 if BACKEND == "jax" else 2 + 4 * RANK))
+
+    model = constant_model()
+    model.fit(*losses([1] * 4), verbose=0, callbacks=listed("warm"))
+    model.fit(batches(), shuffle=False, verbose=0, callbacks=listed("slow", log_every=10))
+    *_, row = read_rows("slow/metrics.jsonl")
+    assert (row["slowest_worker"], row["worker_lag_seconds"] > 0.02) == (1, True)
+    # Eight samples a step. The time is the run's own, so that a busy machine does not matter.
+    history, seconds = model.history.history, read_json("slow/summary.json")["seconds"]
+    assert history["throughput"][0] * seconds / 20 == pytest.approx(8, rel=0.2)
+
+
+def workers_do_not_meet_at_each_step():
+    distribute()
+    cluster, model = cluster_of(None), constant_model()
+    with mock.patch.object(cluster, "sum", wraps=cluster.sum) as meetings:
+        counts = []
+        for steps in (20, 320):
+            meetings.reset_mock()
+            fit(model, [1] * 2 * steps, listed(f"meet_{steps}"), batch_size=2)
+            counts.append(meetings.call_count)
+    assert counts[1] - counts[0] < 150
+
+
+def a_stopped_run_resumes_to_the_weights_of_stock_keras():
+    distribute(sharded=True)
+    for format, fused in zip(FORMATS, (1, 3)):
+        settings = {"checkpoint_format": format, "checkpoint_every": 9, "log_every": 4}
+        stock, _ = train([], fused)
+        unbroken = train(listed(f"unbroken_{format}", **settings), fused)
+        assert unbroken[0] == stock
+        name, settings = f"stopped_{format}", {**settings, "resume": True, "keep_last": 2}
+        for at_call in (2, 5 // fused):
+            with pytest.raises(SystemExit, match="143"):
+                train([*listed(name, **settings), stopper(at_call)], fused)
+            summary = read_json(f"{name}/summary.json")
+            assert (summary["status"], summary["steps"]) == ("interrupted", steps_saved(name)[-1])
+        assert train(listed(name, **settings), fused) == unbroken
+        assert logs_of(name) == logs_of(f"unbroken_{format}")
+        assert len(read_json(f"{name}/summary.json")["resumes"]) == 2
+
+
+def a_resume_inside_an_epoch_is_exact():
+    distribute()
+    whole, cut = f"whole_{SIZE}", f"cut_{SIZE}"
+    unbroken = train(listed(whole, checkpoint_every=5), epochs=1)
+    if RANK == 0:
+        shutil.copytree(whole, cut)
+        for path in list_checkpoints(Path(cut, "checkpoints"))[1:]:
+            path.unlink()
+    meet()
+    assert train(listed(cut, checkpoint_every=5, resume=True), epochs=1) == unbroken
+
+
+def stop_training_on_one_worker_stops_all():
+    distribute()
+
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 5 and IS_LAST:
+                self.model.stop_training = True
+
+    model = constant_model()
+    fit(model, [1] * 40, [*listed("halted", checkpoint_every=10), Stop()], batch_size=2, epochs=2)
+    steps = int(variables.view(model.optimizer.iterations))
+    assert 6 <= steps <= 10
+    assert steps == steps_saved("halted")[-1]
+
+
+def a_loss_that_is_not_finite_on_one_worker_stops_all():
+    distribute()
+    values = np.where((np.arange(60) == 24) & IS_LAST, np.inf, 1)
+    with pytest.raises(DivergedError, match="step 13"):
+        fit(constant_model(), values, listed("diverged", checkpoint_every=10), batch_size=2)
+    assert (steps_saved("diverged"), len(read_rows("diverged/steps.jsonl"))) == ([10], 13)
+
+
+def a_failed_write_is_raised_on_all():
+    distribute()
+    full = mock.patch.object(FileImage, "write", side_effect=OSError(28, "No space left"))
+    with full, pytest.raises(OSError, match="No space left"):
+        fit(constant_model(), [1] * 40, listed("full", checkpoint_every=5), batch_size=2)
+
+
+def a_run_that_fitrig_names_has_one_folder():
+    distribute()
+    fit(constant_model(), [1] * 4, CallbackFactory.from_hyperparams(), batch_size=2)
+    assert len(os.listdir("runs")) == 1
+
+
+def queues_and_layer_taps_see_all_workers():
+    distribute()
+    queue, spy = OutfeedQueue(), Spy()
+    model = constant_model(loss=lambda y, p: queue.enqueue(keras.ops.mean(y)) or abs(y - p))
+    tap = DebugCallback(OutfeedQueue.of_layer(model, model.layers[0].name), "layer")
+    callbacks = [OutFeedQueueCallback(queue, "q"), tap, *listed("queue", per_step="q,grad_norm")]
+    fit(model, np.arange(4) + 100 * RANK, [*callbacks, spy], batch_size=2)
+    rows = read_rows("queue/steps.jsonl")
+    assert [(row["q"], row["grad_norm"]) for row in rows] == [(50.5, 0), (52.5, 0)]
+    assert spy.column("layer")[0].shape == (1, 4 if BACKEND == "jax" else 2, 1)
+
+
+def damage_to_any_workers_shards_is_found():
+    distribute(sharded=True)
+    settings = {"checkpoint_format": "orbax", "resume": True}
+    unbroken = train(listed("damaged", **settings))
+    if RANK == 0:
+        for path, rank in zip(list_checkpoints(Path("damaged/checkpoints"))[1:], (0, 1)):
+            # The workers share the files out in turn, so this takes one of each's.
+            listed_files = read_metadata(path)["files"]
+            victim = path / list(listed_files)[rank]
+            victim.write_bytes(bytes(255 - byte for byte in victim.read_bytes()))
+    meet()
+    assert train(listed("damaged", **settings)) == unbroken
+    assert read_json("damaged/summary.json")["resumes"][0]["step"] == 12
+
+
+def jax_hears_of_a_preemption_too():
+    from jax.experimental.multihost_utils import reached_preemption_sync_point
+
+    distribute()
+    with pytest.raises(SystemExit):
+        train([*listed("preempted"), stopper(2)])
+    for step in range(600):
+        meet()
+        if reached_preemption_sync_point(step):
+            break
+        time.sleep(0.05)
+    assert step < 599
+    signal.raise_signal(signal.SIGTERM)  # JAX's own handler is back, and only takes note.
+
+
+def leave_runs_for_another_job():
+    distribute(sharded=True)
+    for format in FORMATS:
+        weights, _ = train(listed(f"moved_{format}", checkpoint_format=format), epochs=1)
+        if RANK == 0:
+            np.save(f"moved_{format}.npy", weights[0])
+
+
+def resume_those_runs():
+    distribute()
+    for format in FORMATS:
+        settings = {"checkpoint_format": format, "resume": True}
+        weights, _ = train(listed(f"moved_{format}", **settings), epochs=1)
+        assert weights[0] == np.load(f"moved_{format}.npy").tolist()
+        train(listed(f"moved_{format}", **settings), epochs=2)
+        assert steps_saved(f"moved_{format}") == [12, 24]
+
+
+def only_the_chief_has_callbacks():
+    callbacks = listed("chief_only", worker_timeout_seconds=2) if RANK == 0 else []
+    fit(constant_model(), [1 + RANK] * 4, callbacks)
+    if RANK == 0:
+        assert [row["loss"] for row in read_rows("chief_only/steps.jsonl")] == [1] * 4
+
+
+def _train_until(accident):
+    distribute()
+    settings = {"checkpoint_every": 5, "worker_timeout_seconds": 8}
+
+    def at_step_7(batch, logs=None):
+        if batch == 7 and IS_LAST:
+            accident()
+
+    model, hook = constant_model(), keras.callbacks.LambdaCallback(on_train_batch_begin=at_step_7)
+    fit(model, [1] * 4, listed("warm_up"), batch_size=2)
+    fit(model, [1] * 40, [*listed("run", **settings), hook], batch_size=2)
+
+
+def one_dies():
+    _train_until(lambda: signal.raise_signal(signal.SIGKILL))
+
+
+def one_hangs():
+    _train_until(lambda: time.sleep(300))
+
+
+def one_raises():
+    _train_until(lambda: {}["no such key"])
+
+
+def torchrun_is_told_to_stop():
+    import torch
+
+    def tell_torchrun(batch, logs=None):
+        if batch == 7 and IS_LAST:
+            os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(0.02)
+
+    samples = torch.utils.data.TensorDataset(*map(torch.tensor, losses([1] * 10_000)))
+    loader = torch.utils.data.DataLoader(samples, 2, num_workers=1)
+    hook = keras.callbacks.LambdaCallback(on_train_batch_begin=tell_torchrun)
+    constant_model().fit(loader, shuffle=False, verbose=0, callbacks=[*listed("run"), hook])
