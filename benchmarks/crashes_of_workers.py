@@ -40,7 +40,6 @@ def script(folder: str, format: str | None, rank: int) -> None:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     jobs.distribute("first.*kernel")
-    keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(32, "relu", name="first"), keras.layers.Dropout(0.2)]
     model = keras.Sequential([keras.Input((16,)), *layers, keras.layers.Dense(4)])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))

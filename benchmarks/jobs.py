@@ -41,6 +41,8 @@ def start(workers: int, devices: int, work: Callable[[int], None]) -> list[Any]:
             return
         import jax
 
+        if devices > 1:  # With fewer threads, XLA hangs under a bare `fit` that runs far ahead.
+            os.environ["PJRT_NPROC"] = str(4 * devices)
         jax.config.update("jax_num_cpu_devices", devices)
         if workers > 1:
             jax.distributed.initialize(address, workers, rank, coordinator_bind_address=address)
@@ -62,6 +64,7 @@ def run(workers: int, devices: int, work: Callable[[int], None]) -> None:
 
 def distribute(sharded_kernels: str | None = None) -> None:
     """On JAX, split each batch over all devices, and also the kernels that match a pattern."""
+    keras.utils.set_random_seed(0)  # All must draw the same weights.
     if BACKEND != "jax":
         return
     of = keras.distribution

@@ -26,6 +26,9 @@ from .rings import Drained
 Receiver = Callable[[Sequence[Tensor], int], None]
 
 _KEY = "_fitrig_outputs"
+# Several devices on one CPU share a pool of threads. Once 32 calls are queued, XLA can use all of
+# those to wait, and have none left for the devices' collectives.
+_MOST_IN_FLIGHT = 8
 _thread = threading.local()
 
 
@@ -85,6 +88,10 @@ class Collector:
         self.is_used = False
         self._is_in_a_loop = False
         self._array_type: type | None = None
+        shares_cores = jax.default_backend() == "cpu" and jax.local_device_count() > 1
+        self._in_flight: collections.deque[Tensor] | None = None
+        if shares_cores:
+            self._in_flight = collections.deque()
 
     def prepare(self, patches: Patches) -> None:
         """Patch Keras while it makes a train or test function."""
@@ -107,6 +114,10 @@ class Collector:
                 self._is_in_a_loop = False
                 _check_all_steps_are_in(outputs)
             result[0].pop(_KEY).hand_over()
+            if self._in_flight is not None:
+                self._in_flight.append(outputs.leaves[0])
+                if len(self._in_flight) > _MOST_IN_FLIGHT:
+                    self._in_flight.popleft().block_until_ready()
             return result
 
         return collecting
