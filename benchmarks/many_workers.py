@@ -14,7 +14,6 @@ import os
 import statistics
 import sys
 import threading
-import time
 from typing import Any
 
 from harness import interleaved, print_table, ratio, scratch_folder
@@ -56,31 +55,31 @@ def time_steps(layout: str, rank: int) -> None:
 
 
 def measure_memory(rank: int) -> None:
-    """Show how far a save takes the resident memory above its level between two steps."""
+    """Show how far a save, with training going on, takes resident memory above a step's peak."""
     jobs.distribute(".*kernel")
-    wide = [keras.layers.Dense(4096, use_bias=False) for _ in range(6)]
-    model = keras.Sequential([keras.Input((4096,)), *wide])
+    wide = [keras.layers.Dense(2048, use_bias=False) for _ in range(16)]
+    model = keras.Sequential([keras.Input((2048,)), *wide])
     model.compile("adam", "mse")
-    x, process = np.zeros((2, 4096), "float32"), psutil.Process()
+    x, process = np.zeros((10, 2048), "float32"), psutil.Process()
     levels: list[int] = []
+    marks: list[int] = []
     has_ended = threading.Event()
 
     def watch() -> None:
         while not has_ended.wait(0.002):
             levels.append(process.memory_info().rss)
 
-    def before_the_save(*_: Any) -> None:
-        time.sleep(1)  # The step's own memory is given back.
-        levels.append(process.memory_info().rss)
-        threading.Thread(target=watch).start()
-
-    callbacks = CallbackFactory.from_hyperparams({"checkpoint_format": "orbax", "log_every": 0})
-    callbacks.append(keras.callbacks.LambdaCallback(on_epoch_end=before_the_save))
-    model.fit(x, x, verbose=0, callbacks=callbacks)
+    settings = {"checkpoint_format": "orbax", "checkpoint_every": 3, "log_every": 0}
+    mark = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: marks.append(len(levels))
+    )
+    threading.Thread(target=watch, daemon=True).start()
+    model.fit(x, x, 2, verbose=0, callbacks=[mark, *CallbackFactory.from_hyperparams(settings)])
     has_ended.set()
     held = (*model.variables, *model.optimizer.variables)
     own = sum(shard.data.nbytes for each in held for shard in each.value.addressable_shards)
-    whole, extra = sum(each.value.nbytes for each in held), max(levels) - levels[0]
+    whole = sum(each.value.nbytes for each in held)
+    extra = max(levels[marks[2] :]) - max(levels[marks[0] : marks[2]])
     print(
         f"Worker {rank} holds {own / 1e6:.0f} MB of {whole / 1e6:.0f}. A save adds at most "
         f"{extra / 1e6:.0f} MB, {extra / own:.2f} times its own shards.",

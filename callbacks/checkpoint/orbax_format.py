@@ -56,7 +56,10 @@ class OrbaxSnapshots:
         encoded = encode({**metadata, "variables": shapes, "places": places}, arrays)
         named = {array_path(position): np.array(each) for position, each in enumerate(arrays)}
         partial = partial_folder(path)
-        with _context(cluster):
+        context, held = _context(cluster), (v.value for group in groups.values() for v in group)
+        largest = max(shard.data.nbytes for value in held for shard in value.addressable_shards)
+        context.memory.write_concurrent_bytes = _BYTES_AT_ONCE + largest  # Any shard must fit.
+        with context:
             saving = orbax.save_checkpointables_async(partial, trees, overwrite=True)
 
         def write() -> None:
@@ -117,7 +120,6 @@ def _let_weights_load_anywhere(folder: Path) -> None:
 def _context(cluster: Cluster) -> Any:
     context = orbax.Context()
     context.asynchronous.timeout_secs = int(cluster.timeout_seconds) + 1
-    context.memory.write_concurrent_bytes = _BYTES_AT_ONCE
     context.array.saving.storage_options.chunk_byte_size = _CHUNK_BYTES
     context.array.saving.ocdbt_target_data_file_size = _BYTES_AT_ONCE
     context.array.saving.use_compression = False  # Weights hardly shrink.
