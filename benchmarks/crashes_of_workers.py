@@ -24,7 +24,7 @@ import numpy as np
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.backends import variables
 
-WORKERS, SECONDS_TO_END = 2, 60
+WORKERS, TIMEOUT_SECONDS = 2, 15
 FORMATS = ["h5", "orbax"] if jobs.BACKEND == "jax" else ["h5"]
 HAS_BEGUN = jobs.FORK.RawValue("b")
 
@@ -46,7 +46,8 @@ def script(folder: str, format: str | None, rank: int) -> None:
     keras.utils.set_random_seed(1 + rank)
     x, y = np.random.normal(size=(1000, 16)).astype("float32"), np.random.randint(0, 4, 1000)
     settings = {"run_dir": folder, "resume": True, "checkpoint_every": 30, "keep_last": 2}
-    ours = format and CallbackFactory.from_hyperparams({**settings, "checkpoint_format": format})
+    settings.update(checkpoint_format=format, worker_timeout_seconds=TIMEOUT_SECONDS)
+    ours = format and CallbackFactory.from_hyperparams(settings)
     arguments = {"batch_size": 8, "epochs": 3, "validation_split": 0.2, "verbose": 0}
     model.fit(x, y, callbacks=[Tell(), *(ours or ())], **arguments)
     weights = b"".join(variables.view(each).tobytes() for each in model.weights)
@@ -69,7 +70,7 @@ def attempt(folder: str, format: str | None, kill: tuple[int, int, float] | None
             os.kill(children[rank].pid, number)
     since = time.monotonic()
     for child in children:
-        child.join(SECONDS_TO_END)
+        child.join(4 * TIMEOUT_SECONDS)
     if any(child.is_alive() for child in children):
         for child in children:
             child.kill()

@@ -18,7 +18,6 @@ from .checkpoint.resume import ResumeCallback
 from .checkpoint.run_checkpoints import RunCheckpointCallback
 from .checkpoint.stopping import AgreementCallback, StopSignalsCallback
 from .checkpoint.workers import WorkersCallback
-from .compat.version import BACKEND
 from .core.errors import BadInputError
 from .core.periods import Period
 from .core.secrets import without_secrets
@@ -75,10 +74,8 @@ class CallbackFactory:
         directory = RunDirectory(settings.run_dir)
         directory.will_resume(settings.resume)  # A folder that cannot be used is refused at once.
         config = without_secrets(plain(values))
-        # TensorFlow's workers are looked after by the strategy from `make_strategy`.
-        workers = WorkersCallback(directory, settings.worker_timeout_seconds)
         return [
-            *([] if BACKEND == "tensorflow" else [workers]),
+            WorkersCallback(directory, settings.worker_timeout_seconds),
             RunSummaryCallback(directory, config, settings.resume),
             *run_callbacks(settings, directory, values),
         ]

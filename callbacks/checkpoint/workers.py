@@ -41,7 +41,7 @@ class WorkersCallback(Callback):
         session = self.session
         if not session.training:
             return
-        if session.cluster.size == 1:
+        if not session.cluster.has_own_state:  # TensorFlow's workers are its strategy's to watch.
             if reason := why_alone():
                 session.notices.warn("alone", reason)
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import time
 from typing import Any, Callable, Dict, Mapping, NoReturn, Sequence, Tuple, TypeVar
 
@@ -28,6 +29,7 @@ class Cluster:
 
     Attributes:
         waited_seconds: How long this worker has waited for the others, as far as that is known.
+        quickest_sum_seconds: The least time that a sum has taken.
         times_its_steps: Whether that includes the waits inside steps.
         reduces_logs: Whether Keras's own metrics already count all the workers.
         reading_metrics_meets: Whether to read a metric's variable is to sum it over the workers.
@@ -46,6 +48,7 @@ class Cluster:
         self.rank = rank
         self.size = size
         self.waited_seconds = 0.0
+        self.quickest_sum_seconds = math.inf
         self.times_its_steps = False
         self.agreed_error: BaseException | None = None
 
@@ -57,7 +60,9 @@ class Cluster:
         """Return the sum of the workers' vectors, which must have the same length."""
         vector, started = np.asarray(values, np.float64), time.perf_counter()
         total = vector if self.size == 1 else self._sum(vector)
-        self.waited_seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        self.waited_seconds += seconds
+        self.quickest_sum_seconds = min(self.quickest_sum_seconds, seconds)
         return total
 
     def all_take_part(self) -> bool:

@@ -20,7 +20,9 @@ from ..recording.meter import Meter
 # Two groups may be on their way, and a signal is to be answered within a second.
 _SECONDS_A_GROUP = 0.25
 _LONGEST_OVERLAPPED_SECONDS = 0.5
-_SECONDS_BETWEEN_MEETINGS = 0.6
+# Many workers meet less often, but in time to save before a launcher's SIGKILL.
+_SECONDS_BETWEEN_MEETINGS, _MOST_SECONDS_BETWEEN_MEETINGS = 0.6, 10.0
+_SUMS_A_MEETING, _SHARE_IN_MEETINGS = 5, 0.02
 
 # Is given Keras's number for an execution's last batch, and its logs.
 Report = Callable[[int, Any], None]
@@ -206,4 +208,7 @@ class RunAheadTogether(RunAhead):
         return {at for at, count in enumerate(votes) if count}
 
     def _calls_a_group(self, seconds: float) -> int:
-        return int(_SECONDS_BETWEEN_MEETINGS / seconds)
+        # A sum takes longer the more workers there are. The quickest had no wait for a late one.
+        meeting = _SUMS_A_MEETING * self._cluster.quickest_sum_seconds
+        between = max(_SECONDS_BETWEEN_MEETINGS, meeting / _SHARE_IN_MEETINGS)
+        return int(min(between, _MOST_SECONDS_BETWEEN_MEETINGS) / seconds)

@@ -54,7 +54,8 @@ def model():
 
 def test_no_callback_is_left_out():
     for module in pkgutil.walk_packages(library.__path__, f"{library.__name__}."):
-        if not any(f".{part}." in module.name for part in ("backends", "compat", "recording")):
+        of_one_backend = (".backends.", ".compat.", ".recording.", ".orbax_format")
+        if not any(part in module.name for part in of_one_backend):
             __import__(module.name)
     own = (kind for kind in descendants(Callback) if kind.__module__.startswith(library.__name__))
     tested = {type(callback) for name in (*CALLBACKS, RUN) for callback in make(name)}
