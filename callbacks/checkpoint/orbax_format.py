@@ -72,7 +72,8 @@ class OrbaxSnapshots:
                 index = FileImage({}, {}, FileImage.room_for(text, named), FOLDER_FORMAT_VERSION)
                 index.set_metadata(text, named)
                 index.write(partial / INDEX)
-                put_folder_in_place(partial, path)
+                # With one more zero it is a name of the same step, from which a run can resume.
+                put_folder_in_place(partial, path, path.with_name(path.name.replace("_", "_0", 1)))
 
         return write
 

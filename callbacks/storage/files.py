@@ -37,15 +37,19 @@ def partial_folder(path: Path) -> Path:
     return path.with_name(f"{_PARTIAL_PREFIX}{path.name}")
 
 
-def put_folder_in_place(partial: Path, path: Path) -> None:
-    """Give a folder whose files are on the disk its name. One that has the name is deleted."""
+def put_folder_in_place(partial: Path, path: Path, spare: Path) -> None:
+    """Give a folder whose files are on the disk its name.
+
+    One that has the name cannot be replaced in one move, so it is `spare` until it is deleted.
+    """
     for folder in (partial, *filter(Path.is_dir, partial.rglob("*"))):
         _sync_folder(folder)
-    old = _out_of_sight(path) if path.exists() else None
+    if path.exists():
+        remove(spare)
+        os.replace(path, spare)
     os.replace(partial, path)
     _sync_folder(path.parent)
-    if old is not None:
-        shutil.rmtree(old)
+    remove(spare)
 
 
 def remove(path: Path) -> None:

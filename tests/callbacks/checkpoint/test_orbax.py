@@ -1,5 +1,6 @@
 """The format "orbax", in one process. tests/callbacks/workers has it in several."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -44,6 +45,26 @@ def test_a_resume_is_exact(warnings_logged):
 
     Script(make, checkpoint_format="orbax").check(after_executions(2), in_validation())
     assert complaints(warnings_logged) == []
+
+
+@jax_only
+def test_a_crash_while_one_is_replaced_leaves_the_old_one(monkeypatch):
+    real = os.replace
+
+    def crash(source, target):
+        if Path(source).name == ".partial-step_00000004_epoch_1.orbax":
+            raise KeyboardInterrupt
+        real(source, target)
+
+    with pytest.raises(SystemExit):
+        train(more=[in_validation()])
+    with monkeypatch.context() as patches:
+        patches.setattr(os, "replace", crash)
+        with pytest.raises(KeyboardInterrupt):
+            train()  # The epoch's end saves the same step again.
+    assert weights_of(train()) == weights_of(train(""))
+    assert [each["step"] for each in read_json("run/summary.json")["resumes"]] == [4, 4]
+    assert len(saved()) == 3
 
 
 @jax_only
