@@ -78,6 +78,7 @@ def test_a_run_that_cannot_start_does_not_end_training(warnings_logged):
     assert fit(constant_model(), [1, 3], [callback]).history["loss"] == [2]
     (warning,) = warnings_logged()
     assert "W&B could not start" in warning
+    wandb.teardown()  # Or the next test's run would be written in this one's folder.
 
 
 @pytest.mark.slow
