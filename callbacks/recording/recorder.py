@@ -226,7 +226,9 @@ def _scalars(logs: Any) -> Iterator[tuple[str, Tensor]]:
 
 def _batch_size(data: Any) -> Any:
     first: Any = data[0] if type(data) is tuple and data else None
-    for leaf in (first,) if device.is_tensor(first) and first.shape != () else device.flatten(data):
+    if BACKEND == "torch" and device.is_tensor(first) and first.ndim:
+        return len(first)  # There this runs at every step, and flattening is slow.
+    for leaf in device.flatten(data):
         shape = getattr(leaf, "shape", None)
         if shape is not None and getattr(shape, "rank", 1) is not None and len(shape):
             return device.length(leaf)

@@ -5,6 +5,7 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
+from fitrig.callbacks.recording.recorder import _batch_size
 from tests.support.custom_models import (
     OwnLoss,
     OwnTracker,
@@ -137,3 +138,12 @@ print(rows.column("step"), rows.column("loss"), rows.column("lr"), rows.session.
 """
     )
     assert result.stdout.strip() == "[2, 4] [1.0, 50.5] [0.5, 0.5] [2.0]", result.stderr
+
+
+@tensorflow_only
+def test_an_input_of_unknown_rank_leaves_the_batch_size_to_the_labels():
+    import tensorflow as tf
+
+    specs = tf.TensorSpec(None), tf.TensorSpec([None])
+    size = tf.function(lambda x, y: _batch_size((x, y)), input_signature=specs, autograph=False)
+    assert int(size(tf.ones((3, 2)), tf.ones(3))) == 3
