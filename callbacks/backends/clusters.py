@@ -27,10 +27,11 @@ def cluster_of(model: Any) -> Cluster:
 
 def why_alone() -> str | None:
     """Return why a model that has no cluster trains alone, if its process is one of several."""
-    dist = sys.modules["torch"].distributed if BACKEND == "torch" else None
-    if dist is None or not (dist.is_available() and dist.is_initialized()):
+    if BACKEND != "torch":
         return None
-    if dist.get_world_size() == 1:
+    from .torch_cluster import is_one_of_several
+
+    if not is_one_of_several():
         return None
     return (
         f"Keras {KERAS_VERSION} does not wrap a model in DDP, so each process trains one of its "

@@ -63,12 +63,16 @@ class TorchCluster(Cluster):
 
 def torch_cluster(model: Any) -> Cluster | None:
     """Return the cluster, or None if each process trains by itself."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return None
-    return None if trains_apart(model) else _cluster_of(dist.group.WORLD)
+    is_joint = is_one_of_several() and not _trains_apart(model)
+    return _cluster_of(dist.group.WORLD) if is_joint else None
 
 
-def trains_apart(model: Any) -> bool:
+def is_one_of_several() -> bool:
+    """Return whether this process has joined others through `torch.distributed`."""
+    return bool(dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+
+
+def _trains_apart(model: Any) -> bool:
     """Return whether nothing can be combining the processes' gradients."""
     if WRAPS_IN_DDP or not isinstance(model, keras.Model):
         return False

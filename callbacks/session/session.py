@@ -333,11 +333,11 @@ class Session:
             epoch_iterator_of(self.model, self.call.variables)
         except UnsupportedLoop:
             return
-        run_ahead = RunAhead(self.train_meter, watch, self._can_wait)
-        if self.cluster.size > 1 and any(member.meets_workers for member in self._members):
-            run_ahead = RunAheadTogether(
-                self.train_meter, watch, self._can_wait, self.cluster, self.model
-            )
+        shared = self.train_meter, watch, self._can_wait
+        meet = self.cluster.size > 1 and any(member.meets_workers for member in self._members)
+        run_ahead = (
+            RunAheadTogether(*shared, self.cluster, self.model) if meet else RunAhead(*shared)
+        )
         self._run_ahead = run_ahead
 
         def catch_up() -> None:
