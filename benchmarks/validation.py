@@ -1,4 +1,7 @@
-"""How fast a sweep validates a checkpoint, beside `load_weights` and `evaluate`; and its memory."""
+"""How fast a sweep validates a checkpoint, beside `load_weights` and `evaluate`; and its memory.
+
+It measures the back end that KERAS_BACKEND names.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ import fitrig.training
 from fitrig.callbacks import CheckpointCallback
 
 ROUNDS = 5
+BACKEND = keras.backend.backend()
 
 
 def mlp() -> keras.Model:
@@ -63,9 +67,41 @@ class Marks(keras.callbacks.Callback):
         self.marks.append(self.measure())
 
 
+def forward_passes(model: keras.Model, x: Any, batch: int) -> Callable[[], float]:
+    """Return a function that times the model alone, on batches that are already on the device."""
+    batches = [keras.ops.convert_to_tensor(x[at : at + batch]) for at in range(0, len(x), batch)]
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        step = tf.function(model)
+        run = tf.function(lambda batches: [step(each) for each in batches])
+    elif BACKEND == "jax":
+        import jax
+
+        step = jax.jit(lambda state, each: model.stateless_call(*state, each)[0])
+
+        def run(batches: list) -> Any:
+            groups = (model.trainable_variables, model.non_trainable_variables)
+            state = [[variable.value for variable in group] for group in groups]
+            return jax.block_until_ready([step(state, each) for each in batches])
+    else:
+        import torch
+
+        run = torch.no_grad()(lambda batches: [model(each) for each in batches][-1].cpu())
+
+    def timed() -> float:
+        started = time.perf_counter()
+        for _ in range(3):
+            run(batches)
+        return (time.perf_counter() - started) / 3
+
+    return timed
+
+
 def speed(name: str, make: Callable[[], keras.Model], samples: int, batch: int, files: int) -> list:
     model = make()
     paths, (x, y) = trained(model, files, "saved"), images(model, samples)
+    first = files // 4  # By then, all is compiled.
     results, whole = {}, {"stock": [], "fitrig": []}
 
     def stock() -> float:
@@ -76,7 +112,7 @@ def speed(name: str, make: Callable[[], keras.Model], samples: int, batch: int, 
             results["stock"].append(model.evaluate(x, y, batch_size=batch, verbose=0))
             ends.append(time.perf_counter())
         whole["stock"].append(ends[-1] - ends[0])
-        return (ends[-1] - ends[1]) / (files - 1)
+        return (ends[-1] - ends[first + 1]) / (files - 1 - first)
 
     def sweep() -> float:
         shutil.rmtree("results", ignore_errors=True)
@@ -86,15 +122,17 @@ def speed(name: str, make: Callable[[], keras.Model], samples: int, batch: int, 
         ).rows
         whole["fitrig"].append(time.perf_counter() - started)
         results["fitrig"] = [[row["metrics"]["loss"], row["metrics"]["accuracy"]] for row in rows]
-        return (clock.marks[-1] - clock.marks[0]) / (files - 1)
+        return (clock.marks[-1] - clock.marks[first]) / (files - 1 - first)
 
-    seconds = interleaved({"stock": stock, "fitrig": sweep}, ROUNDS)
+    cases = {"stock": stock, "fitrig": sweep, "forward": forward_passes(model, x, batch)}
+    seconds = interleaved(cases, ROUNDS)
     np.testing.assert_allclose(results["fitrig"], results["stock"], rtol=1e-5)
     shutil.rmtree("saved")
     return [
         f"{name}, {samples:,} images in batches of {batch}",
-        *(f"{1000 * statistics.median(seconds[case]):.1f}" for case in ("stock", "fitrig")),
+        *(f"{1000 * statistics.median(seconds[case]):.1f}" for case in cases),
         ratio(seconds["stock"], seconds["fitrig"]),
+        ratio(seconds["stock"], seconds["forward"]),
         f"{ratio(whole['stock'][1:], whole['fitrig'][1:])} for {files}",
     ]
 
@@ -114,14 +152,33 @@ def memory() -> None:
     )
 
 
+def growth() -> None:
+    """Print the time of a checkpoint in a short sweep and in a long one, of a tiny model."""
+    model = compiled(keras.Sequential([keras.Input((2,)), keras.layers.Dense(10)]))
+    rows = []
+    for count in (200, 2000):
+        trained(model, count, f"tiny_{count}")
+        started = time.perf_counter()
+        fitrig.training.validate(model, f"tiny_{count}", *images(model, 8), target=0.1)
+        seconds = time.perf_counter() - started
+        rows.append([count, f"{seconds:.2f}", f"{1000 * seconds / count:.2f}"])
+    print_table(["Checkpoints", "Seconds", "Each, ms"], rows)
+
+
+def speeds() -> None:
+    print_table(
+        ["Model", "Keras, ms", "fitrig, ms", "Forward, ms", "Ratio", "Limit", "Whole sweep"],
+        [
+            speed("MLP", mlp, 10_000, 256, 96),
+            speed("MLP", mlp, 10_000, 32, 32),
+            speed("ResNet-50", resnet, 256, 64, 8),
+        ],
+    )
+
+
 if __name__ == "__main__":
+    print(f"Keras {keras.__version__} on {BACKEND}\n")
     with scratch_folder():
         memory()
-        print_table(
-            ["Model", "Keras, ms", "fitrig, ms", "Ratio a checkpoint", "Ratio of the whole sweep"],
-            [
-                speed("MLP", mlp, 10_000, 256, 30),
-                speed("MLP", mlp, 10_000, 32, 15),
-                speed("ResNet-50", resnet, 256, 64, 8),
-            ],
-        )
+        growth()
+        speeds()

@@ -27,6 +27,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         provides: The keys that it puts in the logs, or changes there.
         requires: The keys that it reads. It must stand after whatever provides them.
         on_progress_bar: Whether Keras's progress bar shows the keys that it provides.
+        provides_metrics: Whether they tell how good the model is, and so enter validation.jsonl.
         chief_only: Whether it does nothing on any worker but the chief.
         meets_workers: Whether it exchanges anything with the other workers after an execution.
         has_another_model: In `begin`, whether its last `fit` trained another model than this one.
@@ -34,7 +35,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
 
     provides: Sequence[str] = ()
     requires: Sequence[str] = ()
-    on_progress_bar = False
+    on_progress_bar = provides_metrics = False
     chief_only = meets_workers = False
 
     def __init__(self) -> None:
@@ -79,10 +80,13 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         return True
 
     def before_validation(self) -> None:
-        """Validation inside `fit` begins."""
+        """Validation inside `fit` begins, at an epoch's end or before it."""
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         """An execution of an evaluation, or of validation inside `fit`, has ended."""
+
+    def after_validation(self, logs: Logs) -> None:
+        """A validation before the epoch's end has its results, whose keys begin with `val_`."""
 
     def after_epoch(self, logs: Logs) -> None:
         """An epoch and its validation have ended. These logs enter `History`."""
@@ -209,6 +213,9 @@ class Sink(Callback, abc.ABC):
     def write(self, rows: list[Row]) -> None:
         """Send rows to wherever this sink keeps them."""
 
+    def pass_on(self, rows: list[Row]) -> None:
+        """Take rows that another process has made, outside any call. Only dashboards want them."""
+
     def begin(self) -> None:
         # Neighbours with one period share their rows: the work is done once, and a period in
         # seconds cannot cut them differently.
@@ -228,6 +235,11 @@ class Sink(Callback, abc.ABC):
             self._cutter.add(execution, logs)
         if self._cutter.rows:
             self.write(self._cutter.rows)
+
+    def after_validation(self, logs: Logs) -> None:
+        progress = self.session.progress
+        self.write([Row(progress.step, progress.epoch, writable(logs), training=False)])
+        self.flush()
 
     def after_epoch(self, logs: Logs) -> None:
         self._flush(only_if_due=True)  # The epoch's length may only now be known.

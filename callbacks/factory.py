@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any, Iterable, Mapping
+import re
+from typing import Any, Iterable, Mapping, Sequence
 
 from .adjust.all_reduce import AllReduceMetricsCallback
 from .adjust.correction import CorrectionMetricCallback
@@ -22,6 +23,7 @@ from .core.errors import BadInputError
 from .core.periods import Period
 from .core.secrets import without_secrets
 from .core.settings import RunSettings, Switches, as_dict, warn_of_near_misses
+from .core.targets import Criterion, Target, infer_mode
 from .measure.compilation_time import CompilationTimeCallback
 from .measure.cpu_memory import CPUMemoryCallback
 from .measure.device_memory import DeviceMemoryCallback
@@ -49,7 +51,11 @@ from .storage.run_directory import RunDirectory
 from .validation.checkpoint_epoch import EpochFromCkptNameCallback
 from .validation.epochs_to_target import EpochsToTargetCallback
 from .validation.optimization_metric import OptimizationMetricCallback
+from .validation.periodic import ValidateEveryCallback
+from .validation.recording import RecordOwnLoopCallback, RecordResultsCallback
 from .validation.target import TargetCallback
+
+_EPOCH_TYPES = (EpochCalculationCallback, EpochFromCkptNameCallback)
 
 
 class CallbackFactory:
@@ -66,13 +72,15 @@ class CallbackFactory:
                 are read. All of them are recorded as the run's config.
 
         Raises:
-            ValueError: If a value cannot be used, or `run_dir` holds a run that is not resumed.
+            ValueError: If a value cannot be used. If `run_dir` holds a run that is not resumed,
+                `fit` raises it before it writes anything: the list may only be for validation.
         """
         values = as_dict(hyperparams)
         warn_of_near_misses(values)
         settings = RunSettings.read(values)
         directory = RunDirectory(settings.run_dir)
-        directory.will_resume(settings.resume)  # A folder that cannot be used is refused at once.
+        # A folder that can be neither trained in nor validated is refused at once.
+        directory.will_resume(resume=True)
         config = without_secrets(plain(values))
         return [
             WorkersCallback(directory, settings.worker_timeout_seconds),
@@ -151,6 +159,9 @@ class CallbackFactory:
                 model.load_weights(path)
                 model.evaluate(data, callbacks=callbacks)
 
+        A list from `from_hyperparams` also records each result in its run: in validation.jsonl,
+        and in the summary, whose best checkpoint is picked by `target_field`.
+
         Args:
             callbacks: A list from this factory.
             ckpt_list: The checkpoints, in the order in which they will be evaluated.
@@ -164,28 +175,19 @@ class CallbackFactory:
         Raises:
             ValueError: If the list has no epoch callback. The list is then left as it was.
         """
-        epoch_types = (EpochCalculationCallback, EpochFromCkptNameCallback)
-        if not any(isinstance(callback, epoch_types) for callback in callbacks):
+        if not any(isinstance(callback, _EPOCH_TYPES) for callback in callbacks):
             raise BadInputError(
                 "The list has no EpochCalculationCallback or EpochFromCkptNameCallback to replace. "
                 "Pass a list from CallbackFactory.get_callbacks or from_hyperparams."
             )
-        from_checkpoint = EpochFromCkptNameCallback(ckpt_list)
-        rewritten = [
-            from_checkpoint if isinstance(callback, epoch_types) else callback
-            for callback in callbacks
-            if not isinstance(callback, TargetCallback)
-        ]
-        if sweep:
-            sinks = (i for i, callback in enumerate(rewritten) if isinstance(callback, Sink))
-            place = next(sinks, len(rewritten))
-            rewritten[place:place] = [
-                OptimizationMetricCallback(
-                    target_field, target_value, mode=mode, tolerance=tolerance
-                ),
-                EpochsToTargetCallback(target_field, target_value, mode=mode),
-            ]
-        callbacks[:] = rewritten
+        target = Target(target_value, mode, tolerance) if sweep else None
+        run = next((each for each in callbacks if isinstance(each, RunSummaryCallback)), None)
+        recorder = None
+        if run is not None:
+            metric = re.sub("^val_", "", str(target_field))
+            by = Criterion(metric, mode if sweep else infer_mode(metric) or mode, target)
+            recorder = RecordOwnLoopCallback(run.directory, run.config or {}, by)
+        callbacks[:] = for_validation(callbacks, ckpt_list, target_field, target, recorder)
         return callbacks
 
     @staticmethod
@@ -198,6 +200,32 @@ class CallbackFactory:
                     wandb_runs.set_summary({"optimization_metric": metric}, history=True)
                 return metric
         return None
+
+
+def for_validation(
+    callbacks: Sequence[Any],
+    ckpt_list: Iterable[str | os.PathLike[str]] | None,
+    target_field: str,
+    target: Target | None,
+    recorder: RecordResultsCallback | None,
+) -> list[Any]:
+    """Return a list rewritten for validating checkpoints. The harness shares this."""
+    from_checkpoint = EpochFromCkptNameCallback(ckpt_list)
+    rewritten = [
+        from_checkpoint if isinstance(callback, _EPOCH_TYPES) else callback
+        for callback in callbacks
+        if not isinstance(callback, (TargetCallback, RecordResultsCallback))
+    ]
+    if not any(callback is from_checkpoint for callback in rewritten):
+        rewritten.insert(0, from_checkpoint)
+    if target is not None:
+        sinks = (i for i, callback in enumerate(rewritten) if isinstance(callback, Sink))
+        place, value, mode = next(sinks, len(rewritten)), target.value, target.mode
+        rewritten[place:place] = [
+            OptimizationMetricCallback(target_field, value, mode=mode, tolerance=target.tolerance),
+            EpochsToTargetCallback(target_field, value, mode=mode),
+        ]
+    return rewritten if recorder is None else [*rewritten, recorder]
 
 
 def run_callbacks(
@@ -251,11 +279,13 @@ def _safeguarding(settings: RunSettings, directory: RunDirectory) -> list[Callba
     )
     signals = StopSignalsCallback(checkpoints)
     resume = ResumeCallback(directory, checkpoints, signals)
-    agreement = AgreementCallback(checkpoints, signals)
+    period = settings.validate_every
+    validating = [ValidateEveryCallback(period, checkpoints)] if period else []
+    agreement = AgreementCallback(checkpoints, signals, validating)
     monitor = MonitorCallback(directory, settings)
     checkpoints.on_written.append(monitor.judge)
     resume.on_resumed.append(monitor.catch_up)
-    callbacks = [NonFiniteGuardCallback(), agreement, checkpoints, signals, monitor]
+    callbacks = [NonFiniteGuardCallback(), agreement, *validating, checkpoints, signals, monitor]
     return [resume, *callbacks] if settings.resume else callbacks
 
 

@@ -12,22 +12,33 @@ if TYPE_CHECKING:
     from .backends import device
     from .backends.base import Buffer
     from .backends.clusters import cluster_of, cluster_of_strategy
-    from .backends.variables import views
+    from .backends.logs import plain_logs
+    from .backends.variables import view, views
     from .base import Callback, Sink
     from .checkpoint.choice import Metadata, choose_checkpoint
     from .checkpoint.format import (
-        crc_of_file,
+        FOLDER_SUFFIX,
         epoch_in_name,
         list_checkpoints,
         read_metadata,
         step_in_name,
-        stored_checksum,
         verify,
     )
     from .checkpoint.ledger import Fingerprint, Ledger, ValidationRow
     from .checkpoint.monitor import MonitorCallback
+    from .checkpoint.restoring import orbax_format
+    from .checkpoint.results import (
+        Checkpoint,
+        Results,
+        digest,
+        fingerprint_of,
+        scored,
+        summarize,
+        value_of,
+    )
     from .checkpoint.run_checkpoints import RunCheckpointCallback
     from .checkpoint.snapshots import write_weights
+    from .checkpoint.stopping import StopSignalsCallback
     from .compat import fit_loop
     from .compat.frames import CallFrame
     from .compat.layers import all_layers, children_of, is_variable
@@ -45,11 +56,12 @@ if TYPE_CHECKING:
     from .core.periods import Period
     from .core.process import StopHandler, available_cores, error_for
     from .core.progress import OWN_LOOP, OwnLoop, ceil_steps
+    from .core.rows import Row
     from .core.secrets import without_secrets
     from .core.settings import RunSettings, as_dict, is_wandb_trial
     from .core.stages import stages_of
-    from .core.targets import Target, best_first, infer_mode
-    from .factory import run_callbacks
+    from .core.targets import Criterion, Target, best_first, infer_mode
+    from .factory import for_validation, run_callbacks
     from .session.session import aborting_on_error
     from .sinks import wandb_runs
     from .sinks.run_summary import RunSummaryCallback
@@ -61,6 +73,9 @@ if TYPE_CHECKING:
     from .storage.locks import taking_turns
     from .storage.run_directory import FORMAT_VERSION, RunDirectory
     from .storage.yaml_text import to_yaml
-    from .validation.target import add_earlier_results
+    from .validation.checkpoint_epoch import select_checkpoint
+    from .validation.periodic import ValidateEveryCallback
+    from .validation.recording import RecordResultsCallback
+    from .validation.target import TargetCallback, add_earlier_results
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__)

@@ -94,7 +94,18 @@ class AllReduceMetricsCallback(Callback):
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         self._test_samples += _samples_of(execution)
 
+    def after_validation(self, logs: Logs) -> None:
+        self._combine(logs)
+        self._test_samples = 0.0
+
     def after_epoch(self, logs: Logs) -> None:
+        self._combine(logs)
+        self._samples = self._test_samples = 0.0
+
+    def after_evaluation(self, logs: Logs) -> None:
+        self.after_epoch(logs)
+
+    def _combine(self, logs: Logs) -> None:
         if self._packer is not None:
             own: dict[Slot, list[float]] = {}
             for key, value in logs.items():
@@ -102,10 +113,6 @@ class AllReduceMetricsCallback(Callback):
                 samples = self._test_samples if is_tested else self._samples
                 own.update(self._slots(key, value, samples))
             logs.update(self._values(self._packer.sum(own, lambda kind: self._length(kind, 0))))
-        self._samples = self._test_samples = 0.0
-
-    def after_evaluation(self, logs: Logs) -> None:
-        self.after_epoch(logs)
 
     def _slots(self, key: str, value: object, samples: float) -> dict[Slot, list[float]]:
         if key not in self._kinds:

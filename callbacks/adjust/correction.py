@@ -34,9 +34,12 @@ class CorrectionMetricCallback(Callback):
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         self.after_execution(execution, logs)
 
+    def after_validation(self, logs: Logs) -> None:
+        self._correct(logs, f"val_{self.metric_name}")
+
     def after_epoch(self, logs: Logs) -> None:
         self.after_evaluation(logs)
-        self._correct(logs, f"val_{self.metric_name}")
+        self.after_validation(logs)
 
     def after_evaluation(self, logs: Logs) -> None:
         name = self.metric_name

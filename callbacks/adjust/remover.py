@@ -27,9 +27,12 @@ class DataRemoverCallback(Callback):
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         self._remove(logs)
 
+    def after_validation(self, logs: Logs) -> None:
+        self._remove(logs, prefix="val_")
+
     def after_epoch(self, logs: Logs) -> None:
         self._remove(logs)
-        self._remove(logs, prefix="val_")
+        self.after_validation(logs)
 
     def after_evaluation(self, logs: Logs) -> None:
         self._remove(logs)

@@ -158,6 +158,10 @@ class Device(abc.ABC):
         """Return the number of the copy whose step is being run or traced."""
         return 0
 
+    def on_each_replica(self, value: Any) -> Sequence[Any]:
+        """Return a variable's copies on this worker's replicas; none if it is an ordinary one."""
+        return ()
+
     def scope(self) -> Any:
         """Return a token for the current trace. A tensor can be used only in its own."""
         return None

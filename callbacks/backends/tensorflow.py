@@ -159,6 +159,9 @@ class TensorFlowDevice(Device):
         number = get_update_replica_id() if inside is None else getattr(inside, "_replica_id", 0)
         return int(number or 0)
 
+    def on_each_replica(self, value: Any) -> Sequence[Any]:
+        return value.values if isinstance(value, tf.distribute.DistributedValues) else ()
+
     def scope(self) -> Any:
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 

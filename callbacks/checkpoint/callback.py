@@ -114,7 +114,8 @@ class CheckpointCallback(Callback):
         """
         watch, session = self.session.watch, self.session
         in_a_hook = watch is None or watch.failed_hook in ("on_train_batch_end", "on_epoch_end")
-        return session.epoch_is_trained and not in_a_hook
+        is_validating = watch is not None and watch.is_inside_a_hook
+        return is_validating or (session.epoch_is_trained and not in_a_hook)
 
     def _new_snapshots(self) -> Any:
         return Snapshots()
@@ -140,6 +141,7 @@ class CheckpointCallback(Callback):
             "torch_optimizers": [self._state_of(each) for each in torch_optimizers(self.model)],
             "arithmetic": arithmetic(self.model, session.cluster.size),
             "loop": None if session.own_loop is None else session.own_loop.identity,
+            **({"validation": session.validated} if session.validated else {}),
         }
 
     def _state_of(self, optimizer: Any) -> Any:

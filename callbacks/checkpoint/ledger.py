@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, ContextManager, Dict, Iterable, Mapping, NamedTuple
+from typing import Any, Collection, ContextManager, Dict, Iterable, Mapping, NamedTuple
 
 from ..core.messages import Notices
 from ..storage import json_files
@@ -48,19 +48,29 @@ class Ledger:
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._notices = Notices()
+        self._forget()
         self.follower = FileLock(directory.private / "follower_lock")
 
     def rows(self) -> list[ValidationRow]:
         """Return the last row of each checkpoint, in order of step."""
-        return _latest(row for _, row in self._read() if row)
+        self._catch_up()
+        return in_order(self._latest.values())
 
     def rows_of_fit(self) -> list[ValidationRow]:
         """Return `rows` as if only `fit` had added any. A validator may have used other data."""
-        return _latest(row for _, row in self._read() if row and not Fingerprint.of(row).data)
+        self._catch_up()
+        return in_order(self._latest_of_fit.values())
 
-    def validated_steps(self) -> set[int]:
-        """Return the steps whose last row is a validator's."""
-        return {row["step"] for row in self.rows() if Fingerprint.of(row).data}
+    def row_of(self, checkpoint: Path) -> ValidationRow | None:
+        """Return a checkpoint's last row."""
+        self._catch_up()
+        return self._latest.get(self.name_of(checkpoint))
+
+    def validated(self, checkpoints: Iterable[Path]) -> list[ValidationRow]:
+        """Return the rows of those whose last row is a validator's."""
+        self._catch_up()
+        rows = (self._latest.get(self.name_of(path)) for path in checkpoints)
+        return [row for row in rows if row and Fingerprint.of(row).data]
 
     def name_of(self, checkpoint: Path) -> str:
         return Path(os.path.relpath(checkpoint, self._directory.path)).as_posix()
@@ -85,24 +95,52 @@ class Ledger:
         kept: list[bytes] = []
         taken: list[bytes] = []
         with self._writing():
-            for line, row in self._read():
+            self._catch_up()  # It warns of garbled rows.
+            for line in read_lines(path):
+                row = _row_of(line)
                 (kept if row and (row["step"] or 0) <= step else taken).append(line)
             if taken:
                 aside.add(path.name, b"".join(taken))
                 write_bytes(path, b"".join(kept))
 
-    def _read(self) -> list[tuple[bytes, ValidationRow | None]]:
-        """Return each line with its row. A line with no end may be on its way to the disk."""
-        path = self._directory.validation
-        lines = [(line, _row_of(line)) for line in read_lines(path)]
-        for number, (line, row) in enumerate(lines, start=1):
-            if row is None and line.strip() and line.endswith(b"\n"):
-                self._notices.warn(
-                    "garbled",
-                    f"line {number} of {path.name} is garbled, and is left out. A checkpoint that "
-                    "is still there gets its row again at the next resume or validation.",
-                )
-        return lines
+    def _forget(self) -> None:
+        self._latest: dict[str, ValidationRow] = {}
+        self._latest_of_fit: dict[str, ValidationRow] = {}
+        self._lines_read = self._bytes_read = 0
+        self._last_line = b""
+
+    def _catch_up(self) -> None:
+        """Read the lines that the file has gained; or all of it, if it has been written anew."""
+        try:
+            file = self._directory.validation.open("rb")
+        except FileNotFoundError:
+            self._forget()
+            return
+        with file:
+            file.seek(self._bytes_read - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:
+                self._forget()
+                file.seek(0)
+            for line in file:
+                self._take(line)
+
+    def _take(self, line: bytes) -> None:
+        row = _row_of(line)
+        if row is not None:
+            self._latest[row["checkpoint"]] = row
+            if not Fingerprint.of(row).data:
+                self._latest_of_fit[row["checkpoint"]] = row
+        if not line.endswith(b"\n"):  # It may be on its way to the disk, and is read again.
+            return
+        self._lines_read, self._last_line = self._lines_read + 1, line
+        self._bytes_read += len(line)
+        if row is None and line.strip():
+            self._notices.warn(
+                "garbled",
+                f"line {self._lines_read} of {self._directory.validation.name} is garbled, and is "
+                "left out. A checkpoint that is still there gets its row again at the next resume "
+                "or validation.",
+            )
 
     def _writing(self) -> ContextManager[None]:
         self._directory.check_ownership()
@@ -120,8 +158,7 @@ def _row_of(line: bytes) -> ValidationRow | None:
     return row
 
 
-def _latest(rows: Iterable[ValidationRow]) -> list[ValidationRow]:
-    latest = {row["checkpoint"]: row for row in rows}
+def in_order(rows: Collection[ValidationRow]) -> list[ValidationRow]:
     # Files that fitrig did not write have only an epoch. An average follows its last member.
-    clock = "epoch" if any(row["step"] is None for row in latest.values()) else "step"
-    return sorted(latest.values(), key=lambda row: (row.get(clock) or 0, "averaged" in row))
+    clock = "epoch" if any(row["step"] is None for row in rows) else "step"
+    return sorted(rows, key=lambda row: (row.get(clock) or 0, "averaged" in row))

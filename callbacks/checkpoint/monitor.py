@@ -24,8 +24,9 @@ from .retention import CheckpointPruner, Retention, own_checkpoints
 class MonitorCallback(Callback):
     """Scores checkpoints, records the best in the summary, and deletes those that are not kept.
 
-    The scores are those that `fit` logs. So only a checkpoint at an epoch's end has one, and only
-    if that epoch logged `monitor`. A monitor with a value for each class is judged by their mean.
+    The scores are those that `fit` logs. So a checkpoint has one only if its step was validated or,
+    for a monitor of training, ends an epoch. A monitor with a value for each class is judged by
+    their mean. A `fit` that has no validation data goes by the scores of a validator beside it.
 
     A loop that validates each checkpoint itself calls `expect_scores`, and then `take_scores`.
     """
@@ -41,7 +42,7 @@ class MonitorCallback(Callback):
         self._is_asked_for = self._is_named or settings.keep_best is not None
         self._retention = Retention(settings.keep_last, settings.keep_best)
         self._reads_logs = True
-        self._was_absent = self._has_caught_up = False
+        self._was_absent = self._has_caught_up = self._asks_validator = False
         self._begin_run()
 
     def _begin_run(self) -> None:
@@ -69,6 +70,8 @@ class MonitorCallback(Callback):
 
     def begin(self) -> None:
         self._was_absent = False
+        has_no_data = self.session.call.variables.get("validation_data", ()) is None
+        self._asks_validator = self._is_validated and has_no_data
         # Where hooks are called by hand, a resume comes before this.
         if self.session.training and self.session.fit_number == 1 and not self._has_caught_up:
             self._begin_run()
@@ -87,9 +90,16 @@ class MonitorCallback(Callback):
                 + did_you_mean(monitor, logs)
             )
 
+    def after_validation(self, logs: Logs) -> None:
+        if self._is_named and self._is_validated and self._monitor not in logs:
+            self._warn(
+                f"monitor is {self._monitor!r}, and a validation inside an epoch logs only "
+                f"{', '.join(logs)}.{did_you_mean(self._monitor, logs)}"
+            )
+
     def end(self, error: BaseException | None) -> None:
         self._has_caught_up = False
-        if error is None and self._was_absent and not self._scores:
+        if error is None and self._was_absent and not (self._scores or self._of_validator()[0]):
             self._warn(
                 f"no checkpoint has a value of {self._monitor!r}, so none is the best. "
                 "Does `fit` have validation data?"
@@ -140,7 +150,8 @@ class MonitorCallback(Callback):
     def _fields_of(self, metadata: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """Return the `metrics` of a checkpoint's row and, for a monitor of training, `training`."""
         position = metadata["position"]
-        logs = dict(decode(position["logs"], [].__getitem__)) if position["closed"] else {}
+        encoded = position["logs"] if position["closed"] else metadata.get("validation", {})
+        logs = dict(decode(encoded, [].__getitem__))
         if isinstance(logs.get(self._monitor), list):
             logs[self._monitor] = float(np.mean(logs[self._monitor]))
         validated = {key[4:]: value for key, value in logs.items() if key.startswith("val_")}
@@ -178,9 +189,27 @@ class MonitorCallback(Callback):
             return
         if resumes_exactly(newest):
             self._resume_point = {newest["step"]}
+        scores, mode = self._scores, self._mode
         # With no score at all, any of them may be the best.
         unjudged = self._epoch_ends if self._is_asked_for and self._best is None else set()
-        self._pruner.prune(self._scores, self._mode, self._resume_point | unjudged)
+        if self._asks_validator and not scores and (found := self._of_validator())[0]:
+            scores, mode = found
+            newest_scored = max(scores)
+            unjudged = {s for s in self._pruner.steps if s > newest_scored and self._is_asked_for}
+        self._pruner.prune(scores, mode, self._resume_point | unjudged)
+
+    def _of_validator(self) -> tuple[dict[int, float], str]:
+        """Return the scores that a validator has given on its latest data, and their mode."""
+        rows = self._pruner.validated(self._pruner.steps)
+        metric, mode, scores = self._metric, self._mode, {}
+        if rows and not self._is_named:  # Its best checkpoint must be among those that are kept.
+            judged_by = (self._directory.surviving_summary() or {}).get("judged_by") or {}
+            metric, mode = judged_by.get("metric", metric), judged_by.get("mode", mode)
+        for row in rows:
+            if Fingerprint.of(row).data == Fingerprint.of(rows[-1]).data:
+                with contextlib.suppress(KeyError, TypeError, ValueError):
+                    scores[row["step"]] = float(row["metrics"][metric])
+        return scores, mode
 
     def _warn(self, message: str) -> None:
         if self.session.cluster.is_chief:

@@ -14,7 +14,7 @@ from orbax.checkpoint import v1 as orbax
 from ..backends import variables
 from ..compat.layers import all_layers
 from ..compat.optimizers import moving_averages
-from ..compat.version import keras
+from ..compat.version import BACKEND, keras
 from ..core.cluster import Cluster
 from ..storage.files import partial_folder, put_folder_in_place
 from .folders import list_all_files, list_own_files
@@ -50,10 +50,11 @@ class OrbaxSnapshots:
         diverged = _first_not_finite([v for name in CHECKED_GROUPS for v in groups[name]])
         if diverged is not None:
             return lambda: _refuse(diverged)
-        trees, places = _trees_of(groups, moving_averages(model) if final else {})
+        trees, places, weights = _trees_of(groups, moving_averages(model) if final else {})
         shapes = {name: [list(each.shape) for each in group] for name, group in groups.items()}
         arrays: list[Any] = []
-        encoded = encode({**metadata, "variables": shapes, "places": places}, arrays)
+        where = {"variables": shapes, "places": places, "weights": weights}
+        encoded = encode({**metadata, **where}, arrays)
         named = {array_path(position): np.array(each) for position, each in enumerate(arrays)}
         partial = partial_folder(path)
         context, held = _context(cluster), (v.value for group in groups.values() for v in group)
@@ -80,17 +81,38 @@ class OrbaxSnapshots:
 
 def restore(model: Any, path: Path, metadata: Mapping[str, Any], cluster: Cluster) -> None:
     """Load each variable into the layout that it has now, whatever mesh wrote it."""
-    wanted: dict[str, Any] = {}
     found = []
     for name, group in variables.state_variables(model).items():
         if [list(each.shape) for each in group] == metadata["variables"].get(name):
             found += [pair for pair in zip(group, metadata["places"][name]) if pair[1] is not None]
+    _load(model, path, found, cluster, frees_first=True)
+
+
+def load_weights(model: Any, path: Path, metadata: Mapping[str, Any], cluster: Cluster) -> None:
+    """Do what `model.load_weights` does, whatever the layers are named, on any back end.
+
+    Raises:
+        ValueError: If the weights are not this model's.
+    """
+    own, weights = variables.state_variables(model)["model"], set(map(id, model.weights))
+    if [list(each.shape) for each in own] != metadata["variables"]["model"]:
+        raise ValueError("Its weights do not fit the model.")
+    shown = metadata.get("weights", {})
+    places = [shown.get(str(at), place) for at, place in enumerate(metadata["places"]["model"])]
+    found = [(v, place) for v, place in zip(own, places) if place is not None and id(v) in weights]
+    _load(model, path.absolute(), found, cluster, frees_first=False)
+
+
+def _load(
+    model: Any, path: Path, found: list[tuple[Any, list[str]]], cluster: Cluster, frees_first: bool
+) -> None:
+    wanted: dict[str, Any] = {}
     for variable, place in found:
-        value = _saveable(variable.value)
+        value = _saveable(variable.value) if BACKEND == "jax" else variables.view(variable)
         if isinstance(value, jax.Array):
             value = jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=value.sharding)
         _put(wanted, place, value)
-    for variable, _ in found:  # The devices may have no room for the state twice.
+    for variable, _ in found if frees_first else ():  # There may be no room for the state twice.
         if variable.value.nbytes >= _SMALLEST_FREED:
             variable.value.delete()
     with _context(cluster):
@@ -134,9 +156,13 @@ def _context(cluster: Cluster) -> Any:
 
 def _trees_of(
     groups: Mapping[str, Sequence[Any]], averages: Mapping[int, Any]
-) -> tuple[dict[str, Any], dict[str, list[list[str] | None]]]:
-    """Return what Orbax is to save and, for each variable, the keys that lead to its value."""
+) -> tuple[dict[str, Any], dict[str, list[list[str] | None]], dict[str, list[str]]]:
+    """Return what Orbax is to save and, for each variable, the keys that lead to its value.
+
+    The third result has, by position, the keys of the moving averages that stand in for weights.
+    """
     trees: dict[str, Any] = {}
+    shown_at = {}
     places: dict[str, list[list[str] | None]] = {name: [] for name in groups}
     for name, group in groups.items():
         for position, variable in enumerate(group):
@@ -148,11 +174,13 @@ def _trees_of(
             is_put = name == "model" and _put(
                 trees, place, _saveable((variable if shown is None else shown).value)
             )
+            if is_put and shown is not None:
+                shown_at[str(position)] = place
             if not is_put or shown is not None:
                 place = [_OTHERS, f"{name}_{position}"]
                 _put(trees, place, _saveable(variable.value))
             places[name].append(place)
-    return trees, places
+    return trees, places, shown_at
 
 
 def _put(tree: dict[str, Any], place: Sequence[str], value: Any) -> bool:

@@ -54,8 +54,13 @@ def require_orbax() -> None:
     """Raise unless checkpoints can be saved and restored through Orbax."""
     if BACKEND != "jax":
         raise BadInputError(f"The checkpoint format 'orbax' needs Keras on JAX, not on {BACKEND}.")
+    orbax_format()
+
+
+def orbax_format() -> Any:
+    """Return that module, or say what to install."""
     try:
-        importlib.import_module(".orbax_format", __package__)
+        return importlib.import_module(".orbax_format", __package__)
     except ImportError as error:
         message = f"The checkpoint format 'orbax' needs pip install 'fitrig[orbax]' ({error})."
         raise BadInputError(message) from error
@@ -67,9 +72,7 @@ def restore_variables(
     """Load the values of all variables, and the state of PyTorch's own optimizers."""
     if path.suffix == FOLDER_SUFFIX:
         require_orbax()
-        from .orbax_format import restore
-
-        restore(model, path, metadata, cluster)
+        orbax_format().restore(model, path, metadata, cluster)
     else:
         _restore_from_file(model, path, metadata)
     if metadata["position"]["closed"]:

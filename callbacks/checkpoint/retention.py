@@ -11,7 +11,7 @@ from ..core.targets import best_first
 from ..storage.files import remove
 from ..storage.run_directory import RunDirectory
 from .format import list_checkpoints, read_metadata, step_in_name
-from .ledger import Ledger
+from .ledger import Ledger, ValidationRow
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class CheckpointPruner:
         """The steps of the checkpoints that it could delete."""
         return set(self._files)
 
+    def validated(self, steps: Iterable[int]) -> list[ValidationRow]:
+        """Return a validator's rows of those checkpoints, in order of step."""
+        return self._ledger.validated(self._files[step][0] for step in sorted(steps))
+
     def add(self, path: Path, metadata: Mapping[str, Any]) -> None:
         """Note a checkpoint that this run has written."""
         if self._retention:
@@ -71,7 +75,7 @@ class CheckpointPruner:
         kept = self._retention.kept(self._files, scores, mode)
         doomed = {step for step in self._files.keys() - kept if step not in spared}
         if doomed and self._ledger.follower.is_held():
-            doomed &= self._ledger.validated_steps()
+            doomed = {row["step"] for row in self.validated(doomed)} & doomed
         for step in doomed:
             self._directory.check_ownership()
             path, version = self._files.pop(step)

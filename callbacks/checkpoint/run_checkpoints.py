@@ -61,6 +61,12 @@ class RunCheckpointCallback(CheckpointCallback):
             self._save()
         self._writer.wait()
 
+    def save_again(self) -> None:
+        """Replace the checkpoint from which the run has just resumed, now that it has a score."""
+        if self._saved is not None:
+            self._saved = self._saved[0], Position()
+            self._save()
+
     def wait(self) -> None:
         """Wait until the checkpoint that is being written, if any, is whole."""
         self._writer.wait()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+from typing import Any, Sequence
 
 from ..backends import device
 from ..base import Callback
@@ -108,14 +109,25 @@ class AgreementCallback(Callback):
 
     A worker that stopped alone would leave the others waiting in their next step. So a signal or
     `stop_training` on any of them counts for all. What depends on a clock follows the chief: a
-    checkpoint period in seconds, and the length of the next execution. It must stand before the
-    callbacks that act on these.
+    period in seconds, and the length of the next execution. It must stand before the callbacks
+    that act on these.
+
+    Args:
+        checkpoints: The callback that saves.
+        signals: The callback that stops.
+        periodic: Other callbacks whose `is_due` follows the chief's.
     """
 
     meets_workers = True
 
-    def __init__(self, checkpoints: RunCheckpointCallback, signals: StopSignalsCallback) -> None:
+    def __init__(
+        self,
+        checkpoints: RunCheckpointCallback,
+        signals: StopSignalsCallback,
+        periodic: Sequence[Any] = (),
+    ) -> None:
         super().__init__()
+        self._periodic = [checkpoints, *periodic]
         self._checkpoints = checkpoints
         self._signals = signals
 
@@ -136,18 +148,20 @@ class AgreementCallback(Callback):
             self._checkpoints.check_writer()
         except Exception as error:
             failure = error
-        chiefs = [self._checkpoints.is_due, loop.next_steps if loop else 0]
-        is_due, next_steps, failed, stop, *signals = cluster.sum(
+        chiefs = [loop.next_steps if loop else 0, *(each.is_due for each in self._periodic)]
+        failed, stop, *rest = cluster.sum(
             [
-                *(value * cluster.is_chief for value in chiefs),
                 failure is not None,
                 bool(self.session.model.stop_training),
                 *(number == self._signals.received for number in STOP_SIGNALS),
+                *(value * cluster.is_chief for value in chiefs),
             ]
         ).tolist()
+        signals, (next_steps, *are_due) = rest[: -len(chiefs)], rest[-len(chiefs) :]
         if failed:
             cluster.on_all(lambda: _raise(failure))
-        self._checkpoints.is_due = bool(is_due)
+        for callback, is_due in zip(self._periodic, are_due):
+            callback.is_due = bool(is_due)
         self.session.model.stop_training = bool(stop)
         self._signals.agreed = next((n for n, got in zip(STOP_SIGNALS, signals) if got), None)
         if loop is not None:

@@ -6,9 +6,10 @@ Keras tells a callback neither who its neighbours are nor that one of them has r
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from ..core.executions import is_among
 from .frames import stack_of
@@ -38,6 +39,7 @@ class ListWatch:
             place, and passes it on with `end_execution`.
         afterwards: What to do, in order, once the present hook has been through every callback.
         failed_hook: The name of the hook that an exception has left, if any.
+        is_inside_a_hook: Whether the hooks are being called from within one; see `inside_a_hook`.
         hidden_keys: Keys of the logs that Keras's progress bar is not shown.
         seconds: Time spent in the hooks of training's epochs and batches, once they return.
         step_logs: What the train function last returned, before any callback changed it.
@@ -63,6 +65,7 @@ class ListWatch:
         self.on_execution_end: Callable[..., None] | None = None
         self.afterwards: list[Callable[[], None]] = []
         self.failed_hook: str | None = None
+        self.is_inside_a_hook = False
         self.hidden_keys: set[str] = set()
         self.seconds = 0.0
         self.gap_seconds = self.execution_seconds = 0.0
@@ -107,6 +110,18 @@ class ListWatch:
         """Do not count some time in the present hook as the callbacks'."""
         self._left_out += seconds
         self.execution_seconds += seconds
+
+    @contextlib.contextmanager
+    def inside_a_hook(self) -> Iterator[None]:
+        """Let a block, such as a validation, call the list's hooks in the middle of one.
+
+        What that one has left to do waits for the block, whose time is not the callbacks'.
+        """
+        waiting, left_out, started = self.afterwards, self._left_out, time.perf_counter()
+        self.afterwards, self.is_inside_a_hook = [], True
+        yield
+        self.afterwards, self.is_inside_a_hook = waiting, False
+        self._left_out = left_out + time.perf_counter() - started
 
     def hide_progress_bar(self) -> None:
         bar = getattr(self._list, "_progbar", None)

@@ -189,6 +189,46 @@ def before_each_validation(model: Any, action: Callable[[], None], patches: Patc
     patches.set(model, "_should_eval", should_eval)
 
 
+def validate_also_if(model: Any, is_due: Callable[[], bool], patches: Patches) -> None:
+    """Have an epoch end with a validation if a function says so, whatever `validation_freq` is."""
+    should_eval = model._should_eval
+    patches.set(model, "_should_eval", lambda at, freq: should_eval(at, 1 if is_due() else freq))
+
+
+def evaluate_as_fit_would(model: Any, fit_variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate in just the way that `fit` does at an epoch's end, and return the results."""
+    model._should_eval(0, 1)  # For those who are waiting in `before_each_validation`.
+    if is_first_validation(model):
+        kind = type(fit_variables["epoch_iterator"])
+        watched = getattr(sys.modules[kind.__module__], kind.__name__)  # See `InputErrors`.
+        model._eval_epoch_iterator = new_validation_iterator(model, fit_variables, watched)
+    results: dict[str, Any] = model.evaluate(
+        **_validation_arguments(fit_variables),
+        steps=fit_variables["validation_steps"],
+        callbacks=fit_variables["callbacks"],
+        return_dict=True,
+        _use_cached_eval_dataset=True,
+    )
+    return results
+
+
+def new_validation_iterator(model: Any, fit_variables: Mapping[str, Any], kind: Any = None) -> Any:
+    """Return an epoch iterator of the validation data, as `fit` makes one."""
+    return (kind or type(fit_variables["epoch_iterator"]))(
+        **_validation_arguments(fit_variables),
+        **({"distribute_strategy": model.distribute_strategy} if BACKEND == "tensorflow" else {}),
+        steps_per_execution=model.steps_per_execution,
+        steps_per_epoch=fit_variables["validation_steps"],
+        shuffle=False,
+    )
+
+
+def _validation_arguments(fit_variables: Mapping[str, Any]) -> dict[str, Any]:
+    batch_size = fit_variables["validation_batch_size"] or fit_variables["batch_size"]
+    parts = {name: fit_variables[f"val_{name}"] for name in ("x", "y", "sample_weight")}
+    return {**parts, "batch_size": batch_size}
+
+
 def validation_iterator_of(model: Any) -> Any:
     """Return the epoch iterator of `fit`'s validation data."""
     return model._eval_epoch_iterator

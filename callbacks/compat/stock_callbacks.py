@@ -103,6 +103,17 @@ def why_stopped(callbacks: Sequence[Any]) -> str:
     return "a callback has set stop_training"
 
 
+def ema_swaps(callbacks: Sequence[Any]) -> list[Any]:
+    """Return the `SwapEMAWeights` callbacks that have yet to put the averages in the model."""
+    swaps = (each for each in callbacks if _is(each, "SwapEMAWeights"))
+    return [each for each in swaps if not each._ema_weights_in_model]
+
+
+def forget_swap(callback: Any) -> None:
+    """Tell a `SwapEMAWeights` that the model has been given its own weights back."""
+    callback._ema_weights_in_model = False
+
+
 def _as_logged(value: Any) -> Any:
     """Return a saved value in the type in which Keras logs it.
 

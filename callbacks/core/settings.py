@@ -159,6 +159,12 @@ class RunSettings(Switches):
         "1ep",
         "The period of checkpoints. An execution ends at each, and the last step is always saved.",
     )
+    validate_every: Period = _key(
+        "period",
+        0,
+        "The period at which training pauses to save a checkpoint and validate it. Any other "
+        "checkpoint is then validated at once too.",
+    )
     checkpoint_format: str = _key("format", "h5")
     worker_timeout_seconds: float = _key("positive", DEFAULT_TIMEOUT_SECONDS)
     keep_last: int | None = _key(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Iterable, Tuple
+from typing import Iterable, NamedTuple, Tuple
 
 from .errors import BadInputError
 
@@ -81,6 +81,20 @@ class Target:
             (self._closeness(value) / epoch for epoch, value in results if epoch > 0), default=None
         )
 
+    def deciding(self, results: list[Result]) -> list[Result]:
+        """Return the two at most that give `first_reached` and `score` their values."""
+        reaching = sorted(each for each in results if not self.shortfall(each[1]))
+        trained = [each for each in results if each[0] > 0]
+        return reaching[:1] + sorted(trained, key=lambda each: self.score([each]) or 0.0)[-1:]
+
     def _closeness(self, value: float) -> float:
         distance = self.shortfall(value) / self.tolerance
         return math.exp(-0.5 * distance * distance)
+
+
+class Criterion(NamedTuple):
+    """What judges checkpoints: a metric, without `val_`; "max" or "min"; and any target."""
+
+    metric: str
+    mode: str
+    target: Target | None = None

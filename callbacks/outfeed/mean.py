@@ -24,7 +24,7 @@ class OutFeedQueueCallback(Callback):
         name: The key.
     """
 
-    on_progress_bar = True
+    on_progress_bar = provides_metrics = True
 
     def __init__(self, queue: Queue, name: str) -> None:
         super().__init__()
@@ -47,6 +47,10 @@ class OutFeedQueueCallback(Callback):
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         if is_read_in_tests(self.queue, self.session):
             self._drain(execution, logs, prefix="val_" if self.session.training else "")
+
+    def after_validation(self, logs: Logs) -> None:
+        for key in [key for key in self._means if key.startswith(f"val_{self.name}")]:
+            logs[key] = self._means.pop(key).value
 
     def after_epoch(self, logs: Logs) -> None:
         logs.update({key: mean.value for key, mean in self._means.items()})

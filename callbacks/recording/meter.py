@@ -64,7 +64,7 @@ class Meter:
         self._read_seconds: float | None = None
         self._first = True
         self.steps_in_epoch = self.steps_run = self.steps_held = self.executions_run = 0
-        self.waits = True
+        self.waits = self._records = True
         self.before_next_call: Callable[..., None] | None = None
         self.on_compile: Callable[[], None] | None = None
         self._expected_steps: int | None = None
@@ -80,6 +80,9 @@ class Meter:
     def seconds_reading(self) -> float:
         """How long the train function has spent reading batches in Python, if that is timed."""
         return 0.0 if self.probe is None else self.probe.input_timer.seconds_reading
+
+    def do_not_record(self, reason: str) -> None:
+        self._records, self.why_unobserved = False, reason
 
     def begin_epoch(self, expected_steps: int | None, steps_done: int = 0) -> None:
         self._running_means.begin_epoch()
@@ -97,7 +100,8 @@ class Meter:
         self._read_seconds = None if is_first else read_seconds
         self._patches.undo()
         original = getattr(self._model, self._name, None)
-        if original is not self._original:  # The first time, or a callback has compiled again.
+        # The first time, or a callback has compiled again.
+        if original is not self._original and self._records:
             self._original = original
             self._find_probe()
         if self.probe is not None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import time
 import weakref
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from ..backends import device, variables
 from ..compat.fit_loop import (
     Executions,
     UnsupportedLoop,
@@ -19,6 +19,7 @@ from ..compat.fit_loop import (
     epoch_iterator_of,
     executions_of,
     is_first_validation,
+    new_validation_iterator,
     next_epoch_from,
     rest_of_epoch,
     validation_iterator_of,
@@ -27,11 +28,9 @@ from ..compat.inputs.reader import Reader
 from ..compat.patches import Patches
 from ..compat.random_state import (
     States,
-    global_states,
     host_generators,
     pack,
     restore,
-    restore_global,
     states_of,
     unpack,
 )
@@ -39,18 +38,17 @@ from ..core.differences import describe, differences
 from ..core.messages import logger
 from ..core.progress import Position
 from ..recording.probes import LAST_BATCH
-from .session import Session
+from .session import Session, aborting_on_error
+from .side_effects import BeforeEvaluation
 
 _SECONDS_BETWEEN_LINES = 5.0
-_LARGEST_KEPT_VARIABLE = 2**16
 
 
 class _BeforeValidation(NamedTuple):
     """What validation may change. If it is cut short, a resume runs it again from here."""
 
     data: dict[str, Any]
-    random: States
-    values: list[tuple[Any, Any]]
+    model: BeforeEvaluation
 
 
 class DataPosition:
@@ -60,12 +58,15 @@ class DataPosition:
         why_unsupported: Why the call cannot begin inside an epoch, or None if it can.
         input_with_memory: A weak reference to the training input, unless that is arrays, which
             give every call to `fit` the same.
+        on_resumed: Called when a resume inside an epoch is complete, before the next step.
     """
 
     def __init__(self, session: Session) -> None:
         self.why_unsupported: str | None = None
         self.input_with_memory: Callable[[], Any] | None = None
+        self.on_resumed: Callable[[], None] = lambda: None
         self._session = session
+        self._is_inside_epoch = False
         self._training: Reader | None = None
         self._validation: Reader | None = None
         self._validation_state: dict[str, Any] | None = None
@@ -109,11 +110,16 @@ class DataPosition:
     def undo_validation(self) -> None:
         """If validation is under way, put back what it has changed. It cannot go on after that."""
         if self._before_validation is not None:
-            # On JAX the step's state would otherwise be copied over these values later.
-            getattr(self._session.model, "jax_state_sync", lambda: None)()
-            restore_global(self._before_validation.random)
-            for variable, value in self._before_validation.values:
-                variables.assign(variable, value)
+            self._before_validation.model.restore()
+
+    @contextlib.contextmanager
+    def validating_inside_epoch(self) -> Iterator[None]:
+        """Put back, after the block, all that its validation has changed and training reads."""
+        with contextlib.nullcontext() if self._training is None else self._training.paused():
+            self._is_inside_epoch = True
+            yield
+            self.undo_validation()
+            self._is_inside_epoch, self._before_validation = False, None
 
     def get_state(self, epoch_is_closed: bool) -> Any:
         """Return the state for a checkpoint, or None if a resume could not come back here."""
@@ -141,17 +147,16 @@ class DataPosition:
         self._validation_state = saved.get("validation")
 
         def executions() -> Executions:
-            try:
+            with aborting_on_error(session.model):
                 rest = self._executions_after(position, saved.get("training"))
-            except BaseException as error:
-                session.abort(error)
-                raise
             self._pending = None
             if not position.closed:
                 assert session.watch is not None
                 session.model.stop_training = position.stopped
                 logs = {k: np.array(v) if type(v) is list else v for k, v in position.logs.items()}
                 yield empty_execution(session.model, session.watch, logs, self._epoch_logs)
+                with aborting_on_error(session.model):
+                    self.on_resumed()
             yield from rest
 
         next_epoch_from(self._iterator, executions, self._first_epoch)
@@ -198,16 +203,15 @@ class DataPosition:
         return executions if position.closed else iter(())
 
     def _begin_validation(self) -> None:
-        if self._session.call.has_returned:
+        session, model, is_inside = self._session, self._session.model, self._is_inside_epoch
+        if session.call.has_returned:
             return
-        model, random = self._session.model, global_states()
-        values = []
-        if device.replicas(model) == 1:  # Such as the seeds of layers that also sample in tests.
-            groups = variables.state_variables(model)
-            held = (*groups["model"], *groups["untracked"], *groups["random"])
-            small = (v for v in held if np.prod(v.shape) <= _LARGEST_KEPT_VARIABLE)
-            values = [(v, np.array(variables.view(v))) for v in small if not v.trainable]
-        self._before_validation = _BeforeValidation(self._state(True), random, values)
+        before = BeforeEvaluation(model, session.callbacks if is_inside else ())
+        self._before_validation = _BeforeValidation(self._state(not is_inside), before)
+        followed = self._validation_state or {}
+        if not is_inside and followed.pop("began_inside_epoch", False):
+            # Stock Keras would make its iterator only now, and may draw random numbers for it.
+            new_validation_iterator(model, session.call.variables)
         if is_first_validation(model):
             self._before_first_validation()
 
@@ -246,7 +250,12 @@ class DataPosition:
             reader = self._validation = Reader(iterator, lambda: session.steps_tested, True)
         except UnsupportedLoop:
             return
+        # To make a second iterator of a generator would use up some of its batches.
+        is_generator = inspect.isgenerator(session.call.variables["val_x"])
+        is_early = self._is_inside_epoch if saved is None else saved.get("began_inside_epoch")
         self._validation_state = {"random": first_states}
+        if is_early and not is_generator:
+            self._validation_state["began_inside_epoch"] = True
         if saved is not None and saved["reader"]["kind"] == type(reader.source).__name__:
             reader.resume(saved["reader"], self._report())
 

@@ -55,6 +55,8 @@ class Member(Protocol):
 
     def after_execution(self, execution: Execution, logs: Logs) -> None: ...
 
+    def after_validation(self, logs: Logs) -> None: ...
+
     def flush(self) -> None: ...
 
     def end(self, error: BaseException | None) -> None: ...
@@ -76,7 +78,9 @@ class Session:
         keras_epoch: The number that Keras gave the present epoch.
         steps_tested: Batches that this call has evaluated, in all its validations.
         evaluated_steps: Batches of the present evaluation so far.
+        validated: The results of a validation inside the epoch, while the model is at its step.
         checkpoint_position: The step and epoch of the weights, where a checkpoint is evaluated.
+        checkpoint: That checkpoint, if it is known.
     """
 
     @classmethod
@@ -107,10 +111,14 @@ class Session:
         self.own_loop: OwnLoop | None = (params or {}).get(OWN_LOOP)
         self.steps_tested = self.evaluated_steps = 0
         self.checkpoint_position: tuple[int | None, float | None] | None = None
+        self.checkpoint: Any = None
+        self.validated: Logs = {}
         self.steps_per_execution = steps_per_execution(model)
         most = self.steps_per_execution if self.own_loop is None else self.own_loop.most_steps
         self.train_meter = Meter(model, True, most, self.abort)
         self.test_meter = Meter(model, False, self.steps_per_execution, self.abort)
+        if self.own_loop is not None and not training:
+            self.test_meter.do_not_record("a sweep runs its steps in a way of its own")
         self._members: list[Member] = []
         self._ended: list[Member] = []
         self._closers: list[Callable[[BaseException | None], None]] = []
@@ -195,7 +203,7 @@ class Session:
         provided = {key for member in self._members for key in member.provides}
         return {key for key in logs.keys() - known if not is_among(key, provided)}
 
-    def after_hook(self, action: Callable[[], None], first: bool = False) -> None:
+    def after_hook(self, action: Callable[[], Any], first: bool = False) -> None:
         """Act once the present hook has been through every callback, the user's too.
 
         Actions run in the order in which they were asked for, except those that ask to be `first`.
@@ -273,6 +281,12 @@ class Session:
         self.evaluated_steps = 0
         self.test_meter.begin_epoch(None)
 
+    def end_validation(self, logs: Logs) -> None:
+        """Give the members the results of a validation inside an epoch."""
+        for member in self._members:
+            member.after_validation(logs)
+        self.validated = epoch_numbers(logs)
+
     def begin_test_execution(self) -> None:
         self._under_way = True
         self.test_meter.begin_execution()
@@ -323,7 +337,7 @@ class Session:
         )
 
     def _count(self, execution: Execution) -> None:
-        self.execution = execution
+        self.execution, self.validated = execution, {}
         self.progress.advance(execution.steps, execution.seconds)
 
     def _prepare_to_run_ahead(self, watch: ListWatch) -> None:

@@ -40,7 +40,7 @@ class RunSummaryCallback(Callback):
     ) -> None:
         super().__init__()
         self.directory = directory
-        self._config = config
+        self.config = config
         self._resume = resume
         self._fits = 0
         self._updated_at = 0.0
@@ -50,8 +50,6 @@ class RunSummaryCallback(Callback):
         if not session.training:
             return
         session.fit_number = 1 if self.has_another_model else self._fits + 1
-        # A slower worker may still be making its list, and would take this run for an earlier one.
-        session.cluster.sum([0])
         path = session.cluster.from_chief(self._take_up)
         if not session.cluster.is_chief:
             session.keep_quiet()
@@ -59,7 +57,7 @@ class RunSummaryCallback(Callback):
                 self.directory.move_to(path)
         self._fits = session.fit_number
         session.at_close(self._forget_a_refused_resume)
-        if self._config is not None and self._fits == 1:
+        if self.config is not None and self._fits == 1:
             session.restart_progress()  # A run counts from 1, whatever the model has been through.
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
@@ -69,7 +67,7 @@ class RunSummaryCallback(Callback):
             self._updated_at = time.monotonic()
 
     def _take_up(self) -> str:
-        session, config = self.session, self._config
+        session, config = self.session, self.config
         is_first = session.fit_number == 1
         if config is not None and is_first:
             if self.has_another_model:
@@ -124,7 +122,7 @@ class RunSummaryCallback(Callback):
         fields = self._progress()
         if error is None and self.session.has_stopped_early:
             fields["stopped_early"] = why_stopped(self.session.callbacks)
-        if self._config is None:
+        if self.config is None:
             self.directory.update_summary(**fields)
         elif error is not None and self.directory.as_found:  # The resume has not taken place.
             self._fits = 0

@@ -54,8 +54,15 @@ class TensorBoardCallback(Sink):
                     event.summary.value.add(tag=key, simple_value=value)
             self._writer.add_event(event)
 
+    def pass_on(self, rows: list[Row]) -> None:
+        self.write(rows)
+        self._close()
+
     def end(self, error: BaseException | None) -> None:
         super().end(error)
+        self._close()
+
+    def _close(self) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
             writer.close()

@@ -23,9 +23,10 @@ from . import wandb_runs
 class CustomWandbCallback(Sink):
     """Sends each row to W&B, under the same keys as every other sink.
 
-    Training keys have `step` as their x axis, and validation keys `epoch`. The run starts with the
-    first `fit` or `evaluate` and stays open, so that validation joins it. A run that is already
-    active is used and left open. If W&B fails, there is one warning and training goes on.
+    Training keys have `step` as their x axis, and validation keys `epoch` if that is known. The run
+    starts with the first `fit` or `evaluate` and stays open, so that validation joins it. A run
+    that is already active is used and left open. If W&B fails, there is one warning and training
+    goes on.
 
     Args:
         log_period: Steps in a window, or a period such as `"1ep"` or `"30s"`.
@@ -85,6 +86,12 @@ class CustomWandbCallback(Sink):
             with self._surviving():
                 self._sending = self._sender.submit(_send, self._shared, rows)
 
+    def pass_on(self, rows: list[Row]) -> None:
+        self._connect()
+        if self._shared is not None:
+            with self._surviving():
+                _send(self._shared, rows)
+
     def flush(self) -> None:
         self._wait()
 
@@ -120,7 +127,10 @@ class CustomWandbCallback(Sink):
 
 
 class RunWandbCallback(CustomWandbCallback):
-    """Keeps the W&B run's id in a file, so that a later process continues the run."""
+    """Keeps the W&B run's id in a file, so that a later process continues the run.
+
+    A W&B run takes one writer at a time. So a validator beside a live trainer gets one of its own.
+    """
 
     evaluation_prefix = "val_"
 
@@ -129,8 +139,9 @@ class RunWandbCallback(CustomWandbCallback):
         self._directory = directory
 
     @property
-    def _id_file(self) -> Path:
-        return self._directory.wandb_id
+    def _id_file(self) -> Path | None:
+        directory = self._directory
+        return None if directory.has_another_trainer else directory.wandb_id
 
 
 def _send(shared: wandb_runs.SharedRun, rows: list[Row]) -> None:
@@ -140,7 +151,7 @@ def _send(shared: wandb_runs.SharedRun, rows: list[Row]) -> None:
         for key in row.values.keys() - shared.keys_with_axis:
             shared.keys_with_axis.add(key)
             if "*" not in key:  # That would be a pattern.
-                axis = "step" if row.training else "epoch"
+                axis = "step" if row.training or row.epoch is None else "epoch"
                 shared.run.define_metric(key, step_metric=axis, step_sync=False)
         values = row.as_dict()
         if row.step is None:

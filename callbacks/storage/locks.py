@@ -11,7 +11,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Iterator
+from typing import Callable, Iterator
 
 from ..core.errors import BadInputError
 from ..core.process import at_fork
@@ -89,11 +89,15 @@ class FileLock:
 
 
 @contextlib.contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
-    """Wait until no other thread or process is inside a block for this file."""
+def taking_turns(path: Path, meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Wait until no other thread or process is inside a block for this file.
+
+    `meanwhile` is called again and again during the wait, and may end it with an exception.
+    """
     path.parent.mkdir(exist_ok=True)
     lock = FileLock(path)
     while not lock.acquire():
+        meanwhile()
         time.sleep(_SECONDS_BETWEEN_TRIES)
     try:
         yield

@@ -52,7 +52,10 @@ class RunDirectory:
             None stands for a file that was missing.
         awaits_resume: Whether a resume is to come. Unlike the others, every worker knows this.
         rebuilt_summary: Whether `open` found no usable summary in the run that it took up.
+        rows_outlive_checkpoints: Whether a checkpoint's results count once it has been deleted.
     """
+
+    rows_outlive_checkpoints = True
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._is_named = path is not None
@@ -140,6 +143,10 @@ class RunDirectory:
         """Whether a trainer is at work here. Where files cannot be locked, the status must tell."""
         held = self._claim.lock.is_held()
         return self.read_summary().get("status") == "running" if held is None else held
+
+    @property
+    def has_another_trainer(self) -> bool:
+        return not self._claim.is_taken and self.holds_run and self.is_live
 
     @property
     def run_id(self) -> str | None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Iterable
+from typing import Any, Iterable, Mapping
 
 from ..base import Callback
 from ..checkpoint.format import epoch_in_name, read_metadata, step_in_name
+from ..checkpoint.results import Checkpoint, fingerprint_of
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
 
@@ -33,7 +34,7 @@ class EpochFromCkptNameCallback(Callback):
             raise BadInputError(f"ckpt_list must be a list of paths, not the one path {ckpt_list}.")
         self.ckpt_list = [Path(path) for path in ckpt_list or ()]
         self._next = 0
-        self._selected: Path | None = None
+        self._selected: Path | Checkpoint | None = None
 
     def select(self, path: str | os.PathLike[str]) -> None:
         """Name the checkpoint of the next evaluation. The list then carries on after it."""
@@ -41,7 +42,9 @@ class EpochFromCkptNameCallback(Callback):
 
     def begin(self) -> None:
         if not self.session.training:
-            self.session.checkpoint_position = self._advance()
+            checkpoint = self.session.checkpoint = self._advance()
+            place: Any = checkpoint.place if checkpoint else {"epoch": float(self._next)}
+            self.session.checkpoint_position = place.get("step"), place["epoch"]
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         self.after_evaluation(logs)
@@ -51,12 +54,14 @@ class EpochFromCkptNameCallback(Callback):
             if value is not None:
                 logs[key] = value
 
-    def _advance(self) -> tuple[int | None, float | None]:
-        path, self._selected = self._selected, None
-        if path is not None:
-            if path in self.ckpt_list:
-                self._next = self.ckpt_list.index(path) + 1
-            return _position(path)
+    def _advance(self) -> Checkpoint | None:
+        selected, self._selected = self._selected, None
+        if isinstance(selected, Checkpoint):
+            return selected
+        if selected is not None:
+            if selected in self.ckpt_list:
+                self._next = self.ckpt_list.index(selected) + 1
+            return _described(selected)
         if self.ckpt_list and self._next == len(self.ckpt_list):
             self._next = 0
             self.session.notices.warn(
@@ -65,21 +70,30 @@ class EpochFromCkptNameCallback(Callback):
                 f"{self.ckpt_list[0]} again. If it is not, call select(path) first.",
             )
         self._next += 1
-        if not self.ckpt_list:
-            return None, float(self._next)
-        return _position(self.ckpt_list[self._next - 1])
+        return _described(self.ckpt_list[self._next - 1]) if self.ckpt_list else None
 
 
-def _position(path: Path) -> tuple[int | None, float | None]:
+def select_checkpoint(callbacks: Iterable[Any], checkpoint: Checkpoint) -> None:
+    """Do what `select` does for a list, with a checkpoint that the caller has already read."""
+    for callback in callbacks:
+        if isinstance(callback, EpochFromCkptNameCallback):
+            callback._selected = checkpoint
+
+
+def _described(path: Path) -> Checkpoint:
+    return Checkpoint(path.absolute(), fingerprint_of(path), _place(path))
+
+
+def _place(path: Path) -> Mapping[str, Any]:
     # The weights are the caller's to load; here a name that says the epoch is enough.
     with contextlib.suppress(OSError):
         metadata = read_metadata(path)
         if metadata is not None:
-            return metadata["step"], metadata["epoch"]
+            return metadata
     epoch = epoch_in_name(path)
     if epoch is None:
         raise BadInputError(
             f"Cannot tell the epoch of {path}: it has no fitrig metadata, and its name does not "
             "end in epoch_<number>.h5 or epoch_<number>.weights.h5."
         )
-    return step_in_name(path), epoch
+    return {"step": step_in_name(path), "epoch": epoch}

@@ -32,6 +32,9 @@ class TargetCallback(Callback, abc.ABC):
         if any(key.startswith("val_") for key in logs):
             self._judge(logs, f"val_{self._unprefixed}")
 
+    def after_validation(self, logs: Logs) -> None:
+        self.after_epoch(logs)
+
     def after_evaluation(self, logs: Logs) -> None:
         if logs:
             self._judge(logs, self.target_field if self.target_field in logs else self._unprefixed)
@@ -49,14 +52,17 @@ class TargetCallback(Callback, abc.ABC):
             )
         epoch = logs.get("epoch", self.session.position[1])
         if epoch is not None:
-            self._results.append((float(epoch), float(logs[key])))
+            self._add([(float(epoch), float(logs[key]))])
         result = self._result()
         if result is not None:
             logs[self.provides[0]] = result
+
+    def _add(self, results: list[Result]) -> None:
+        self._results = self._target.deciding(self._results + results)
 
 
 def add_earlier_results(callbacks: Iterable[Any], results: list[Result]) -> None:
     """Give the target callbacks of a list (epoch, value) pairs that were evaluated without them."""
     for callback in callbacks:
         if isinstance(callback, TargetCallback):
-            callback._results += results
+            callback._add(results)

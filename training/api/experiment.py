@@ -7,9 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...callbacks.harness_api import Ledger, RunDirectory, list_checkpoints
+from ...callbacks.harness_api import Ledger, RunDirectory, list_checkpoints, scored
 from ..data.splits import Splits
-from ..evaluation.results import scored
 from ..process.imports import start_tensorflow
 from ..run.resuming import find_run
 from ..run.starting import train_alone

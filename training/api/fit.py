@@ -10,7 +10,13 @@ from typing import Any, Literal
 import keras
 
 from ...callbacks import CallbackFactory
-from ...callbacks.harness_api import BadInputError, RunSummaryCallback, aborting_on_error, as_dict
+from ...callbacks.harness_api import (
+    BadInputError,
+    RunSummaryCallback,
+    aborting_on_error,
+    as_dict,
+    device,
+)
 from ..compat.private_names import is_tf_dataset, is_torch_or_grain_loader
 from ..data import user_data
 from ..loop import fit as loop
@@ -66,6 +72,10 @@ def fit(
         DivergedError: If the loss or a weight stops being finite.
     """
     check_model(model, "fit")
+    if device.replicas(model) > 1:
+        raise BadInputError(
+            "fitrig.training.fit runs on one device. Under a strategy, use `model.fit`."
+        )
     check_count("batch_size", batch_size)
     if steps_per_execution not in (None, "auto"):
         check_count("steps_per_execution", steps_per_execution)

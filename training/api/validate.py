@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import Any, Literal
 import keras
 from pydantic import ValidationError
 
-from ...callbacks.harness_api import BadInputError, RunDirectory, logger
+from ...callbacks.harness_api import BadInputError, RunDirectory, cluster_of, logger
+from ..compat.evaluating import batches_of, inputs_of
 from ..compat.private_names import loss_weights_of
 from ..evaluation.averaging import learning_batch_norms
 from ..evaluation.config import ValidationConfig
@@ -25,11 +27,11 @@ from ..evaluation.folders import (
     open_folder,
     until_the_run_ends,
 )
-from ..evaluation.held_out import HeldOut, as_dataset
+from ..evaluation.held_out import HeldOut
 from ..evaluation.results import publish
 from ..evaluation.validator import CheckpointValidator
 from ..fields.overrides import ConfigLayer, explain
-from ..loop.requirements import check_count, check_model, require_tensorflow
+from ..loop.requirements import check_count, check_model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +83,8 @@ def validate(
     Arguments that are not listed are those of `model.evaluate`.
 
     Args:
-        model: A compiled model, on the TensorFlow back end. Its weights are left as they are.
+        model: A compiled model, on any back end and under any distribution. Its weights are left
+            as they are. With several workers, all call this function, and the chief writes.
         folder: A run directory, or a folder of files whose names end in `epoch_<number>` and
             `.h5`, `.weights.h5` or `.keras`.
         metric: What picks the best checkpoint.
@@ -96,10 +99,6 @@ def validate(
         wandb_artifact: Upload the best checkpoint to the active W&B run.
         results_dir: Where to keep validation.jsonl, if not in `folder`.
     """
-    require_tensorflow(
-        "fitrig.training.validate",
-        "`CallbackFactory.set_validation_only_callbacks` works on every back end.",
-    )
     check_model(model, "validate")
     for name, count in (("batch_size", batch_size), ("steps", 1 if steps is None else steps)):
         check_count(name, count)
@@ -111,19 +110,24 @@ def validate(
     if follow and results_dir is not None:
         raise BadInputError("follow keeps its results in the run, so it takes no results_dir.")
     with contextlib.ExitStack() as stack:
+        cluster = cluster_of(model)
         directory = _followed(folder, stack) if follow else _with_checkpoints(folder, results_dir)
         only = None if checkpoint is None else checkpoint_named(directory, checkpoint)
-        dataset = as_dataset(x, y, sample_weight, batch_size)
-        data = HeldOut(dataset if steps is None else dataset.take(steps))
+        given = {"x": x, "y": y, "sample_weight": sample_weight, "batch_size": batch_size}
+        data = HeldOut(batches_of(model, steps is None, **given), steps=steps)
+        if inspect.isgenerator(x) and not data.is_kept:
+            raise BadInputError(
+                "A generator can be read only once, and this data cannot be kept in memory. Pass "
+                "a PyDataset, a tf.data.Dataset or a DataLoader."
+            )
+        data.add_other_shares(cluster)
         evaluator = Evaluator(model, data)
         config.check(evaluator.metrics, prefix="")
         if average and training_data is None and learning_batch_norms(model):
             raise BadInputError("average needs training_data, to recompute batch normalization.")
-        training = (
-            None if training_data is None else as_dataset(training_data, None, None, batch_size)
-        )
+        training = None if training_data is None else inputs_of(model, training_data, batch_size)
         if isinstance(directory, PlainFolder):
-            directory.prepare()
+            cluster.from_chief(directory.prepare)
         stack.enter_context(evaluator.loader.borrowing())
         validator = CheckpointValidator(
             directory, evaluator, data, config, callbacks, _loss_of(model)
@@ -131,14 +135,16 @@ def validate(
         if only is not None:
             return _results(validator, [row] if (row := validator.validate_one(only)) else [])
         if follow:
-            until_the_run_ends(directory, validator.validate_new)
+            until_the_run_ends(directory, validator.validate_new, cluster)
         else:
             validator.validate_new()
         if average:
             validator.add_average(average, training)
-        validator.hooks.conclude()
-        publish(directory, validator.rows(), wandb_artifact)
-        return _results(validator, validator.rows())
+        rows = validator.rows()
+        if cluster.is_chief:
+            validator.callbacks.conclude()
+            publish(directory, rows, wandb_artifact)
+        return _results(validator, rows)
 
 
 def _config(**values: Any) -> ValidationConfig:
@@ -180,7 +186,7 @@ def _results(validator: CheckpointValidator, rows: list[dict[str, Any]]) -> Vali
     for row in rows:
         if "error" in row:
             logger.warning("fitrig: could not load %s: %s", row["checkpoint"], row["error"])
-    results = validator.results(rows)
+    results = validator.summary_of(rows)
     del results["judged_by"]
-    path = results["best"] and Path(os.path.normpath(validator.path_of(results["best"])))
+    path = results["best"] and Path(os.path.normpath(validator.results.path_of(results["best"])))
     return ValidationResults(rows, best_path=path, **results)

@@ -10,7 +10,7 @@ import keras
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers import data_adapters
 
-from ...callbacks.harness_api import Patches
+from ...callbacks.harness_api import BadInputError, Patches
 
 # Keras's versions for TensorFlow would have the replicas meet, which they cannot inside a `cond`.
 _UPDATE_METHODS = (
@@ -30,12 +30,12 @@ def is_torch_or_grain_loader(x: Any) -> bool:
     return bool(data_adapters.is_torch_dataloader(x) or data_adapters.is_grain_dataset(x))
 
 
-def evaluation_dataset(x: Any, y: Any, sample_weight: Any, batch_size: int) -> Any:
-    """Return the `tf.data.Dataset` that `model.evaluate` would make of its arguments."""
-    adapter = data_adapters.get_data_adapter(
-        x, y, sample_weight, batch_size=batch_size, shuffle=False
-    )
-    return adapter.get_tf_dataset()
+def evaluation_dataset(x: Any) -> Any:
+    """Return the `tf.data.Dataset` that `model.evaluate` would make of an input."""
+    try:
+        return data_adapters.get_data_adapter(x, batch_size=32, shuffle=False).get_tf_dataset()
+    except (TypeError, ValueError) as error:
+        raise BadInputError(f"Cannot read the data: {error}") from None
 
 
 def mask_of(tensor: Any) -> Any:

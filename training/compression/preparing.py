@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ...callbacks.harness_api import BadInputError, all_layers
 from ..compat.graph import is_graph
-from ..evaluation.held_out import as_dataset
+from ..compat.private_names import evaluation_dataset
 from ..fields.overrides import ConfigLayer, explain
 from ..loop.requirements import require_tensorflow
 from .config import CompressionConfig, compression_section
@@ -101,5 +101,5 @@ def _copy_of(model: keras.Model) -> keras.Model:
 
 
 def _inputs_of(data: Any) -> Iterable[Any]:
-    batches = as_dataset(data[0] if isinstance(data, tuple) else data)
+    batches = evaluation_dataset(data[0] if isinstance(data, tuple) else data)
     return (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)

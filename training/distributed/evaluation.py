@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
-from ...callbacks.harness_api import Cluster, StopHandler, WorkerLostError, all_metrics, error_for
+from ...callbacks.harness_api import (
+    Cluster,
+    Patches,
+    StopHandler,
+    StopSignalsCallback,
+    WorkerLostError,
+    all_metrics,
+    error_for,
+)
+from ..compat.evaluating import Execution
 from ..data.batches import Shard, evaluation_batches
 from ..data.splits import SampleSet, Splits
 from ..evaluation.evaluator import Evaluator
@@ -21,6 +30,10 @@ from ..evaluation.weights import Weights
 Result = TypeVar("Result")
 
 _SECONDS_FOR_A_FILE_TO_APPEAR = 60  # A network file system caches what a folder holds.
+
+
+class _CutShort(Exception):
+    """A signal has ended an evaluation. The chief will have all the workers raise."""
 
 
 class SharedEvaluator(Evaluator):
@@ -35,16 +48,15 @@ class SharedEvaluator(Evaluator):
     """
 
     def __init__(self, model: keras.Model, cluster: Cluster, data: Splits, batch_size: int) -> None:
-        self._cluster = cluster
+        self._workers = cluster
         self._batch_size = batch_size
         self.data = data
         self._test: HeldOut | None = None
         self._path: Path | None = None
-        self._signal = 0
+        self._is_testing = False
+        self._signal: Callable[[], int | None] = lambda: None
         self.validation = self._share_of(data.validation)
-        own = int(self.validation.fingerprint, 16).to_bytes(8, "little")
-        total = sum(int(byte) << 8 * place for place, byte in enumerate(cluster.sum(list(own))))
-        self.validation.fingerprint = f"{total % 2**64:016x}"
+        self.validation.add_other_shares(cluster)
         super().__init__(model, self.validation)
 
     @property
@@ -55,7 +67,7 @@ class SharedEvaluator(Evaluator):
 
     def led_by_chief(self, work: Callable[[], Result]) -> Result:
         """Run a function on the chief, whose evaluations the others join. All get its result."""
-        cluster = self._cluster
+        cluster = self._workers
 
         def work_and_dismiss() -> Result:
             try:
@@ -69,39 +81,54 @@ class SharedEvaluator(Evaluator):
 
         while not cluster.is_chief and (order := cluster.broadcast()):
             self._load_as_told(Path(order["path"]))
-            self._evaluate_together(self.test if order["test"] else self.validation)
+            with contextlib.suppress(_CutShort):
+                self.evaluate(self.test if order["test"] else self.validation)
         return cluster.from_chief(work_and_dismiss)
+
+    def in_training(self, signals: StopSignalsCallback, work: Callable[[], Result]) -> Result:
+        """Do as `led_by_chief`, while training's own handler is taking the signals."""
+        with Patches() as patches:
+            patches.set(self, "check_for_signal", signals.stop_if_received)
+            patches.set(self, "_signal", lambda: signals.received)
+            return self.led_by_chief(work)
 
     @contextlib.contextmanager
     def agreeing_on_signals(self) -> Iterator[None]:
-        """Act on any worker's signal after an evaluation, and not in the middle of a sum."""
-        handler = StopHandler(lambda number: setattr(self, "_signal", number))
-        with handler if self._cluster.size > 1 else contextlib.nullcontext():
+        """Act on any worker's signal after an execution, and not in the middle of a sum."""
+        handler = StopHandler(lambda number: setattr(self, "_signal", lambda: number))
+        with handler if self._workers.size > 1 else contextlib.nullcontext():
             yield
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
         self._path = weights.path
 
-    def evaluate(self, data: HeldOut) -> dict[str, Any]:
-        if self._cluster.size == 1:
-            return super().evaluate(data)
-        self._cluster.broadcast({"path": str(self._path), "test": data is not self.validation})
-        metrics, number = self._evaluate_together(data)
-        if number:
-            raise error_for(number)
-        return metrics
+    def evaluate(self, data: HeldOut, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
+        self._is_testing = data is not self.validation
+        return super().evaluate(data, callbacks)
 
-    def _evaluate_together(self, data: HeldOut) -> tuple[dict[str, Any], int]:
-        super().evaluate(data) if data.steps else self.model.reset_metrics()
+    def _executions(self, data: HeldOut) -> Iterator[Execution]:
+        if self._workers.is_chief:
+            self._workers.broadcast({"path": str(self._path), "test": self._is_testing})
+        yield from super()._executions(data)
+        if self._workers.size > 1:
+            self._sum_metrics()
+
+    def _meet(self, steps_left: int, steps: int, seconds: float) -> bool:
+        super()._meet(steps_left, steps, seconds)
+        workers = self._workers
+        left, *signals = workers.sum([steps_left, *workers.in_own_place(self._signal() or 0)])
+        if any(signals):
+            raise error_for(int(max(signals))) if workers.is_chief else _CutShort()
+        return bool(left)
+
+    def _sum_metrics(self) -> None:
         variables = {id(v): v for each in all_metrics(self.model) for v in each.variables}.values()
-        parts = [np.ravel(part) for part in (self._cluster.in_own_place(self._signal), *variables)]
-        total = self._cluster.sum(np.concatenate(parts))
-        signals, *sums = np.split(total, np.cumsum([len(part) for part in parts])[:-1])
+        parts = [np.ravel(variable) for variable in variables]
+        total = self._workers.sum(np.concatenate(parts))
+        sums = np.split(total, np.cumsum([len(part) for part in parts])[:-1])
         for variable, values in zip(variables, sums, strict=True):
             variable.assign(values.reshape(variable.shape))
-        results = self.model.get_metrics_result()
-        return {name: float(results[name]) for name in self.metrics}, int(signals.max())
 
     def _load_as_told(self, path: Path) -> None:
         deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_APPEAR
@@ -110,11 +137,10 @@ class SharedEvaluator(Evaluator):
         self.load(self.loader.read(path))
 
     def _share_of(self, samples: SampleSet) -> HeldOut:
-        shard = Shard(self._cluster.rank, self._cluster.size)
+        shard = Shard(self._workers.rank, self._workers.size)
         if shard.number < len(samples):
             share = HeldOut(evaluation_batches(samples, self._batch_size, shard, self.data.feed))
         else:  # It has none, and needs one only to trace its step.
             share = HeldOut(evaluation_batches(samples.take(np.arange(1)), 1, feed=self.data.feed))
-            share.steps, share.fingerprint = 0, "0"
-        share.samples = len(samples)
+            share.steps, share.samples, share.fingerprint = 0, 0, "0"
         return share

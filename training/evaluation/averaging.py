@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from ...callbacks.harness_api import Patches, all_layers
+from ...callbacks.harness_api import Patches, all_layers, cluster_of, device, view
 from ..compat.private_names import batch_moments
+from .backends import backend
 
 MOST_BATCHES = 500
 
@@ -26,7 +28,7 @@ def average_weights(model: keras.Model, loads: Iterable[Callable[[], None]]) -> 
         load()
         count += 1
         for total, weight in zip(totals, weights, strict=True):
-            total += weight.numpy().astype(np.float64)
+            total += view(weight).astype(np.float64)
     for total, weight in zip(totals, weights, strict=True):
         weight.assign(total / count)
 
@@ -37,7 +39,7 @@ def learning_batch_norms(model: keras.Model) -> list[keras.Layer]:
     return [layer for layer in all_layers(model) if isinstance(layer, kind) and layer.trainable]
 
 
-def recompute_statistics(model: keras.Model, batches: tf.data.Dataset) -> None:
+def recompute_statistics(model: keras.Model, batches: Iterable[Any]) -> None:
     """Set each batch norm's statistics to the mean and variance of its input over the batches.
 
     Batch norm runs as in training and all else as in inference, so dropout adds no variance.
@@ -49,30 +51,35 @@ def recompute_statistics(model: keras.Model, batches: tf.data.Dataset) -> None:
 
     def listening(number: int, call: Callable[..., Any]) -> Callable[..., Any]:
         def listen(inputs: Any, training: Any = None, mask: Any = None) -> Any:
-            values = tf.cast(inputs, tf.float32)
+            values = keras.ops.cast(inputs, "float32")
             mean, variance = batch_moments(layers[number], values, mask)
-            count = tf.size(values, tf.int64) if mask is None else tf.math.count_nonzero(mask)
-            seen.append((number, count, mean, variance))
+            seen.append((number, _count(values, mask), mean, variance))
             return call(inputs, training=True, mask=mask)
 
         return listen
 
-    def moments(batch: Any) -> list[tuple[int, Any, Any, Any]]:
-        seen.clear()
-        model(keras.utils.unpack_x_y_sample_weight(batch)[0], training=False)
-        return list(seen)
+    def take_seen() -> list[tuple[int, Any, Any, Any]]:
+        taken, seen[:] = list(seen), []
+        return taken
 
-    run = moments if model.run_eagerly else tf.function(moments, reduce_retracing=True)
-    sums: dict[int, list[Any]] = {}
+    # For each layer: how many values each channel has had, their sum, and that of their squares.
+    sums = [np.zeros((3, *layer.moving_mean.shape)) for layer in layers]
     with Patches() as patches:
         for number, layer in enumerate(layers):
             patches.set(layer, "call", listening(number, layer.call))
-        for batch in batches.take(MOST_BATCHES):
-            for number, *parts in run(batch):
-                count, mean, variance = (np.asarray(part, np.float64) for part in parts)
-                terms = (count, count * mean, count * (variance + mean**2))
-                before = sums.get(int(number), [0.0] * 3)
-                sums[int(number)] = [a + b for a, b in zip(before, terms, strict=True)]
-    for number, (count, total, squares) in sums.items():
-        layers[number].moving_mean.assign(total / count)
-        layers[number].moving_variance.assign(np.maximum(squares / count - (total / count) ** 2, 0))
+        run = backend.forward(model, take_seen)
+        for batch in itertools.islice(batches, MOST_BATCHES):
+            for number, *parts in run(keras.utils.unpack_x_y_sample_weight(batch)[0]):
+                count, mean, variance = (device.view(part).astype(np.float64) for part in parts)
+                sums[int(number)] += count * np.stack([mean**0, mean, variance + mean**2])
+    for layer, own in zip(layers, sums, strict=True):
+        count, total, squares = cluster_of(model).sum(own.ravel()).reshape(own.shape)
+        if count.all():
+            layer.moving_mean.assign(total / count)
+            layer.moving_variance.assign(np.maximum(squares / count - (total / count) ** 2, 0))
+
+
+def _count(values: Any, mask: Any) -> Any:
+    if mask is not None:
+        return keras.ops.sum(keras.ops.cast(mask, "float32"))
+    return math.prod(keras.ops.cast(size, "float32") for size in keras.ops.shape(values))

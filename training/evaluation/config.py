@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
 
-from ...callbacks.harness_api import BadInputError, Target, did_you_mean, infer_mode
+from ...callbacks.harness_api import BadInputError, Criterion, Target, did_you_mean, infer_mode
 from ..fields.sections import Count, Number, Positive, Section, key_error
 
 
@@ -50,6 +50,10 @@ class ValidationConfig(Section):
     @property
     def goal(self) -> Target | None:
         return None if self.target is None else Target(self.target, self.direction, self.tolerance)
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion(self.metric, self.direction, self.goal)
 
     def check(self, metrics: Mapping[str, Any], prefix: str) -> None:
         """Refuse a metric that the model lacks, or one whose direction is unknown."""

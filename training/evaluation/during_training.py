@@ -12,9 +12,10 @@ from ...callbacks.harness_api import (
     MonitorCallback,
     RunCheckpointCallback,
     ValidationRow,
+    scored,
     step_in_name,
 )
-from .results import reason_to_stop, scored
+from .results import reason_to_stop
 from .validator import CheckpointValidator
 
 # Is given the validation rows so far, and returns why training should stop, or None.
@@ -67,7 +68,10 @@ class ValidateDuringTrainingCallback(Callback):
         rows = self._validator.rows()
         self._monitor.take_scores(scored(rows), self._needed_later())
         verdict = self._stop_rule and self._stop_rule(rows)
-        reason = reason_to_stop(self._validator.competing(rows), self._validator.config) or verdict
+        reason = (
+            reason_to_stop(self._validator.results.competing(rows), self._validator.config)
+            or verdict
+        )
         steps_left = self.params["steps"] * self.params["epochs"] - self.session.progress.step
         if not reason or steps_left <= 0:
             return False

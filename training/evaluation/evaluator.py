@@ -2,86 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
-import tensorflow as tf
 
-from ...callbacks.harness_api import BadInputError, Patches, output_losses
-from ..loop.losses import rows_in, weight_by_samples
-from ..loop.step_functions import on_one_device
+from ...callbacks.harness_api import (
+    OWN_LOOP,
+    BadInputError,
+    OwnLoop,
+    Patches,
+    aborting_on_error,
+    cluster_of,
+    output_losses,
+    plain_logs,
+)
+from ..compat.evaluating import Execution, evaluate_with
+from ..loop.pacing import Pacer
+from .backends import backend
 from .held_out import HeldOut
 from .weights import Weights, WeightsLoader
 
-# Python sees a signal only between two executions.
-_MOST_STEPS = 512
-
 
 class Evaluator:
-    """Runs a compiled model's own `test_step` over all the batches in one graph.
+    """Calls Keras's own `evaluate`, but gives it kept batches, in executions of a quarter second.
 
     Attributes:
+        cluster: The workers that evaluate together, and so must make the same calls.
         metrics: Those of the first batch, which show what there is to judge by.
         shortcut: Gives, for a set, one that leads to the same metrics at less cost.
+        check_for_signal: Called after each execution. It raises if the process is to stop.
     """
 
     def __init__(self, model: keras.Model, data: HeldOut) -> None:
         self.model = model
+        self.cluster = cluster_of(model)
         self.shortcut: Callable[[HeldOut], HeldOut] = lambda data: data
-        self._run = on_one_device(model, self._test_step)
-        self.metrics = self._evaluate(data.open(), 1)  # It also builds a model that is not built.
+        self.check_for_signal: Callable[[], None] = lambda: None
+        self._pacer = Pacer("auto")
+        self._trace_anew()
+        # This also builds a model that is not built.
+        self.metrics = self._run([(0, 0, (data.open(), 1))], 1)
         if output_losses(model):  # They may have been made only now.
-            self._run = on_one_device(model, self._test_step)
+            self._trace_anew()
         self.loader = WeightsLoader(model)
 
     def load(self, weights: Weights) -> None:
+        is_stale = True  # After an error, some layers may have loaded.
         try:
             is_stale = self.loader.put(weights)
-        except BaseException:
-            self._run = on_one_device(self.model, self._test_step)  # Some layers may have loaded.
-            raise
-        if is_stale:
-            self._run = on_one_device(self.model, self._test_step)
+        finally:
+            if is_stale:
+                self._trace_anew()
 
-    def evaluate(self, data: HeldOut) -> dict[str, Any]:
+    def evaluate(self, data: HeldOut, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
         data = self.shortcut(data)
-        iterator = data.open()
-        metrics = self._evaluate(iterator, data.steps)
-        data.give_back(iterator)
-        return metrics
+        return self._run(self._executions(data), data.steps, callbacks)
 
-    def _evaluate(self, iterator: Any, steps: int) -> dict[str, Any]:
-        self.model.reset_metrics()
-        try:
-            for done in range(0, steps, _MOST_STEPS):
-                logs = self._run(iterator, min(steps - done, _MOST_STEPS))
-        except StopIteration:
-            raise BadInputError(
-                "The data is too large to keep in memory, and gave fewer batches when it was read "
-                "again. Pass a tf.data.Dataset or a PyDataset, not a generator."
-            ) from None
-        if type(self.model).test_step is not keras.Model.test_step:
-            # As in `evaluate`: a step of the user's may return values from before its update.
-            results = self.model.get_metrics_result()
-            logs = results if results.keys() == logs.keys() else logs
-        return dict(sorted(_flattened(logs)))
-
-    def _test_step(self, batch: Any) -> Any:
-        def without_optionals(part: Any) -> Any:  # How Keras carries an input that is None.
-            return None if isinstance(part, tf.experimental.Optional) else part
-
-        batch = keras.tree.map_structure(without_optionals, batch)
+    def _trace_anew(self) -> None:
         with Patches() as patches:
-            weight_by_samples(self.model, patches, lambda: rows_in(batch))
-            return self.model.test_step(batch)
+            patches.set(self.model, "steps_per_execution", 1)
+            self._function = backend.TestFunction(self.model)
 
+    def _run(self, executions: Any, steps: int, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
+        params = {"verbose": 0, "epochs": 1, "steps": steps, OWN_LOOP: OwnLoop(steps, {})}
+        hooks = keras.callbacks.CallbackList(list(callbacks), model=self.model, **params)
+        with aborting_on_error(self.model):
+            logs = evaluate_with(self.model, executions, self._call_function, hooks)
+        return dict(sorted(plain_logs(logs).items()))
 
-def _flattened(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in logs.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value)
-        else:
-            array = np.asarray(value, np.float64)
-            yield key, array.item() if array.size == 1 else array.tolist()
+    def _call_function(self, *arguments: Any) -> Any:
+        try:
+            return self._function(*arguments)
+        except StopIteration:
+            raise BadInputError("The data gave fewer batches when it was read again.") from None
+
+    def _executions(self, data: HeldOut) -> Iterator[Execution]:
+        iterator, done, has_more = data.open(), 0, True
+        while has_more:
+            steps, started = min(self._pacer.steps, data.steps - done), time.perf_counter()
+            if steps:
+                yield done, done + steps - 1, (iterator, steps)
+            done += steps
+            has_more = self._meet(data.steps - done, steps, time.perf_counter() - started)
+        data.give_back(iterator)
+
+    def _meet(self, steps_left: int, steps: int, seconds: float) -> bool:
+        """Agree on the next execution's length, and return whether any worker has steps left."""
+        self.check_for_signal()
+        steps_left, steps, seconds = self.cluster.sum([steps_left, steps, seconds])
+        if steps > self._pacer.steps / 2 or seconds > self._pacer.seconds:  # Not a short last one.
+            self._pacer.observe(steps, seconds)
+        return bool(steps_left)

@@ -9,18 +9,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ...callbacks.harness_api import (
+    ALONE,
     FORMAT_VERSION,
     BadInputError,
+    Cluster,
     Ledger,
     Notices,
     RunDirectory,
-    crc_of_file,
     did_you_mean,
     epoch_in_name,
+    fingerprint_of,
     logger,
     read_metadata,
     step_in_name,
-    stored_checksum,
     write_text,
 )
 
@@ -34,6 +35,8 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 
 class PlainFolder(RunDirectory):
     """A folder of checkpoints that is not a run. Its summary is hidden, to keep it that way."""
+
+    rows_outlive_checkpoints = False
 
     def __init__(self, checkpoints: Path, results: Path) -> None:
         super().__init__(results)
@@ -95,10 +98,7 @@ class CheckpointFiles:
             status = path.stat()
             version = (status.st_ino, status.st_size, status.st_mtime_ns)
             if path not in self._fingerprints or self._fingerprints[path][0] != version:
-                self._fingerprints[path] = (
-                    version,
-                    stored_checksum(path) or f"{crc_of_file(path):08x}",
-                )
+                self._fingerprints[path] = version, fingerprint_of(path)
         except OSError:
             return "unreadable"
         return self._fingerprints[path][1]
@@ -171,16 +171,22 @@ def following(directory: RunDirectory) -> Iterator[None]:
         lock.release()
 
 
-def until_the_run_ends(directory: RunDirectory, catch_up: Callable[[], None]) -> None:
+def until_the_run_ends(
+    directory: RunDirectory, catch_up: Callable[[], None], cluster: Cluster = ALONE
+) -> None:
     """Catch up whenever the checkpoints change, and a last time once the trainer has gone."""
-    seen = None
-    while directory.is_live:
-        folder = directory.checkpoints
-        present = sorted(folder.iterdir()) if folder.is_dir() else []
-        if present != seen:
-            seen = present
+    seen: list[Path] | None = None
+
+    def look() -> tuple[bool, bool]:
+        nonlocal seen
+        is_live, folder = directory.is_live, directory.checkpoints
+        before, seen = seen, sorted(folder.iterdir()) if folder.is_dir() else []
+        return is_live, seen != before
+
+    while (found := cluster.from_chief(look))[0]:
+        if found[1]:
             catch_up()
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     catch_up()
-    if directory.read_summary().get("status") == "running":
+    if cluster.is_chief and directory.read_summary().get("status") == "running":
         logger.warning("fitrig: the trainer of %s has died before the run's end.", directory.name)

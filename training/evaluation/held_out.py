@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import psutil
-import tensorflow as tf
 
-from ...callbacks.harness_api import BadInputError
-from ..compat.private_names import evaluation_dataset
-from ..data.batches import untuned
+from ...callbacks.harness_api import BACKEND, BadInputError, Cluster, device
+from ..compat.private_names import is_tf_dataset
+from .backends import backend
 
 _SHARE_OF_FREE_MEMORY = 0.25
 
@@ -22,39 +21,57 @@ class HeldOut:
 
     One pass counts the batches and hashes the samples. It keeps them too, if they fit.
 
+    Args:
+        batches: Can be read any number of times, in the form that the back end's step takes.
+        most_bytes: The most to keep. By default, a quarter of the memory that is free.
+        steps: Use no more than this many batches.
+
     Attributes:
         fingerprint: Depends on the samples, and not on their order or the batch size.
     """
 
-    def __init__(self, dataset: tf.data.Dataset, most_bytes: float | None = None) -> None:
-        if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-            raise BadInputError("The data never ends. Say how many batches to use with `steps`.")
-        if most_bytes is None:
-            most_bytes = psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY
-        self._dataset = dataset.cache()
+    fingerprint: str
+    samples: int
+    steps: int
+
+    def __init__(
+        self, batches: Iterable[Any], most_bytes: float | None = None, steps: int | None = None
+    ) -> None:
+        if is_tf_dataset(batches) and hasattr(batches, "take") and steps is not None:
+            batches, steps = batches.take(steps), None  # Its cache keeps only a whole pass.
+        self._source, self._most_steps = batches, steps
         self._endless: Any = None
-        self.is_kept = self._survey(most_bytes)
+        can_keep = BACKEND != "tensorflow" or hasattr(batches, "cache")
+        self._cache = backend.Cache(batches) if can_keep else None
+        most_bytes = _free_bytes() * _SHARE_OF_FREE_MEMORY if most_bytes is None else most_bytes
+        self.is_kept = can_keep and self._survey(self._cache, most_bytes)
         if not self.is_kept:
-            self._dataset = dataset
-            self._survey(float("inf"))
-        if not self.samples:
+            self._cache = None
+            self._survey(batches, float("inf"))
+        if not self.steps:
             raise BadInputError("The data to validate on has no samples.")
+
+    def add_other_shares(self, cluster: Cluster) -> None:
+        """Make the fingerprint and the count of samples those of all the workers' data."""
+        own = int(self.fingerprint, 16).to_bytes(8, "little")
+        samples, *digits = cluster.sum([self.samples, *own])
+        total = sum(int(digit) << 8 * place for place, digit in enumerate(digits))
+        self.samples, self.fingerprint = int(samples), f"{total % 2**64:016x}"
 
     def open(self) -> Any:
         """Return an iterator that stands at the first batch."""
         endless, self._endless = self._endless, None
-        return endless or iter(untuned(self._dataset.repeat()) if self.is_kept else self._dataset)
+        return endless or (iter(self._source) if self._cache is None else self._cache.endless())
 
     def give_back(self, iterator: Any) -> None:
         """Take an iterator that has been through one whole pass. A new one costs milliseconds."""
         self._endless = iterator if self.is_kept else None
 
-    def _survey(self, most_bytes: float) -> bool:
+    def _survey(self, batches: Any, most_bytes: float) -> bool:
         self.steps = self.samples = total = size = 0
-        for batch in self._dataset:
+        for batch in itertools.islice(batches, self._most_steps):
             self.steps += 1
-            for sample in zip(*_columns(batch), strict=False):
-                content = b"".join(sample)
+            for content in _samples_in(batch):
                 total += int.from_bytes(hashlib.sha256(content).digest()[:8], "big")
                 size += len(content)
                 self.samples += 1
@@ -64,26 +81,19 @@ class HeldOut:
         return True
 
 
-def as_dataset(
-    x: Any, y: Any = None, sample_weight: Any = None, batch_size: int = 32
-) -> tf.data.Dataset:
-    """Return anything that `model.evaluate` takes as the batches that it would evaluate."""
-    try:
-        return evaluation_dataset(x, y, sample_weight, batch_size)
-    except (TypeError, ValueError) as error:
-        raise BadInputError(f"Cannot read the data: {error}") from None
+def _free_bytes() -> float:
+    is_on_accelerator = BACKEND != "tensorflow" and device.accelerators()
+    free: float = psutil.virtual_memory().available
+    return (device.spare_memory_bytes() or free) if is_on_accelerator else free
 
 
-def _columns(batch: Any) -> Iterator[list[bytes]]:
-    """Yield each of a batch's tensors as the bytes of each sample."""
-    for leaf in tf.nest.flatten(batch):
-        if isinstance(leaf, tf.SparseTensor):
-            leaf = tf.sparse.to_dense(tf.sparse.reorder(leaf))
-        if isinstance(leaf, tf.RaggedTensor):
-            yield [repr(row).encode() for row in leaf.to_list()]
-        elif isinstance(leaf, tf.Tensor) and leaf.shape.rank:
-            rows = np.asarray(leaf)
-            if rows.dtype == object:
-                yield [repr(row).encode() for row in rows.tolist()]
-            else:
-                yield [row.tobytes() for row in rows]
+def _samples_in(batch: Any) -> Iterator[bytes]:
+    for arrays in backend.arrays_of(batch):
+        columns = (_rows_of(array) for array in arrays if array.ndim)
+        yield from map(b"".join, zip(*columns, strict=False))
+
+
+def _rows_of(array: Any) -> list[bytes]:
+    if array.dtype == object:
+        return [repr(row).encode() for row in array.tolist()]
+    return [row.tobytes() for row in array]

@@ -1,4 +1,4 @@
-"""What the rows of validation.jsonl add up to, also for W&B. Rows are given in order of step."""
+"""Whether the rows of validation.jsonl, in order of step, end a run; and sending them to W&B."""
 
 from __future__ import annotations
 
@@ -12,27 +12,13 @@ from ...callbacks.harness_api import (
     infer_mode,
     is_wandb_trial,
     logger,
+    scored,
+    value_of,
     wandb_runs,
 )
 from .config import ValidationConfig
 
 _RESULTS = ("epoch_to_target", "steps_to_target", "time_to_target", "optimization_metric")
-
-
-def summarize(rows: Sequence[ValidationRow], config: ValidationConfig) -> dict[str, Any]:
-    """Return the fields of summary.json. An average can be the best, but reaches no target."""
-    goal, trained = config.goal, [row for row in scored(rows) if row["epoch"] is not None]
-    results = [(row["epoch"], value_of(row, config.metric)) for row in trained]
-    reaching = (r for r in scored(rows) if goal and not goal.shortfall(value_of(r, config.metric)))
-    first: ValidationRow = next(reaching, {})
-    return {
-        "judged_by": {"metric": config.metric, "mode": config.direction, "target": config.target},
-        "best": best_of([row for row in rows if "metrics" in row], config),
-        "epoch_to_target": first.get("epoch"),
-        "steps_to_target": first.get("step"),
-        "time_to_target": first.get("seconds"),
-        "optimization_metric": None if goal is None else goal.score(results),
-    }
 
 
 def reason_to_stop(rows: Sequence[ValidationRow], config: ValidationConfig) -> str | None:
@@ -46,20 +32,6 @@ def reason_to_stop(rows: Sequence[ValidationRow], config: ValidationConfig) -> s
         checkpoints = "a checkpoint" if since_best == 1 else f"{since_best} checkpoints"
         return f"validation {config.metric} has not improved for {checkpoints}"
     return None
-
-
-def scored(rows: Sequence[ValidationRow]) -> list[ValidationRow]:
-    """Return the rows of checkpoints that training wrote, and that could be evaluated."""
-    return [row for row in rows if "metrics" in row and "averaged" not in row]
-
-
-def best_of(rows: Sequence[ValidationRow], config: ValidationConfig) -> ValidationRow | None:
-    ranking = best_first((value_of(row, config.metric) for row in rows), config.direction)
-    return rows[ranking[0]] if ranking else None
-
-
-def value_of(row: ValidationRow, metric: str) -> float:
-    return float(row["metrics"][metric])
 
 
 def publish(directory: RunDirectory, rows: Sequence[ValidationRow], with_artifact: bool) -> None:
@@ -78,7 +50,8 @@ def publish(directory: RunDirectory, rows: Sequence[ValidationRow], with_artifac
         best = summary["best"]
         if with_artifact and best is not None:
             artifact = wandb.Artifact(f"checkpoint-{run.id}", "model", metadata=best)
-            artifact.add_file(str(directory.path / best["checkpoint"]))
+            path = directory.path / best["checkpoint"]
+            (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), name=path.name)
             run.log_artifact(artifact, aliases=["best"])
     except Exception as error:
         logger.warning("fitrig: could not send the checkpoints to W&B: %s", error)

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-import hashlib
-import time
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
 from ...callbacks.harness_api import (
+    FOLDER_SUFFIX,
     BadInputError,
+    Checkpoint,
     Fingerprint,
-    Ledger,
     Notices,
+    Results,
     RunDirectory,
     ValidationRow,
+    digest,
     epoch_in_name,
+    scored,
     step_in_name,
     taking_turns,
     verify,
 )
 from .averaging import average_weights, recompute_statistics
+from .callback_list import ValidationCallbacks
 from .config import ValidationConfig
 from .evaluator import Evaluator
 from .folders import CheckpointFiles, PlainFolder
 from .held_out import HeldOut
-from .hooks import ValidationHooks
-from .results import scored, summarize
-from .weights import Weights, WeightsLoader
+from .weights import Weights
 
 _LOCK = "sweep_lock"  # Its name is part of the run directory's format.
 
@@ -40,16 +40,25 @@ Track = Callable[[Sequence[Path]], Iterable[Path]]
 _Key = tuple[str, Fingerprint]
 
 
+class Read(NamedTuple):
+    """A checkpoint, with its weights or what is wrong with it."""
+
+    checkpoint: Checkpoint
+    weights: Weights | None = None
+    problem: str | None = None
+
+
 class CheckpointValidator:
-    """Validates a folder's checkpoints, and records the results in validation.jsonl.
+    """Loads a folder's checkpoints, and evaluates each with the validation-only list of callbacks.
 
     A checkpoint is done when it has a row for the same weights, data and metrics.
 
     Several processes may validate one folder. They take turns, and each evaluates what is left.
+    Where workers evaluate together, all make the same calls. The chief decides, and writes.
 
     Args:
         identity: What else the results depend on.
-        repeats_others: Whether callbacks are also given what other processes evaluate.
+        repeats_others: Whether dashboards are also given what other processes evaluate.
         warm_up_steps: Checkpoints up to this step, such as half-pruned ones, do not compete.
     """
 
@@ -66,72 +75,70 @@ class CheckpointValidator:
     ) -> None:
         self.directory = directory
         self.config = config
-        self.hooks = ValidationHooks(evaluator.model, callbacks, config)
-        self._ledger = Ledger(directory)
+        task = digest(data.fingerprint, identity, *evaluator.metrics)
+        self.results = Results(directory, config.criterion, task, warm_up_steps)
+        self.callbacks = ValidationCallbacks(callbacks, self.results, data.samples)
+        self._ledger = self.results.ledger
         self._files = CheckpointFiles(directory.checkpoints)
         self._evaluator = evaluator
+        self._cluster = evaluator.cluster
         self._data = data
-        self._task = _digest(data.fingerprint, identity, *evaluator.metrics)
         self._repeats_others = repeats_others
-        self._warm_up_steps = warm_up_steps
         self._rows_at_start = {_key(row) for row in self._ledger.rows()}
         self._reported: set[_Key] = set()
-        self._failed: set[_Key] = set()
+        self._failed: set[tuple[Path, str]] = set()
         self._notices = Notices()
-        self._ledger_size = -1
-        self._done: set[_Key] = set()
 
     def rows(self) -> list[ValidationRow]:
         """Return the rows for this data. A run's rows outlive the checkpoints that it deletes."""
-        rows = [row for row in self._ledger.rows() if Fingerprint.of(row).data == self._task]
-        if isinstance(self.directory, PlainFolder):
-            rows = [row for row in rows if self.path_of(row).exists()]
-        present = {row["checkpoint"]: row["fingerprint"] for row in rows}
-        # An average is of the weights that its members had then.
-        return [
-            row
-            for row in rows
-            if "averaged" not in row
-            or Fingerprint.of(row).weights
-            == _digest(*(present.get(n, "") for n in row["averaged"]))
-        ]
-
-    def competing(self, rows: Sequence[ValidationRow]) -> list[ValidationRow]:
-        after = self._warm_up_steps
-        return [row for row in rows if not after or (row["step"] or 0) > after]
-
-    def path_of(self, row: Mapping[str, Any]) -> Path:
-        return self.directory.path / str(row["checkpoint"])
+        return self._cluster.from_chief(self.results.rows)
 
     def checkpoints(self) -> list[Path]:
         return list(self._files.places())
 
     def usable(self) -> list[Mapping[str, Any]]:
         """Return the rows of the checkpoints that are whole, and still there."""
-        return [row for row in scored(self.competing(self.rows())) if self.path_of(row).exists()]
+        results = self.results
+        return self._cluster.from_chief(
+            lambda: [
+                row
+                for row in scored(results.competing(results.rows()))
+                if results.path_of(row).exists()
+            ]
+        )
 
     def validate_new(self, track: Track = iter) -> None:
         """Write a row for each checkpoint that lacks one, and the results to the summary."""
-        waiting = [path for path in self.checkpoints() if self._needs_row(path)]
+        names = self._cluster.from_chief(
+            lambda: [path.name for path in self.checkpoints() if self._needs_row(path)]
+        )
+        waiting = [self.directory.checkpoints / name for name in names]
         self._report_earlier_rows(but=waiting)
-        reads = read_ahead(waiting, self._read)
-        for _, read in zip(track(waiting), reads, strict=True):
-            with taking_turns(self.directory.private / _LOCK):
-                if self._needs_row(read.path):
-                    self._validate(read)
+        try:
+            for path, read in zip(track(waiting), read_ahead(waiting, self._read), strict=True):
+                with self._taking_turns():
+                    if self._cluster.from_chief(partial(self._needs_row, path)):
+                        self._validate(read)
+        except BaseException:
+            if self._cluster.is_chief:  # What has been evaluated so far counts.
+                with contextlib.suppress(OSError, ValueError):
+                    self.results.write_summary()
+            raise
         if waiting:
             self._report_earlier_rows()
         self._summarize()
 
     def validate_one(self, path: Path) -> ValidationRow | None:
         """Return one checkpoint's row, and leave the summary as it is."""
-        name = self._ledger.name_of(path)
-        row = next((row for row in self.rows() if row["checkpoint"] == name), {})
-        if "averaged" not in row and self._needs_row(path):
-            return self._validate(self._read(path))
-        return row or None
 
-    def add_average(self, count: int, training_batches: tf.data.Dataset | None) -> None:
+        def is_waiting() -> bool:
+            return "averaged" not in (self.results.row_of(path) or {}) and self._needs_row(path)
+
+        if self._cluster.from_chief(is_waiting):
+            self._validate(self._read(path))
+        return self._cluster.from_chief(lambda: self.results.row_of(path))
+
+    def add_average(self, count: int, training_batches: Iterable[Any] | None) -> None:
         """Write the mean of the last checkpoints, and give it a row."""
         members = self.usable()[-count:]
         if len(members) < count:
@@ -142,34 +149,115 @@ class CheckpointValidator:
         until = f"epoch_{last['epoch']:g}" if last["step"] is None else f"step_{last['step']:08d}"
         is_plain = isinstance(self.directory, PlainFolder)
         folder = (self.directory.path if is_plain else self.directory.checkpoints) / "averages"
-        path = folder / f"{until}_mean_of_{count}.weights.h5"
-        fingerprint = Fingerprint(_digest(*(row["fingerprint"] for row in members)), self._task)
-        if not path.exists() or (self._ledger.name_of(path), fingerprint) not in self._rows_done():
-            started, model = time.perf_counter(), self._evaluator.model
-            average_weights(model, [partial(self.load, self.path_of(row)) for row in members])
+        mean = Checkpoint(
+            folder / f"{until}_mean_of_{count}.weights.h5",
+            digest(*(row["fingerprint"] for row in members)),
+            {key: last.get(key) for key in ("step", "epoch", "seconds")},
+            [row["checkpoint"] for row in members],
+        )
+        if not self._cluster.from_chief(lambda: mean.path.exists() and self._is_done(*mean[:2])):
+            model, paths = self._evaluator.model, map(self.results.path_of, members)
+            average_weights(model, [partial(self.load, path) for path in paths])
             if training_batches is not None:
                 recompute_statistics(model, training_batches)
-            folder.mkdir(exist_ok=True)
-            self._evaluator.loader.save(
-                path, {key: last.get(key) for key in ("step", "epoch", "seconds")}
-            )
-            self.load(path)
-            self._ledger.add(
-                path,
-                last,
-                fingerprint,
-                averaged=[row["checkpoint"] for row in members],
-                metrics=self._evaluator.evaluate(self._data),
-                evaluation_seconds=time.perf_counter() - started,
-            )
+            self._evaluator.loader.save(mean.path, mean.place)
+            self.load(mean.path)
+            self._evaluator.evaluate(self._data, self.callbacks.selecting(mean))
         self._summarize()
 
-    def results(self, rows: Sequence[ValidationRow]) -> dict[str, Any]:
-        results = summarize(self.competing(rows) or rows, self.config)
-        if self.directory.read_summary().get("status") == "diverged":
-            results["optimization_metric"] = 0.0
-        reached, unseen = results["epoch_to_target"], self._first_unseen_epoch()
-        if reached is not None and unseen is not None and unseen < reached:
+    def summary_of(self, rows: Sequence[ValidationRow]) -> dict[str, Any]:
+        return self._cluster.from_chief(lambda: self._checked(self.results.summary_of(rows)))
+
+    def load(self, path: Path) -> None:
+        """Put a checkpoint's weights in the model, or raise OSError."""
+        problem = self._load(self._read(path))
+        if problem is not None:
+            raise OSError(f"Cannot load {path}: {problem}")
+
+    def test_best(self, data: HeldOut) -> None:
+        """Evaluate the best checkpoint on the test set, which has had no say in choosing it."""
+        while (best := self._summarize()["best"]) and (path := self.results.path_of(best)).exists():
+            problem = self._load(self._read(path))
+            if problem is None:
+                self.directory.update_summary(test=self._evaluator.evaluate(data))
+                return
+            self._ledger.add(path, best, Fingerprint.of(best), error=problem)
+        self.directory.update_summary(test=None)
+
+    def _taking_turns(self) -> contextlib.AbstractContextManager[None]:
+        if not self._cluster.is_chief:
+            return contextlib.nullcontext()
+        return taking_turns(self.directory.private / _LOCK, self._evaluator.check_for_signal)
+
+    def _validate(self, read: Read) -> None:
+        checkpoint, problem = read.checkpoint, self._load(read)
+        path, fingerprint = checkpoint[:2]
+        if problem is None:
+            self._evaluator.evaluate(self._data, self.callbacks.selecting(checkpoint))
+            key = self._ledger.name_of(path), Fingerprint(fingerprint, self.results.data)
+            self._reported.add(key)
+        elif self._cluster.is_chief and path.exists():  # Else a resume has set it aside.
+            self._failed.add((path, fingerprint))
+            if (self.results.row_of(path, fingerprint) or {}).get("error") != problem:
+                self.results.add(checkpoint, error=problem)
+
+    def _read(self, path: Path) -> Read:
+        place = {"step": step_in_name(path), "epoch": epoch_in_name(path)}
+        checkpoint = Checkpoint(path, self._files.fingerprint(path), place)
+        # Of a folder's files, each worker checks a share.
+        share, metadata = slice(self._cluster.rank, None, self._cluster.size), {}
+        try:
+            if path.suffix in (".h5", FOLDER_SUFFIX) and (whole := verify(path, share)):
+                metadata = whole.metadata
+                place.update({key: metadata.get(key) for key in ("step", "epoch", "seconds")})
+            return Read(checkpoint, self._evaluator.loader.read(path, metadata))
+        except (OSError, RuntimeError, ValueError) as error:
+            return Read(checkpoint, problem=str(error).strip().splitlines()[0])
+
+    def _load(self, read: Read) -> str | None:
+        """Return what any worker finds wrong with a checkpoint, or None once it is in the model."""
+        problem = self._first_problem(read.problem)
+        if problem is not None or read.weights is None:
+            return problem
+        try:
+            self._evaluator.load(read.weights)
+        except Exception as error:  # What a damaged archive or HDF5 file raises is anything.
+            problem = " ".join(str(error).split())[:300] or repr(error)
+        return self._first_problem(problem)
+
+    def _first_problem(self, own: str | None) -> str | None:
+        if self._cluster.size == 1:
+            return own
+        return next((e.decode() for e in self._cluster.gather((own or "").encode()) if e), None)
+
+    def _needs_row(self, path: Path) -> bool:
+        """Return whether a checkpoint has yet to be validated on this data.
+
+        One that could not be loaded is tried again by each new validator: the cause may go.
+        """
+        fingerprint = self._files.fingerprint(path)
+        return (path, fingerprint) not in self._failed and not self._is_done(path, fingerprint)
+
+    def _is_done(self, path: Path, fingerprint: str) -> bool:
+        return "metrics" in (self.results.row_of(path, fingerprint) or {})
+
+    def _report_earlier_rows(self, but: Sequence[Path] = ()) -> None:
+        outdated = set(map(self._ledger.name_of, but))
+        for row in scored(self.results.rows()):
+            key = _key(row)
+            if key not in self._reported and row["checkpoint"] not in outdated:
+                self._reported.add(key)
+                is_new = self._repeats_others and key not in self._rows_at_start
+                self.callbacks.remember(row, for_dashboards=is_new)
+
+    def _summarize(self) -> dict[str, Any]:
+        return self._cluster.from_chief(lambda: self._checked(self.results.write_summary()))
+
+    def _checked(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Return the results, and warn if deleted checkpoints might have changed them."""
+        reached = results["epoch_to_target"]
+        unseen = None if reached is None else self._first_unseen_epoch()
+        if unseen is not None and unseen < reached:
             self._notices.warn(
                 "unseen",
                 f"the target may have been reached before epoch {reached:g}: checkpoints from "
@@ -177,124 +265,15 @@ class CheckpointValidator:
             )
         return results
 
-    def load(self, path: Path) -> None:
-        """Put a checkpoint's weights in the model, or raise OSError."""
-        read = self._read(path)
-        problem = self._load(read)
-        if problem is not None:
-            raise OSError(f"Cannot load {path}: {problem}")
-
-    def test_best(self, data: HeldOut) -> None:
-        """Evaluate the best checkpoint on the test set, which has had no say in choosing it."""
-        while (best := self._summarize()["best"]) and self.path_of(best).exists():
-            read = self._read(self.path_of(best))
-            problem = self._load(read)
-            if problem is None:
-                self.directory.update_summary(test=self._evaluator.evaluate(data))
-                return
-            self._ledger.add(read.path, best, Fingerprint.of(best), error=problem)
-        self.directory.update_summary(test=None)
-
-    def _validate(self, read: Read) -> ValidationRow | None:
-        started, problem = time.perf_counter(), self._load(read)
-        fingerprint = Fingerprint(read.fingerprint, self._task)
-        key = self._ledger.name_of(read.path), fingerprint
-        if problem is None:
-            measure = partial(self._evaluator.evaluate, self._data)
-            metrics = self.hooks.evaluate(read.path, measure, self._data)
-            fields = {"metrics": metrics, "evaluation_seconds": time.perf_counter() - started}
-            self._reported.add(key)
-            return self._ledger.add(read.path, read.place, fingerprint, **fields)
-        if not read.path.exists():  # A resume has set it aside.
-            return None
-        self._failed.add(key)
-        said = (r for r in self.rows() if _key(r) == key and r.get("error") == problem)
-        return next(said, None) or self._ledger.add(
-            read.path, read.place, fingerprint, error=problem
-        )
-
-    def _read(self, path: Path) -> Read:
-        return read_checkpoint(path, self._files, self._evaluator.loader)
-
-    def _load(self, read: Read) -> str | None:
-        """Return what is wrong with a checkpoint, or None once it is in the model."""
-        if read.weights is None:
-            return read.problem
-        try:
-            self._evaluator.load(read.weights)
-        except Exception as error:  # What a damaged archive or HDF5 file raises is anything.
-            return " ".join(str(error).split())[:300]
-        return None
-
     def _first_unseen_epoch(self) -> float | None:
         """Return the epoch of the first checkpoint that was deleted before this data saw it."""
-        seen = {row["checkpoint"] for row in self.rows()}
+        seen = {row["checkpoint"] for row in self.results.rows()}
         unseen = (row for row in scored(self._ledger.rows()) if row["checkpoint"] not in seen)
-        return next((row["epoch"] for row in unseen if not self.path_of(row).exists()), None)
-
-    def _needs_row(self, path: Path) -> bool:
-        """Return whether a checkpoint has yet to be validated on this data.
-
-        One that could not be loaded is tried again by each new validator: the cause may go.
-        """
-        key = self._ledger.name_of(path), Fingerprint(self._files.fingerprint(path), self._task)
-        return key not in self._failed and key not in self._rows_done()
-
-    def _rows_done(self) -> set[_Key]:
-        file = self.directory.validation
-        size = file.stat().st_size if file.exists() else 0
-        if size != self._ledger_size:
-            self._ledger_size = size
-            self._done = {_key(row) for row in self._ledger.rows() if "metrics" in row}
-        return self._done
-
-    def _report_earlier_rows(self, but: Sequence[Path] = ()) -> None:
-        outdated = set(map(self._ledger.name_of, but))
-        for row in scored(self.rows()):
-            key = _key(row)
-            if key in self._reported or row["checkpoint"] in outdated:
-                continue
-            self._reported.add(key)
-            if self._repeats_others and key not in self._rows_at_start:
-                self.hooks.evaluate(self.directory.path / key[0], row["metrics"].copy)
-            else:
-                self.hooks.remember([row])
-
-    def _summarize(self) -> dict[str, Any]:
-        results, recorded = self.results(self.rows()), self.directory.read_summary()
-        if any(recorded.get(key) != value for key, value in results.items()):
-            stale = {} if recorded.get("best") == results["best"] else {"test": None}
-            self.directory.update_summary(**results, **stale)
-        return results
+        return next((r["epoch"] for r in unseen if not self.results.path_of(r).exists()), None)
 
 
 def _key(row: Mapping[str, Any]) -> _Key:
     return row["checkpoint"], Fingerprint.of(row)
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:8]
-
-
-class Read(NamedTuple):
-    """A checkpoint's `step`, `epoch` and `seconds`, and its weights or what is wrong with it."""
-
-    path: Path
-    fingerprint: str
-    place: dict[str, Any]
-    weights: Weights | None = None
-    problem: str | None = None
-
-
-def read_checkpoint(path: Path, files: CheckpointFiles, loader: WeightsLoader) -> Read:
-    fingerprint = files.fingerprint(path)
-    place = {"step": step_in_name(path), "epoch": epoch_in_name(path)}
-    try:
-        if path.suffix == ".h5" and (whole := verify(path)):
-            place.update(whole.metadata)
-        return Read(path, fingerprint, place, loader.read(path))
-    except (OSError, RuntimeError, ValueError) as error:
-        return Read(path, fingerprint, place, problem=str(error).strip().splitlines()[0])
 
 
 def read_ahead(paths: Sequence[Path], read: Callable[[Path], Read]) -> Iterator[Read]:

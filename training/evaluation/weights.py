@@ -14,10 +14,14 @@ import numpy as np
 from ...callbacks.harness_api import (
     Patches,
     all_layers,
+    cluster_of,
+    device,
     is_variable,
     load_weights,
     open_hdf5,
+    orbax_format,
     saved_layers,
+    view,
     write_weights,
 )
 
@@ -26,10 +30,16 @@ Store = dict[str, Any]
 
 
 class Weights(NamedTuple):
-    """A file's stores by group; None for a file that only `load_weights` can make sense of."""
+    """A checkpoint that has been read, as far as that can be done ahead.
+
+    Attributes:
+        stores: By group; None for a folder, and for a file that only `load_weights` understands.
+        metadata: Of a folder that fitrig wrote.
+    """
 
     path: Path
     stores: dict[str, Store] | None
+    metadata: Mapping[str, Any] | None = None
 
 
 class WeightsLoader:
@@ -43,8 +53,10 @@ class WeightsLoader:
         self._layers = saved_layers(model)
         self._last_stores: dict[str, Store] = {}
 
-    def read(self, path: Path) -> Weights:
+    def read(self, path: Path, metadata: Mapping[str, Any] | None = None) -> Weights:
         """Read the layers' values, and none of the optimizer's. Any thread may call this."""
+        if path.is_dir():
+            return Weights(path, None, metadata)
         if not h5py.is_hdf5(path):
             return Weights(path, None)
         with open_hdf5(path) as file:
@@ -62,7 +74,7 @@ class WeightsLoader:
             ValueError: If the weights are not this model's.
         """
         if weights.stores is None:
-            return self._put_by_keras(weights.path)
+            return self._put_whole(weights)
         is_stale = False
         for name, layer in self._layers.items():
             store = weights.stores[name]
@@ -87,8 +99,8 @@ class WeightsLoader:
         for name, layer in self._layers.items():
             layer.save_own_variables(stores[name])
             if not all(map(is_variable, stores[name].values())):  # As with LoRA.
-                unsaved += [(weight, weight.numpy()) for weight in layer.weights]
-            stores[name] = {key: np.array(value) for key, value in stores[name].items()}
+                unsaved += [(weight, np.array(view(weight))) for weight in layer.weights]
+            stores[name] = {key: np.array(view(value)) for key, value in stores[name].items()}
         try:
             yield
         finally:
@@ -97,15 +109,29 @@ class WeightsLoader:
                 weight.assign(value)
 
     def save(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        """Write the present weights as a checkpoint, without the optimizer."""
-        with self._without_optimizer():
-            write_weights(self._model, metadata, path)
+        """Have the chief write the present weights as a checkpoint, without the optimizer."""
+        cluster = cluster_of(self._model)
+        # Every worker must take part in gathering a weight that is spread over them.
+        spread = [each for each in self._model.weights if device.is_spread(each.value)]
+        with self._without_optimizer(), keras.StatelessScope([(w, view(w)) for w in spread]):
+            cluster.from_chief(lambda: self._write(path, metadata))
 
-    def _put_by_keras(self, path: Path) -> bool:
-        self._last_stores = {}
-        before = [(layer, dict(vars(layer))) for layer in all_layers(self._model)]
+    def _write(self, path: Path, metadata: Mapping[str, Any]) -> None:
+        path.parent.mkdir(exist_ok=True)
+        write_weights(self._model, metadata, path)
+
+    def _put_whole(self, weights: Weights) -> bool:
+        model, self._last_stores = self._model, {}
+        before = [(layer, dict(vars(layer))) for layer in all_layers(model)]
         with self._without_optimizer():
-            load_weights(self._model, path)
+            if weights.metadata:
+                orbax_format().load_weights(
+                    model, weights.path, weights.metadata, cluster_of(model)
+                )
+            elif weights.path.is_dir():
+                model.load_weights(weights.path.absolute())
+            else:
+                load_weights(model, weights.path)
         return any(_has_changed(layer, attributes) for layer, attributes in before)
 
     def _without_optimizer(self) -> Patches:

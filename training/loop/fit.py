@@ -22,9 +22,7 @@ from ...callbacks.harness_api import (
 )
 from ..compat.batches_by_step import RAN_OUT, BatchesByStep, BatchFunction
 from ..compat.private_names import skip_build_in_fit
-
-_SECONDS_PER_EXECUTION = 0.25
-_MOST_STEPS = 1000
+from .pacing import Pacer
 
 
 def fit(
@@ -186,25 +184,3 @@ def _step_by_step(model: keras.Model) -> Callable[..., Any]:
         return logs
 
     return on_jax if BACKEND == "jax" else on_torch
-
-
-class Pacer:
-    """Gives a fixed number of steps or, for "auto", as many as take a quarter of a second.
-
-    That is long enough to hide the cost of Python, and short enough to feel alive.
-
-    Attributes:
-        most: The greatest number that it will give.
-        steps: The number for the next execution.
-    """
-
-    def __init__(self, setting: int | Literal["auto"]) -> None:
-        self._auto = setting == "auto"
-        self.most = _MOST_STEPS if setting == "auto" else setting
-        self.steps = 1 if self._auto else self.most
-
-    def observe(self, steps: int, seconds: float) -> None:
-        """Learn from an execution."""
-        if self._auto:
-            fitting = int(_SECONDS_PER_EXECUTION * steps / max(seconds, 1e-9))
-            self.steps = max(1, min(fitting, self.most))

@@ -6,17 +6,13 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import BadInputError, device
-
-_IN_KERAS = {"fit": "fit", "validate": "evaluate"}
+from ...callbacks.harness_api import BadInputError
 
 
-def require_tensorflow(name: str, other_way: str = "") -> None:
+def require_tensorflow(name: str) -> None:
     backend = keras.backend.backend()
     if backend != "tensorflow":
-        raise BadInputError(
-            f"{name} needs the TensorFlow back end, not {backend}. {other_way}".strip()
-        )
+        raise BadInputError(f"{name} needs the TensorFlow back end, not {backend}.")
 
 
 def check_model(model: keras.Model, function: str) -> None:
@@ -25,10 +21,6 @@ def check_model(model: keras.Model, function: str) -> None:
         raise BadInputError(f"{name} takes a Keras model first, not {type(model).__name__}.")
     if not model.compiled:
         raise BadInputError(f"Compile the model before {name}.")
-    if device.replicas(model) > 1:
-        raise BadInputError(
-            f"{name} runs on one device. Under a strategy, use `model.{_IN_KERAS[function]}`."
-        )
 
 
 def check_count(name: str, value: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,9 @@ from ...callbacks.harness_api import (
     RunDirectory,
     RunSettings,
     RunSummaryCallback,
+    StopSignalsCallback,
     TensorBoardCallback,
+    ValidateEveryCallback,
     is_wandb_trial,
     logger,
     run_callbacks,
@@ -172,11 +175,15 @@ def make_callbacks(
     monitor.expect_scores(validation.metric, validation.direction)
     prunes = config.callbacks.keep_last or config.callbacks.keep_best
     may_stop = validation.stop_at_target or validation.patience or stop_rule or is_wandb_trial()
-    if prunes or may_stop:
+    periodic = [each for each in callbacks if isinstance(each, ValidateEveryCallback)]
+    for each in periodic:
+        each.only_saves = True
+    if prunes or may_stop or periodic:
+        signals = next(each for each in callbacks if isinstance(each, StopSignalsCallback))
         saver = next(each for each in callbacks if isinstance(each, RunCheckpointCallback))
         callbacks.append(
             ValidateDuringTrainingCallback(
-                saver, monitor, validator, evaluator.led_by_chief, stop_rule
+                saver, monitor, validator, partial(evaluator.in_training, signals), stop_rule
             )
         )
     if is_live(console):

@@ -156,5 +156,5 @@ def _judge(
         validator.add_average(average, plain_training_batches(config, data))
     if data.test is not None:
         validator.test_best(evaluator.test)
-    validator.hooks.conclude()
+    validator.callbacks.conclude()
     publish(validator.directory, validator.rows(), config.validation.wandb_artifact)

@@ -12,9 +12,10 @@ from ...callbacks.harness_api import (
     best_first,
     did_you_mean,
     infer_mode,
+    summarize,
+    value_of,
 )
 from ..evaluation.config import ValidationConfig
-from ..evaluation.results import summarize, value_of
 from .sweep_file import Metric
 
 _OF_THE_TARGET = {
@@ -47,7 +48,7 @@ class Objective(NamedTuple):
     def value(self, rows: Sequence[ValidationRow], validation: ValidationConfig) -> float | None:
         """Return a trial's score so far. For a `val_` key it is the best checkpoint's."""
         if self.name in _OF_THE_TARGET:
-            result: float | None = summarize(rows, validation)[self.name]
+            result: float | None = summarize(rows, validation.criterion)[self.name]
             return result
         values = [value_of(row, self.name.removeprefix("val_")) for row in rows if "metrics" in row]
         return next((values[position] for position in best_first(values, self.goal[:3])), None)

@@ -16,9 +16,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...callbacks.harness_api import RunDirectory, ValidationRow
+from ...callbacks.harness_api import RunDirectory, ValidationRow, scored
 from ..config.loading import load_config
-from ..evaluation.results import scored
 from ..process.exits import exiting
 from ..run.starting import train
 from .objective import Objective

@@ -117,7 +117,7 @@ class Pass:
         self.at, self.index, self.draws = at, index, dict(record["draws"])
         self._opening, self._first = record["opening"], record["first"]
 
-    def batches(self, iterator: Iterator[Any], gate: threading.Lock) -> Iterator[Any]:
+    def batches(self, iterator: Iterator[Any], gate: threading.RLock) -> Iterator[Any]:
         """Yield the items, and hold `gate` while each is read."""
         while True:
             with gate:

@@ -51,7 +51,7 @@ class Reader:
         self._iterator = epoch_iterator
         self._clock = clock
         self._is_reset = is_reset
-        self._gate = threading.Lock()
+        self._gate = threading.RLock()
         self._clock_at_start = clock()
         self._own_generators = self.source.generators()
         self._generators = {**host_generators(), **self._own_generators}

@@ -1,0 +1,129 @@
+"""Keras's own `evaluate`: taking its batches once, and running it on executions of our own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+
+from ...callbacks.harness_api import BACKEND, BadInputError, CallFrame, Patches, device
+
+# The first step, the last step, and what the test function is given.
+Execution = tuple[int, int, Any]
+
+
+class _Found(Exception):
+    """Ends a call to `evaluate` once that has made its iterator."""
+
+
+class _Passes:
+    """An epoch iterator's batches, which can be read again and again."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        adapter = self._iterator.data_adapter
+        adapter.on_epoch_begin()
+        try:
+            yield from self._iterator._get_iterator()
+        finally:
+            adapter.on_epoch_end()
+
+
+def batches_of(model: keras.Model, needs_end: bool, **data: Any) -> Any:
+    """Return the batches that `model.evaluate(**data)` would give its step, one by one.
+
+    So a subclass's own preprocessing applies, and so does a distribution. The model gets built.
+    With `needs_end`, data that is known to be endless is refused.
+    """
+    iterator = _iterator_of(model, data)
+    if needs_end and _is_endless(iterator.data_adapter):
+        raise BadInputError("The data never ends. Say how many batches to use with `steps`.")
+    return _batches(iterator, is_split=device.replicas(model) > 1)
+
+
+def inputs_of(model: keras.Model, x: Any, batch_size: int) -> Any:
+    """Return `batches_of` for data that may lack targets. A strategy does not split them."""
+    with Patches() as patches:
+        for name in _LEFT_OUT:  # To build the loss would need the targets.
+            patches.set(model, name, lambda *arguments, **named: None)
+        iterator = _iterator_of(model, {"x": x, "batch_size": batch_size})
+    return _batches(iterator, is_split=False)
+
+
+def _batches(iterator: Any, is_split: bool) -> Any:
+    if BACKEND != "tensorflow":
+        return _Passes(iterator)
+    return iterator._distributed_dataset if is_split else iterator.data_adapter.get_tf_dataset()
+
+
+def _iterator_of(model: keras.Model, data: dict[str, Any]) -> Any:
+    def take_the_iterator(force: bool = False) -> None:
+        raise _Found(CallFrame().variables["epoch_iterator"])
+
+    with Patches() as patches:
+        patches.set(model, "steps_per_execution", 1)
+        patches.set(model, "make_test_function", take_the_iterator)
+        try:
+            model.evaluate(**data, verbose=0)
+        except _Found as found:
+            return found.args[0]
+        except (TypeError, ValueError) as error:
+            raise BadInputError(f"Cannot read the data: {error}") from error
+    raise BadInputError(f"{type(model).__name__}.evaluate does not call Keras's own.")
+
+
+def _is_endless(adapter: Any) -> bool:
+    if hasattr(adapter, "py_dataset"):
+        return adapter.num_batches is None
+    cardinality = getattr(getattr(adapter, "_dataset", None), "cardinality", None)
+    return callable(cardinality) and int(cardinality()) == -1
+
+
+class _Executions:
+    """Stands in for the epoch iterator that `fit` keeps for `evaluate`."""
+
+    def __init__(self, executions: Iterable[Execution]) -> None:
+        self._executions = executions
+
+    def __iter__(self) -> Iterator[Execution]:
+        return iter(self._executions)
+
+    def reset(self) -> None:
+        """Do nothing: the executions are run once."""
+
+    def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def evaluate_with(
+    model: keras.Model,
+    executions: Iterable[Execution],
+    test_function: Callable[..., Any],
+    callbacks: keras.callbacks.CallbackList,
+) -> dict[str, Any]:
+    """Call Keras's `evaluate` on these executions, and return its logs."""
+    with Patches() as patches:
+        patches.set(model, "_eval_epoch_iterator", _Executions(executions))
+        patches.set(model, "test_function", test_function)
+        patches.set(model, "steps_per_execution", 1)
+        for name in _LEFT_OUT:
+            patches.set(model, name, lambda *arguments, **named: None)
+        try:
+            logs: dict[str, Any] = keras.Model.evaluate(
+                model, callbacks=callbacks, return_dict=True, _use_cached_eval_dataset=True
+            )
+        finally:
+            if BACKEND == "jax":  # After an error, the step's state would come back later.
+                model.jax_state_sync()
+    return logs
+
+
+# To build the model would be to read a batch. JAX's step is not given the variables' memory.
+_LEFT_OUT = {
+    "tensorflow": ("make_test_function", "_maybe_symbolic_build"),
+    "jax": ("make_test_function", "_symbolic_build", "_purge_model_variables"),
+}.get(BACKEND, ("make_test_function", "_symbolic_build"))
