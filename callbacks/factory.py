@@ -22,7 +22,7 @@ from .checkpoint.workers import WorkersCallback
 from .core.errors import BadInputError
 from .core.periods import Period
 from .core.secrets import without_secrets
-from .core.settings import RunSettings, Switches, as_dict, warn_of_near_misses
+from .core.settings import RunSettings, Switches, as_dict, set_by_sweep, warn_of_near_misses
 from .core.targets import Criterion, Target, infer_mode
 from .measure.compilation_time import CompilationTimeCallback
 from .measure.cpu_memory import CPUMemoryCallback
@@ -75,7 +75,7 @@ class CallbackFactory:
             ValueError: If a value cannot be used. If `run_dir` holds a run that is not resumed,
                 `fit` raises it before it writes anything: the list may only be for validation.
         """
-        values = as_dict(hyperparams)
+        values = {**as_dict(hyperparams), **set_by_sweep()}
         warn_of_near_misses(values)
         settings = RunSettings.read(values)
         directory = RunDirectory(settings.run_dir)

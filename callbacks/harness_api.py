@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     from .core.progress import OWN_LOOP, OwnLoop, ceil_steps
     from .core.rows import Row
     from .core.secrets import without_secrets
-    from .core.settings import RunSettings, as_dict, is_wandb_trial
+    from .core.settings import RUN_DIR_VARIABLE, RunSettings, as_dict, is_wandb_trial, set_by_sweep
     from .core.stages import stages_of
     from .core.targets import Criterion, Target, best_first, infer_mode
     from .factory import for_validation, run_callbacks

@@ -46,10 +46,19 @@ def held_by(model: Any) -> Iterator[tuple[str, Any]]:
                 yield part.name if name == "optimizer" and part is not model else name, value
 
 
+def recurrent_states(model: Any) -> list[Any]:
+    """Return the variables in which stateful layers carry their state from batch to batch."""
+    held = (getattr(e, "states", None) for e in all_layers(model) if getattr(e, "stateful", False))
+    return [each for states in held for each in states or () if is_variable(each)]
+
+
 def untracked_variables(model: Any) -> list[Any]:
-    """Return the plain TensorFlow variables that layers hold. Keras 3 does not know of them."""
+    """Return variables that layers hold, and of which Keras 3 may not know.
+
+    They are plain TensorFlow variables or, on the other back ends, recurrent layers' states.
+    """
     if BACKEND != "tensorflow":
-        return []
+        return recurrent_states(model)
     import tensorflow as tf
 
     held = [value for layer in model._flatten_layers() for _, value in sorted(vars(layer).items())]

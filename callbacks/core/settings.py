@@ -16,6 +16,8 @@ from .periods import Period
 from .targets import check_mode, infer_mode
 
 DEFAULT_PER_STEP = ("loss", "lr")
+# Through this, `fitrig sweep` gives each trial of a user's script a run of its own.
+RUN_DIR_VARIABLE = "FITRIG_RUN_DIR"
 
 
 def as_dict(hyperparams: Any) -> dict[str, Any]:
@@ -37,6 +39,12 @@ def as_dict(hyperparams: Any) -> dict[str, Any]:
 def is_wandb_trial() -> bool:
     """Return whether `wandb agent` has started this run."""
     return "WANDB_SWEEP_ID" in os.environ
+
+
+def set_by_sweep() -> dict[str, Any]:
+    """Return the hyperparameters that `fitrig sweep` sets for a trial, in place of a script's."""
+    run_dir = os.environ.get(RUN_DIR_VARIABLE)
+    return {"run_dir": run_dir, "resume": True} if run_dir else {}
 
 
 def _switch(value: Any, key: str) -> bool:

@@ -209,7 +209,8 @@ class DataPosition:
         before = BeforeEvaluation(model, session.callbacks if is_inside else ())
         self._before_validation = _BeforeValidation(self._state(not is_inside), before)
         followed = self._validation_state or {}
-        if not is_inside and followed.pop("began_inside_epoch", False):
+        if not is_inside and followed.get("began_inside_epoch"):
+            self._validation_state = {**followed, "began_inside_epoch": False}
             # Stock Keras would make its iterator only now, and may draw random numbers for it.
             new_validation_iterator(model, session.call.variables)
         if is_first_validation(model):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
 from ..backends import device, variables
-from ..compat.layers import all_layers, is_variable
+from ..compat.layers import recurrent_states
 from ..compat.metrics import all_metrics
 from ..compat.random_state import global_states, restore_global
 from ..compat.stock_callbacks import ema_swaps, forget_swap
@@ -37,7 +37,7 @@ class BeforeEvaluation:
         held = (*groups["model"], *groups["untracked"], *groups["random"])
         kept = [v for v in held if not v.trainable and np.prod(v.shape) <= _LARGEST_KEPT_VARIABLE]
         kept += [variable for metric in all_metrics(model) for variable in metric.variables]
-        kept += _recurrent_states(model)
+        kept += recurrent_states(model)
         if self._swaps:
             kept += [*model.trainable_variables, *groups["optimizer"]]
         parts = (part for v in kept for part in device.on_each_replica(variables.native(v)) or [v])
@@ -56,8 +56,3 @@ class BeforeEvaluation:
 
     def _sync(self) -> None:
         getattr(self._model, "jax_state_sync", lambda: None)()
-
-
-def _recurrent_states(model: Any) -> Iterable[Any]:
-    layers = (layer for layer in all_layers(model) if getattr(layer, "stateful", False))
-    return filter(is_variable, device.flatten([getattr(each, "states", None) for each in layers]))

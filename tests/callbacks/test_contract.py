@@ -7,7 +7,10 @@ import pytest
 
 import fitrig.callbacks as library
 from fitrig.callbacks.base import Callback
+from fitrig.callbacks.core.targets import Criterion
 from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
+from fitrig.callbacks.validation.periodic import ValidateEveryCallback
+from fitrig.callbacks.validation.recording import RecordOwnLoopCallback, RecordResultsCallback
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
 from tests.support.models import constant_model
 from tests.support.queues import ListQueue
@@ -39,8 +42,13 @@ def make(name):
     if name != RUN:
         return [getattr(library, name)(*ARGUMENTS[name])]
     switches = dict.fromkeys(("resume", "tensorboard", "wandb"), True)
-    hyperparams = {"run_dir": "run", "flops_per_sample": 1, **switches}
-    return [DeviceMemoryCallback(), *library.CallbackFactory.from_hyperparams(hyperparams)]
+    hyperparams = {"run_dir": "run", "flops_per_sample": 1, "validate_every": 2, **switches}
+    run = library.CallbackFactory.from_hyperparams(hyperparams)
+    for each in run:
+        if isinstance(each, ValidateEveryCallback):
+            each.only_saves = True  # These calls have no validation data.
+    recorder = RecordOwnLoopCallback(run[1].directory, {}, Criterion("loss", "min"))
+    return [DeviceMemoryCallback(), *run, recorder, RecordResultsCallback(recorder.results)]
 
 
 def descendants(kind):

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import keras
+import numpy as np
 from pydantic import ValidationError
 
-from ...callbacks.harness_api import BadInputError, RunDirectory, cluster_of, logger
+from ...callbacks.harness_api import BACKEND, BadInputError, RunDirectory, cluster_of, logger
 from ..compat.evaluating import batches_of, inputs_of
 from ..compat.private_names import loss_weights_of
 from ..evaluation.averaging import learning_batch_norms
@@ -174,6 +175,13 @@ def _loss_of(model: keras.Model) -> str:
     """Return what tells one loss from another. All of them are logged under the same name."""
 
     def describe(loss: Any) -> str:
+        if isinstance(loss, keras.losses.Loss) and BACKEND != "tensorflow":
+            # Keras's `get_config` would import TensorFlow.
+            parts = keras.tree.flatten_with_path(vars(loss))
+            plain = (str, int, float, np.ndarray)
+            return repr(
+                [(k, v if isinstance(v, plain) else getattr(v, "__name__", "")) for k, v in parts]
+            )
         try:
             return repr({key: v for key, v in loss.get_config().items() if not callable(v)})
         except (AttributeError, NotImplementedError, TypeError, ValueError):

@@ -104,9 +104,15 @@ def evaluate_with(
     executions: Iterable[Execution],
     test_function: Callable[..., Any],
     callbacks: keras.callbacks.CallbackList,
+    ends_with_last_logs: bool,
 ) -> dict[str, Any]:
-    """Call Keras's `evaluate` on these executions, and return its logs."""
+    """Call Keras's `evaluate` on these executions, and return its logs.
+
+    Keras ends by reading the metrics again, unless `ends_with_last_logs` spares it that.
+    """
     with Patches() as patches:
+        if ends_with_last_logs:
+            patches.set(model, "_get_metrics_result_or_logs", lambda logs: logs)
         patches.set(model, "_eval_epoch_iterator", _Executions(executions))
         patches.set(model, "test_function", test_function)
         patches.set(model, "steps_per_execution", 1)

@@ -114,6 +114,9 @@ class SharedEvaluator(Evaluator):
         if self._workers.size > 1:
             self._sum_metrics()
 
+    def _last_logs_are_final(self) -> bool:
+        return self._workers.size == 1 and super()._last_logs_are_final()
+
     def _meet(self, steps_left: int, steps: int, seconds: float) -> bool:
         super()._meet(steps_left, steps, seconds)
         workers = self._workers

@@ -15,6 +15,7 @@ from ...callbacks.harness_api import (
     Patches,
     aborting_on_error,
     cluster_of,
+    device,
     output_losses,
     plain_logs,
 )
@@ -69,8 +70,15 @@ class Evaluator:
         params = {"verbose": 0, "epochs": 1, "steps": steps, OWN_LOOP: OwnLoop(steps, {})}
         hooks = keras.callbacks.CallbackList(list(callbacks), model=self.model, **params)
         with aborting_on_error(self.model):
-            logs = evaluate_with(self.model, executions, self._call_function, hooks)
+            logs = evaluate_with(
+                self.model, executions, self._call_function, hooks, self._last_logs_are_final()
+            )
         return dict(sorted(plain_logs(logs).items()))
+
+    def _last_logs_are_final(self) -> bool:
+        """A step of the user's may return values from before its update."""
+        is_stock = type(self.model).test_step is keras.Model.test_step
+        return is_stock and device.replicas(self.model) == 1
 
     def _call_function(self, *arguments: Any) -> Any:
         try:

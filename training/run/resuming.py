@@ -19,6 +19,7 @@ from ...callbacks.harness_api import (
     differences,
     is_wandb_trial,
     logger,
+    set_by_sweep,
 )
 from ..config.loading import DEFAULT_RECIPE, load_config
 from ..config.schema import Config
@@ -46,6 +47,8 @@ def find_run(
     source: str | None, flags: Sequence[tuple[str, Any]], resume: bool
 ) -> tuple[Config, RunDirectory]:
     """Return the config, and the directory of the run that it starts or resumes."""
+    if trial := set_by_sweep():  # A sweep's script has called this.
+        flags, resume = [*flags, ("run_dir", trial["run_dir"])], True
     flags = [*flags, ("callbacks.resume", "true")] if resume else flags
     if source is None and resume:
         source = next(
@@ -119,10 +122,14 @@ def _newest_run_like(config: Config) -> RunDirectory | None:
 
 def config_of_run(directory: RunDirectory, flags: Iterable[tuple[str, Any]] = ()) -> Config:
     # A run of the harness has its class names by the time that it knows its hardware.
-    if "hardware" in directory.read_summary() and not directory.class_names.exists():
+    has_begun = "hardware" in directory.read_summary() or directory.validation.exists()
+    if has_begun and not directory.class_names.exists():
         raise BadInputError(
             f"{directory.name} was not made by `fitrig train`, so its model is unknown. "
-            "Give the model to fitrig.training.validate, or load a checkpoint into it."
+            "In your own script, build and compile the model, and then validate the run with\n"
+            f"    fitrig.training.validate(model, {directory.name!r}, x, y)\n"
+            "or load its best checkpoint with\n"
+            f"    model.load_weights(fitrig.training.find_checkpoint({directory.name!r}))"
         )
     return load_config(directory.config, flags).in_run(directory)
 

@@ -1,21 +1,26 @@
-"""What a search optimizes, read from a trial's validation rows."""
+"""What a search optimizes, read from a trial's run."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...callbacks.harness_api import (
     BadInputError,
+    Ledger,
+    RunDirectory,
     ValidationRow,
     best_first,
     did_you_mean,
     infer_mode,
+    json_files,
     summarize,
     value_of,
 )
 from ..evaluation.config import ValidationConfig
+from ..reporting.page.runs import finite
 from .sweep_file import Metric
 
 _OF_THE_TARGET = {
@@ -45,6 +50,36 @@ class Objective(NamedTuple):
         usual = _OF_THE_TARGET.get(name) or f"{infer_mode(name)}imize"
         return cls(name, metric.goal if metric is not None and metric.goal else usual)
 
+    @classmethod
+    def of_script(cls, metric: Metric | None, where: str) -> Objective:
+        name = "val_loss" if metric is None else metric.name
+        mode = infer_mode(name)
+        goal = (metric and metric.goal) or _OF_THE_TARGET.get(name) or (mode and f"{mode}imize")
+        if not goal:
+            raise BadInputError(
+                f"{where}: the name {name!r} does not tell whether more is better. "
+                "Set 'metric.goal' to maximize or minimize."
+            )
+        return cls(name, goal)
+
+    def values_in(self, run: RunDirectory) -> list[float | None]:
+        """Return a script's score after each time that its run has recorded the metric.
+
+        For a `val_` key that is the best so far, and for any other the latest.
+        """
+        if self.name in _OF_THE_TARGET:
+            summary = run.read_summary() if run.holds_run else {}
+            has_target = (summary.get("judged_by") or {}).get("target") is not None
+            return [summary.get(self.name)] if has_target else []
+        rows = [row.get("metrics", {}) for row in Ledger(run).rows()]
+        logged = [{f"val_{name}": value for name, value in row.items()} for row in rows]
+        if not any(self.name in row for row in logged):
+            logged = [json_files.parse_row(e) or {} for e in json_files.read_lines(run.metrics)]
+        values = [finite(row[self.name]) for row in logged if self.name in row]
+        if not self.name.startswith("val_"):
+            return values
+        return list(itertools.accumulate(values, lambda *two: min(two, key=self.cost)))
+
     def value(self, rows: Sequence[ValidationRow], validation: ValidationConfig) -> float | None:
         """Return a trial's score so far. For a `val_` key it is the best checkpoint's."""
         if self.name in _OF_THE_TARGET:
@@ -52,6 +87,10 @@ class Objective(NamedTuple):
             return result
         values = [value_of(row, self.name.removeprefix("val_")) for row in rows if "metrics" in row]
         return next((values[position] for position in best_first(values, self.goal[:3])), None)
+
+    @property
+    def why_stopped(self) -> str:
+        return f"its {self.name} has fallen behind other trials'"
 
     @property
     def if_diverged(self) -> float | None:

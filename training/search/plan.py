@@ -6,24 +6,33 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 import random
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...callbacks.harness_api import BadInputError, logger
+from ..config.callbacks import CallbacksConfig
 from ..config.loading import DEFAULT_RECIPE, load_config, recipes
 from ..config.schema import Config
 from ..fields.overrides import COMMAND_LINE, split_arguments
 from .objective import Objective
-from .sweep_file import SweepFile, find_sweep_file, read_sweep_file
+from .script import expanded, script_command
+from .sweep_file import SweepFile, as_written, find_sweep_file, read_sweep_file
 
 _DEFAULT_TRIALS = 20
 _SAMPLED_CONFIGS = 30
 _THE_AGENTS = re.compile(r"\$\{(env|interpreter|args\w*)\}")
+# A sweep is found again by its name, so the keys of `callbacks` enter that in a fixed order. Any
+# other counts only once it is set.
+_NAMING_KEYS = (
+    *("log_every", "checkpoint_every", "keep_last", "keep_best", "monitor", "monitor_mode"),
+    *("per_step", "flops_per_sample", "peak_flops", "tensorboard", "wandb", "wandb_params"),
+    "compile_only",
+)
 _SET_BY_THE_SWEEP = ("run_dir", "run-dir", "resume", "callbacks.resume")
 
 
@@ -33,19 +42,25 @@ class Plan:
 
     Attributes:
         name: Changes with the search or the config, so that only the same sweep is carried on.
-        base: The config, and the flags that every trial gets.
+        base: The config, and the flags that every trial gets; or else the script's command.
+        runs_script: Whether the trials run a script of the user's own, and not `fitrig train`.
     """
 
     name: str
     file: SweepFile
     base: tuple[str, ...]
     objective: Objective
+    runs_script: bool = False
 
     def arguments(self, parameters: Mapping[str, Any]) -> list[str]:
         return _arguments(self.base, parameters)
 
     def config(self, parameters: Mapping[str, Any]) -> Config:
         return _config(self.arguments(parameters))
+
+    def settings(self, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return what it takes to run a trial again."""
+        return parameters if self.runs_script else self.config(parameters).resolved()
 
     def trial_count(self, asked: int | None) -> int:
         file = self.file
@@ -59,6 +74,13 @@ def load_plan(source: str) -> Plan:
     file, layer = read_sweep_file(path)
     for name in file.parameters.keys() & set(_SET_BY_THE_SWEEP):
         raise BadInputError(f"{layer.origin(('parameters', name))}: {name} cannot be swept.")
+    where = layer.origin(("metric", "name")) or str(path)
+    command = script_command(file, path)
+    if command is not None:
+        file = file.model_copy(update={"parameters": as_written(file, path)})
+        objective = Objective.of_script(file.metric, where)
+        identity = [word for word in command if word != sys.executable]
+        return Plan(_name(file, path, objective, identity), file, command, objective, True)
     base = _base(file, path)
     # A combination that cannot be used fails its own trial. If none can, the file is wrong.
     configs, problem = [], ""
@@ -72,14 +94,19 @@ def load_plan(source: str) -> Plan:
         named = (name for name in file.parameters if f"'{name}'" in problem)
         where = layer.origin(("parameters", next(named, ""))) or str(path)
         raise BadInputError(problem.replace(COMMAND_LINE, where, 1))
-    where = layer.origin(("metric", "name")) or str(path)
     objective = Objective.of(file.metric, where, configs[0].validation)
+    config = configs[0].resolved()
+    section, defaults = config["callbacks"], CallbacksConfig().model_dump(mode="json")
+    others = (key for key in section if section[key] != defaults[key])
+    config["callbacks"] = {key: section[key] for key in (*_NAMING_KEYS, *others)}
+    return Plan(_name(file, path, objective, config), file, base, objective)
+
+
+def _name(file: SweepFile, path: Path, objective: Objective, trained: Any) -> str:
     search = file.model_dump(include={"method", "parameters", "early_terminate"})
-    identity = json.dumps([search, objective, configs[0].resolved()], default=str)
+    identity = json.dumps([search, objective, trained], default=str)
     label = re.sub(r"[^\w-]+", "-", file.name or path.stem).strip("-")[:60] or "sweep"
-    return Plan(
-        f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}", file, base, objective
-    )
+    return f"{label}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
 
 
 def grid_point(file: SweepFile, number: int) -> dict[str, Any]:
@@ -100,12 +127,14 @@ def _samples(file: SweepFile) -> Iterator[dict[str, Any]]:
 
 def _base(file: SweepFile, path: Path) -> tuple[str, ...]:
     """Return what follows `train` in the command. The command itself is never run."""
-    words = [_expanded(w, file, path) for w in file.command if not _THE_AGENTS.fullmatch(w)]
+    words = [expanded(w, file, path) for w in file.command if not _THE_AGENTS.fullmatch(w)]
     if "train" in words:
         words = [word for word in words[words.index("train") + 1 :] if word != "--resume"]
     else:
         if file.program or words:
-            logger.warning("fitrig: each trial runs `fitrig train`, not the sweep's own program.")
+            logger.warning(
+                "fitrig: %s names no script that exists, so each trial runs `fitrig train`.", path
+            )
         words = [w for w in words if w in recipes() or w.endswith((".yml", ".yaml", ".json"))]
     plain, flags = split_arguments([w for w in words if w != "--"])
     if any(key == "workers" for key, _ in flags):
@@ -119,16 +148,6 @@ def _base(file: SweepFile, path: Path) -> tuple[str, ...]:
         if not Path(config).is_file() and (path.parent / config).is_file():
             config = str(path.parent / config)
     return (config, *(f"--{key}={text}" for key, text in flags if key not in _SET_BY_THE_SWEEP))
-
-
-def _expanded(word: str, file: SweepFile, path: Path) -> str:
-    def value(macro: re.Match[str]) -> str:
-        found = file.program if macro[1] is None else os.environ.get(macro[1])
-        if found is None:
-            raise BadInputError(f"{path}: its command has {macro[0]}, which is not set.")
-        return found
-
-    return re.sub(r"\$\{(?:program|envvar:(\w+))\}", value, word)
 
 
 def _arguments(base: Sequence[str], parameters: Mapping[str, Any]) -> list[str]:

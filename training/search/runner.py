@@ -20,6 +20,7 @@ from ..evaluation.results import reason_to_stop
 from ..process.exits import DIVERGED
 from .folder import SweepFolder
 from .plan import Plan
+from .script import command_of_trial
 from .study import SECONDS_BETWEEN_HEARTBEATS, Study, Trial
 
 
@@ -71,9 +72,17 @@ class Runner:
         return any(cost(value) <= cost(metric.target) for value in values)
 
     def _start(self, trial: Trial) -> None:
+        plan, run_dir = self._plan, self._folder.run_of(trial.number).name
+        if plan.runs_script:
+            json_file = self._folder.log_of(trial.number).with_suffix(".json")
+            arguments = command_of_trial(plan.base, trial.parameters, run_dir, json_file)
+        else:
+            arguments = plan.arguments(trial.parameters)
         job = {
-            "arguments": self._plan.arguments(trial.parameters),
-            "run_dir": self._folder.run_of(trial.number).name,
+            "arguments": arguments,
+            "runs_script": plan.runs_script,
+            "may_stop": plan.file.early_terminate is not None,
+            "run_dir": run_dir,
             "objective": self._plan.objective,
             "threads": max(1, available_cores() // self._jobs),
         }
@@ -135,6 +144,10 @@ class Runner:
             if code == DIVERGED:
                 return {"state": "diverged", "value": objective.if_diverged, "error": error}
             return {"state": "failed", "error": error}
+        if self._plan.runs_script:
+            by_us = run.read_summary()["stopped_early"] == objective.why_stopped
+            value = objective.values_in(run)[-1]
+            return {"state": "stopped" if by_us else "finished", "value": value}
         rows, validation = Ledger(run).rows(), self._plan.config(trial.parameters).validation
         by_us = run.read_summary()["stopped_early"] and not reason_to_stop(rows, validation)
         state = "stopped" if by_us else "finished"

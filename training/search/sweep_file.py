@@ -124,6 +124,14 @@ def read_sweep_file(path: Path) -> tuple[SweepFile, ConfigLayer]:
         raise BadInputError(explain(error, layer)) from None
 
 
+def as_written(file: SweepFile, path: Path) -> dict[str, Any]:
+    """Return the parameters with any hyphens in their names, which a script's flags may have."""
+    written = {
+        name.replace("-", "_"): name for name, _ in _leaves(read_yaml(path)[0]["parameters"])
+    }
+    return {written[name]: parameter for name, parameter in file.parameters.items()}
+
+
 def _with_underscores(keys: Mapping[Any, Any]) -> dict[str, Any]:
     """A parameter's `value` is the config's to read, and stays as it is."""
     return {

@@ -90,6 +90,13 @@ TABLE = [
         "_nodes_by_depth _outputs_struct _standardize_inputs",
     ),
     ("CompileLoss", KERAS_3, lambda: model()._compile_loss, "_user_loss_weights"),
+    (
+        "CompileMetrics",
+        KERAS_3,
+        lambda: model()._compile_metrics,
+        "_user_metrics _user_weighted_metrics",
+    ),
+    ("Model", KERAS_3 and BACKEND == "jax", model, "_purge_model_variables"),
     ("LossesContainer", KERAS_2, lambda: model().compiled_loss, "_built _loss_metric"),
     ("BatchNormalization", KERAS_3, lambda: model().layers[0], "_moments"),
     ("Variable", KERAS_3, lambda: model().weights[0], "_initialize _value"),

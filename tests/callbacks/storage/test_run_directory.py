@@ -57,10 +57,9 @@ def test_a_folder_that_holds_a_run_is_refused_and_left_alone():
     first, second = callbacks_for(), callbacks_for()
     fit(constant_model(), [1], first)
     before = snapshot("run")
-    with pytest.raises(ValueError, match="run already holds a run"):
-        callbacks_for()
-    with pytest.raises(ValueError, match="run already holds a run"):
-        fit(constant_model(), [1], second)
+    for callbacks in (second, callbacks_for()):
+        with pytest.raises(ValueError, match="run already holds a run"):
+            fit(constant_model(), [1], callbacks)
     assert snapshot("run") == before
 
 

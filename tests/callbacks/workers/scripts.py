@@ -253,6 +253,35 @@ def jax_hears_of_a_preemption_too():
     signal.raise_signal(signal.SIGTERM)  # JAX's own handler is back, and only takes note.
 
 
+def validation_inside_epochs_and_afterwards_counts_all_workers():
+    from fitrig.training import validate
+
+    distribute(sharded=True)
+    for format in FORMATS:
+        settings = {"validate_every": 5, "checkpoint_every": 5, "checkpoint_format": format}
+        run = f"validated_{format}"
+        assert train(listed(run, **settings), epochs=1) == train([], epochs=1)
+        meet()
+        logged = {r["step"]: r["metrics"] for r in read_rows(f"{run}/validation.jsonl")}
+        model = new_model()
+        keras.utils.set_random_seed(10 + RANK)
+        x = np.random.normal(size=(48, 12)).astype("float32")
+        more = {"batch_size": 4, "average": 2, "training_data": x}
+        *rows, mean = validate(model, run, x[:8], x[:8, 0], **more).rows
+        assert [row["step"] for row in rows] == list(logged) == [5, 10, 12]
+        for row in rows:
+            # On PyTorch each worker has batch statistics of its own, and a file has the chief's.
+            assert (
+                row["metrics"] == pytest.approx(logged[row["step"]], rel=1e-5) or BACKEND != "jax"
+            )
+        model.load_weights(Path(run, mean["checkpoint"]))
+        assert model.evaluate(x[:8], x[:8, 0], 4, 0) == pytest.approx(mean["metrics"]["loss"])
+        kernel, bias, _, _, moving_mean = map(variables.view, model.weights[:5])
+        expected = cluster_of(None).sum((x @ kernel + bias).mean(0)) / SIZE
+        assert moving_mean == pytest.approx(expected, abs=1e-5)
+        assert len(read_rows(f"{run}/validation.jsonl")) == 7
+
+
 def leave_runs_for_another_job():
     distribute(sharded=True)
     for format in FORMATS:

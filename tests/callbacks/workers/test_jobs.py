@@ -30,6 +30,7 @@ SCRIPTS = [
     scripts.a_failed_write_is_raised_on_all,
     scripts.a_run_that_fitrig_names_has_one_folder,
     scripts.queues_and_layer_taps_see_all_workers,
+    scripts.validation_inside_epochs_and_afterwards_counts_all_workers,
     scripts.leave_runs_for_another_job,
 ]
 if BACKEND == "jax":

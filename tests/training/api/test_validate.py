@@ -1,3 +1,5 @@
+"""`fitrig.training.validate`. `make test-backends` runs this on the other back ends."""
+
 import shutil
 import threading
 import time
@@ -6,14 +8,19 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from fitrig.callbacks import CallbackFactory
+from fitrig.callbacks.checkpoint import ledger
 from fitrig.callbacks.checkpoint.format import verify
+from fitrig.callbacks.compat.frames import CallFrame
+from fitrig.callbacks.compat.version import BACKEND
 from fitrig.training import find_checkpoint, validate
+from fitrig.training.compat.evaluating import batches_of
 from fitrig.training.evaluation.held_out import HeldOut
+from tests.support import inputs
 from tests.support.files import read_json, read_rows
 from tests.support.models import Raiser, Spy, blobs, learning_model, weights_of
+from tests.support.processes import run_python
 from tests.support.wandb_files import finished_run
 
 X, Y = blobs(50)
@@ -108,7 +115,9 @@ def test_bad_files_get_error_rows_and_are_tried_again():
     assert len(read_rows("run/validation.jsonl")) == count + 1
 
 
-@pytest.mark.parametrize("mode", [{}, {"jit_compile": True}, {"run_eagerly": True}])
+@pytest.mark.parametrize(
+    "mode", [{"steps_per_execution": 3}, {"jit_compile": BACKEND != "torch"}, {"run_eagerly": True}]
+)
 def test_the_results_are_those_of_evaluate_and_the_model_is_left_alone(mode):
     train()
     model, weights = learning_model(**mode), np.linspace(0, 2, 50)
@@ -179,33 +188,161 @@ def test_the_step_is_traced_once_and_the_data_is_decoded_once():
     traces, decoded = [], []
 
     class Counting(keras.Sequential):
-        def test_step(self, data):
+        def test_step(self, *arguments):
             traces.append(1)
-            return super().test_step(data)
+            return super().test_step(*arguments)
 
-    def samples():
-        for _ in range(7):
+    def batches():
+        x = np.ones((3, 1), "float32")
+        for number in range(4):
             decoded.append(1)
-            yield [1.0], [0.0]
+            x[:] = number  # The same array again, as a reader with one buffer gives.
+            yield x if number > 1 else x.copy(), np.zeros((3, 1), "float32")
 
     write_lines({1: 1, 2: 2, 3: 3})
     model = Counting([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
     model.compile("sgd", "mae")
-    signature = (tf.TensorSpec([1]), tf.TensorSpec([1]))
-    data = tf.data.Dataset.from_generator(samples, output_signature=signature).batch(3)
-    assert losses(validate(model, "saved", data)) == [1, 2, 3]
-    assert len(decoded) == 7
-    assert len(traces) <= 2  # TensorFlow traces again when the first trace made variables.
+    assert losses(validate(model, "saved", batches())) == [1.5, 3, 4.5]
+    assert len(decoded) == 4
+    # TensorFlow traces again when the first trace made variables, and PyTorch traces nothing.
+    assert len(traces) <= 2 or BACKEND == "torch"
 
 
 def test_data_is_known_by_its_samples_whether_or_not_it_fits_in_memory():
-    samples = tf.data.Dataset.from_tensor_slices((X, Y))
-    kept, streamed = HeldOut(samples.batch(8)), HeldOut(samples.shuffle(50).batch(9), 100)
+    def held_out(x, y, batch_size, most_bytes=None):
+        batches = batches_of(learning_model(), True, x=x, y=y, batch_size=batch_size)
+        return HeldOut(batches, most_bytes)
+
+    kept, streamed = held_out(X, Y, 8), held_out(X[::-1].copy(), Y[::-1].copy(), 9, 100)
     assert (kept.is_kept, streamed.is_kept) == (True, False)
     assert (streamed.steps, streamed.samples, streamed.fingerprint) == (6, 50, kept.fingerprint)
     assert sum(len(y) for _, y in streamed.open()) == 50
-    relabelled = tf.data.Dataset.from_tensor_slices((X, Y[::-1])).batch(8)
-    assert HeldOut(relabelled).fingerprint != kept.fingerprint
+    assert held_out(X, Y[::-1].copy(), 8).fingerprint != kept.fingerprint
+
+
+INPUTS = {
+    "PyDataset": lambda: inputs.Batches(workers=2),
+    "generator": lambda: inputs.stream(passes=1),
+    "tf.data": lambda: inputs.tf_data("unknown_length")["x"],
+    "DataLoader": lambda: inputs.loader()["x"],
+}
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+@pytest.mark.parametrize(
+    "kind", [*list(INPUTS)[:-1], pytest.param("DataLoader", marks=inputs.needs_torch)]
+)
+def test_every_input_of_evaluate_kept_or_too_large(kind, is_kept, monkeypatch):
+    train(epochs=2)
+    model = learning_model()
+    if not is_kept:
+        monkeypatch.setattr("fitrig.training.evaluation.held_out._free_bytes", lambda: 0)
+    if kind == "generator" and not is_kept:
+        with pytest.raises(ValueError, match="generator can be read only once"):
+            validate(model, "run", INPUTS[kind]())
+        return
+    rows = validate(model, "run", INPUTS[kind]()).rows
+    count = 20 if kind == "generator" else 22
+    for row in rows:
+        model.load_weights(Path("run", row["checkpoint"]))
+        expected = model.evaluate(inputs.X[:count], inputs.Y[:count], verbose=0, return_dict=True)
+        assert row["metrics"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_many_short_steps_give_just_what_keras_gives():
+    """Those are run side by side on TensorFlow, and replayed on PyTorch."""
+    train(epochs=5)
+    model, (x, y) = learning_model(), blobs(403)
+    for row in validate(model, "run", x, y, batch_size=4).rows:
+        model.load_weights(Path("run", row["checkpoint"]))
+        assert row["metrics"] == model.evaluate(x, y, batch_size=4, verbose=0, return_dict=True)
+
+
+def test_the_callbacks_are_called_by_the_models_own_evaluate():
+    class Doubling(keras.Sequential):
+        def evaluate(self, x, *arguments, **named):
+            return super().evaluate(2 * x, *arguments, **named)
+
+    class Witness(keras.callbacks.Callback):
+        def on_test_end(self, logs):
+            logs["bleu"] = float(CallFrame().variables["self"] is model)
+
+    write_lines({1: 3})
+    model = Doubling([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    model.compile("sgd", "mae")
+    results = validate(model, "saved", np.ones((2, 1)), np.zeros((2, 1)), callbacks=[Witness()])
+    assert results.best["metrics"] == {"bleu": 1, "loss": 6}
+
+
+def test_an_interrupt_leaves_the_model_whole_and_the_results_so_far():
+    class Interrupt(Spy):
+        def on_test_batch_end(self, batch, logs):
+            if self.evaluations:
+                raise KeyboardInterrupt
+
+    train()
+    model = learning_model(dropout=0.1)
+    before = weights_of(model)
+    with pytest.raises(KeyboardInterrupt):
+        validate(model, "run", X, Y, callbacks=[Interrupt()])
+    assert weights_of(model) == before
+    assert read_json("run/summary.json")["best"]["step"] == 5
+    assert np.isfinite(model.fit(X, Y, verbose=0).history["loss"]).all()
+
+
+def test_each_row_is_parsed_a_few_times_at_most(monkeypatch):
+    write_lines({1: 1})
+    for epoch in range(2, 41):
+        shutil.copy("saved/epoch_1.weights.h5", f"saved/epoch_{epoch}.weights.h5")
+    parsed, parse = [], ledger.parse_row
+    monkeypatch.setattr(ledger, "parse_row", lambda line: parsed.append(line) or parse(line))
+    assert len(validate_lines().rows) == 40
+    assert 40 <= len(parsed) <= 80
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="it is about the other back ends")
+def test_it_imports_no_tensorflow():
+    train()
+    result = run_python(
+        "import sys\n"
+        "from fitrig.training import validate\n"
+        "from tests.support.models import blobs, learning_model\n"
+        "validate(learning_model(), 'run', *blobs(), average=2, target=1)\n"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="Orbax comes with the other back ends")
+def test_orbax_folders_whole_and_damaged():
+    def make():  # Its layers get other names each time.
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.1, use_ema=True), "mse")
+        return model
+
+    fit_on_jax = run_python(
+        "import keras\n"
+        "from fitrig.callbacks import CallbackFactory\n"
+        "from tests.support.models import blobs\n"
+        "x, y = blobs(50)\n"
+        "model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, name='other')])\n"
+        "model.compile(keras.optimizers.SGD(0.1, use_ema=True), 'mse')\n"
+        "run = CallbackFactory.from_hyperparams({'run_dir': 'run', 'checkpoint_format': 'orbax'})\n"
+        "log = model.fit(x, y, epochs=4, verbose=0, callbacks=run, validation_data=(x, y))\n"
+        "print(*log.history['val_loss'][1:3], model.evaluate(x, y, verbose=0))",
+        KERAS_BACKEND="jax",
+    )
+    assert fit_on_jax.returncode == 0, fit_on_jax.stderr
+    first = min(Path("run/checkpoints").iterdir())
+    max((path for path in first.rglob("d/*")), key=lambda path: path.stat().st_size).write_bytes(
+        b""
+    )
+    damaged, *whole, mean = validate(make(), "run", X, Y, average=2).rows
+    assert "is damaged" in damaged["error"]
+    expected = list(map(float, fit_on_jax.stdout.split()[-3:]))
+    assert [row["metrics"]["loss"] for row in whole] == pytest.approx(expected, rel=1e-5)
+    assert mean["averaged"] == [row["checkpoint"] for row in whole[1:]]
+    assert "do not fit" in validate(line(), "run", X[:, :1], Y).rows[1]["error"]
 
 
 def test_an_average_is_a_candidate_but_reaches_no_target():
@@ -258,9 +395,9 @@ def test_an_average_has_the_statistics_of_its_own_activations():
         validate(make(), "saved", X, Y, average=2)
     row = validate(make(), "saved", X, Y, average=2, training_data=X, batch_size=16).rows[-1]
     model.load_weights(Path("saved", row["checkpoint"]))
-    hidden = X @ model.layers[0].kernel.numpy()
-    np.testing.assert_allclose(model.layers[2].moving_mean, hidden.mean(0), atol=1e-5)
-    np.testing.assert_allclose(model.layers[2].moving_variance, hidden.var(0), rtol=1e-4)
+    hidden = X @ model.get_weights()[0]
+    np.testing.assert_allclose(model.get_weights()[4], hidden.mean(0), atol=1e-5)
+    np.testing.assert_allclose(model.get_weights()[5], hidden.var(0), rtol=1e-4)
     assert row["metrics"]["loss"] == pytest.approx(model.evaluate(X, Y, verbose=0), rel=1e-5)
 
 
@@ -344,10 +481,19 @@ def test_bad_arguments_write_nothing(arguments, message):
 
 def test_bad_folders_and_endless_data():
     write_lines({1: 1})
-    endless = tf.data.Dataset.from_tensors((np.ones((2, 1)), np.zeros((2, 1)))).repeat()
-    with pytest.raises(ValueError, match="never ends"):
-        validate(line(), "saved", endless)
-    assert losses(validate(line(), "saved", endless, steps=3)) == [1]
+    ones = np.ones((2, 1), "float32"), np.zeros((2, 1), "float32")
+
+    class Endless(keras.utils.PyDataset):
+        num_batches = None
+
+        def __getitem__(self, index):
+            return ones
+
+    tf = pytest.importorskip("tensorflow")
+    for endless in (Endless(), tf.data.Dataset.from_tensors(ones).repeat()):
+        with pytest.raises(ValueError, match="never ends"):
+            validate(line(), "saved", endless)
+        assert losses(validate(line(), "saved", endless, steps=3)) == [1]
     shutil.rmtree("saved")
     with pytest.raises(ValueError, match="not a folder"):
         validate_lines()

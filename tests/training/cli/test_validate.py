@@ -8,6 +8,7 @@ import pytest
 
 from fitrig.training.evaluation.validator import CheckpointValidator
 from tests.support.command_line import run_here
+from tests.support.datasets import write_npz
 from tests.support.files import read_json, read_rows
 from tests.support.processes import FITRIG, environment
 from tests.support.wandb_files import offline_runs
@@ -135,6 +136,45 @@ def test_a_signal_during_the_closing_sweep_leaves_a_run_that_resumes(tiny_config
     assert (read_json("a/summary.json")["status"], len(metrics_of("a"))) == ("interrupted", 1)
     assert run_here("train", "--run_dir=a", "--resume") == 0
     assert [step for step, _ in metrics_of("a")] == [5, 10, 15]
+
+
+# Its 1,000 batches of validation take 20 ms each, and the 100th brings a signal.
+SLOW = """
+import os, signal, time
+import keras, tensorflow as tf
+
+batches = []
+
+def wait():
+    batches.append(time.sleep(0.02))
+    if len(batches) == 100:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+class Slow(keras.Sequential):
+    def test_step(self, data):
+        tf.numpy_function(wait, [], [])
+        return super().test_step(data)
+
+def build(input_shape, num_classes):
+    return Slow([keras.Input(input_shape), keras.layers.Dense(num_classes)])
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--callbacks.validate_every=3"]])
+def test_a_signal_cuts_a_validation_short_within_a_second(tiny_config, flags, monkeypatch):
+    write_npz("tiny.npz", train=2020)
+    Path("slow_model.py").write_text(SLOW)
+    monkeypatch.delitem(sys.modules, "slow_model", raising=False)
+    flags = [*flags, "--model.name=slow_model:build", "--data.validation_split=0.99"]
+    assert run_here("train", tiny_config, "--run_dir=a", "--batch_size=1", *flags) == 143
+    assert 100 <= len(sys.modules["slow_model"].batches) <= 150
+    summary = read_json("a/summary.json")
+    assert (summary["status"], summary["steps"]) == ("interrupted", 3 if flags[2:] else 60)
+
+
+def test_validate_every_saves_and_validates(tiny_config):
+    assert run_here("train", tiny_config, "--run_dir=a", "--callbacks.validate_every=4") == 0
+    assert [step for step, _ in metrics_of("a")] == [4, 5, 8, 10, 12, 15]
 
 
 def test_secrets_reach_neither_wandb_nor_the_report(tiny_config):

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from fitrig.callbacks import CallbackFactory, DivergedError, OutfeedQueue
 from fitrig.callbacks.backends.clusters import cluster_of_strategy
-from fitrig.training import make_strategy
+from fitrig.training import make_strategy, validate
 from tests.support.models import Rows, Signaller, Spy, blobs, constant_model, losses
 
 X, Y = blobs(33)  # In batches of 8, the last has one sample, and so one replica has none.
@@ -61,6 +61,8 @@ def training(strategy, name):
         with strategy.scope():
             model = classifier(kind)
         settings = {"run_dir": f"{name}_{kind}", "wandb": kind == "stock" and name == "workers"}
+        if kind == "stock":
+            settings.update(validate_every=3, checkpoint_every=3)
         history = model.fit(
             data,
             epochs=2,
@@ -73,6 +75,12 @@ def training(strategy, name):
             "weights": np.concatenate([w.ravel() for w in model.get_weights()]).tolist(),
             "history": {k: v for k, v in history.items() if k != "throughput"},
         }
+    with strategy.scope():
+        judge = classifier("stock")
+    rows = validate(
+        judge, f"{name}_stock", X[:11], Y[:11], batch_size=4, results_dir=f"{name}_v"
+    ).rows
+    results["validated"] = {row["step"]: row["metrics"]["loss"] for row in rows}
     results.update(unusual_losses(strategy))
     results["predictions"] = model.predict(X[:10], batch_size=4, verbose=0).tolist()
     return results

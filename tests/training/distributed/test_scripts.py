@@ -54,6 +54,16 @@ def test_the_run_directory_has_the_values_of_the_whole_job_once(folder, name):
     assert len(offline_runs(folder)) == 1
 
 
+@pytest.mark.parametrize("name", ["workers", "devices"])
+def test_validation_inside_epochs_and_afterwards_is_as_in_one_process(folder, name):
+    rows = read_rows(folder / f"{name}_stock/validation.jsonl")
+    alone = read_json(folder / "alone_0.json")["training"]["validated"]
+    assert list(alone) == ["3", "6", "9", "10"]
+    assert {str(r["step"]): r["metrics"]["loss"] for r in rows} == pytest.approx(alone, abs=1e-5)
+    validated = read_json(folder / f"{name}_0.json")["training"]["validated"]
+    assert validated == pytest.approx(alone, abs=1e-5)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_each_key_is_combined_in_its_own_way(folder, rank):
     found = read_json(folder / f"workers_{rank}.json")["combining"]

@@ -85,6 +85,10 @@ def test_the_name_changes_with_the_search_and_not_with_its_length():
     assert plan_of(text + "command: [fitrig, train, --epochs=2]").name != name
 
 
+def test_a_sweep_keeps_the_name_that_the_first_release_gave_it():
+    assert load_plan("digits").name == "digits-318f69"
+
+
 def test_the_commands_macros_are_filled_in(tiny_config, monkeypatch):
     monkeypatch.setenv("LENGTH", "7")
     config = plan_of("""
