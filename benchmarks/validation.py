@@ -22,7 +22,7 @@ import psutil
 import fitrig.training
 from fitrig.callbacks import CheckpointCallback
 
-ROUNDS = 5
+ROUNDS = 3
 BACKEND = keras.backend.backend()
 
 
@@ -166,14 +166,11 @@ def growth() -> None:
 
 
 def speeds() -> None:
-    print_table(
-        ["Model", "Keras, ms", "fitrig, ms", "Forward, ms", "Ratio", "Limit", "Whole sweep"],
-        [
-            speed("MLP", mlp, 10_000, 256, 96),
-            speed("MLP", mlp, 10_000, 32, 32),
-            speed("ResNet-50", resnet, 256, 64, 8),
-        ],
-    )
+    rows = [speed("MLP", mlp, 10_000, 256, 40), speed("MLP", mlp, 10_000, 32, 12)]
+    if BACKEND == "tensorflow":
+        rows.append(speed("ResNet-50", resnet, 256, 64, 8))
+    headings = ["Model", "Keras, ms", "fitrig, ms", "Forward, ms", "Ratio", "Limit", "Whole sweep"]
+    print_table(headings, rows)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from fitrig.training.serving.formats import FORMATS
 PINNED = Path(__file__).with_name("api.txt")
 # Keras's hooks, and those through which fitrig's callbacks, sinks and loop talk to one another.
 HOOKS = {*dir(Callback), "write", "next_step", "get_state", "set_state", "evaluation_prefix"}
+HOOKS.add("pass_on")
 
 
 def arguments(function):

@@ -55,7 +55,7 @@ def recurrent_states(model: Any) -> list[Any]:
 def untracked_variables(model: Any) -> list[Any]:
     """Return variables that layers hold, and of which Keras 3 may not know.
 
-    They are plain TensorFlow variables or, on the other back ends, recurrent layers' states.
+    They are plain TensorFlow variables, and recurrent layers' states.
     """
     if BACKEND != "tensorflow":
         return recurrent_states(model)
@@ -65,7 +65,8 @@ def untracked_variables(model: Any) -> list[Any]:
     held = [value.state if isinstance(value, tf.random.Generator) else value for value in held]
     # Keras 2.6 counts batches in variables of the model, which each call resets.
     own = {id(value) for name, value in vars(model).items() if IS_KERAS_2 and name[0] == "_"}
-    return unique(v for v in held if isinstance(v, tf.Variable) and id(v) not in own)
+    plain = unique(v for v in held if isinstance(v, tf.Variable) and id(v) not in own)
+    return plain if IS_KERAS_2 else plain + recurrent_states(model)
 
 
 def global_seed_state() -> list[Any]:

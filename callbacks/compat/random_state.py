@@ -51,6 +51,13 @@ def host_generators() -> Generators:
     return found
 
 
+def seed_host_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed)
+
+
 def global_states() -> States:
     """Return the state of every global generator, those of accelerators included."""
     return states_of(_global_generators())

@@ -31,6 +31,7 @@ from ..compat.random_state import (
     host_generators,
     pack,
     restore,
+    seed_host_generators,
     states_of,
     unpack,
 )
@@ -208,6 +209,8 @@ class DataPosition:
             return
         before = BeforeEvaluation(model, session.callbacks if is_inside else ())
         self._before_validation = _BeforeValidation(self._state(not is_inside), before)
+        if is_inside:  # Else its draws would depend on how far training's input has read ahead.
+            seed_host_generators(session.progress.step % 2**32)
         followed = self._validation_state or {}
         if not is_inside and followed.get("began_inside_epoch"):
             self._validation_state = {**followed, "began_inside_epoch": False}

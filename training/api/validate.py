@@ -14,7 +14,14 @@ import keras
 import numpy as np
 from pydantic import ValidationError
 
-from ...callbacks.harness_api import BACKEND, BadInputError, RunDirectory, cluster_of, logger
+from ...callbacks.harness_api import (
+    BACKEND,
+    BadInputError,
+    RunDirectory,
+    cluster_of,
+    device,
+    logger,
+)
 from ..compat.evaluating import batches_of, inputs_of
 from ..compat.private_names import loss_weights_of
 from ..evaluation.averaging import learning_batch_norms
@@ -115,7 +122,10 @@ def validate(
         directory = _followed(folder, stack) if follow else _with_checkpoints(folder, results_dir)
         only = None if checkpoint is None else checkpoint_named(directory, checkpoint)
         given = {"x": x, "y": y, "sample_weight": sample_weight, "batch_size": batch_size}
-        data = HeldOut(batches_of(model, steps is None, **given), steps=steps)
+        batches = batches_of(model, steps is None, **given)
+        stack.callback(batches.close)
+        # A strategy's step takes only its own kind of iterator.
+        data = HeldOut(batches, 0 if device.replicas(model) > 1 else None, steps)
         if inspect.isgenerator(x) and not data.is_kept:
             raise BadInputError(
                 "A generator can be read only once, and this data cannot be kept in memory. Pass "
@@ -127,6 +137,8 @@ def validate(
         if average and training_data is None and learning_batch_norms(model):
             raise BadInputError("average needs training_data, to recompute batch normalization.")
         training = None if training_data is None else inputs_of(model, training_data, batch_size)
+        if training is not None:
+            stack.callback(training.close)
         if isinstance(directory, PlainFolder):
             cluster.from_chief(directory.prepare)
         stack.enter_context(evaluator.loader.borrowing())

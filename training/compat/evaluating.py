@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import BACKEND, BadInputError, CallFrame, Patches, device
+from ...callbacks.harness_api import BACKEND, BadInputError, CallFrame, Patches
 
 # The first step, the last step, and what the test function is given.
 Execution = tuple[int, int, Any]
@@ -18,22 +18,24 @@ class _Found(Exception):
     """Ends a call to `evaluate` once that has made its iterator."""
 
 
-class _Passes:
+class Passes:
     """An epoch iterator's batches, which can be read again and again."""
 
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
+    def __init__(self, adapter: Any, batches: Callable[[], Any]) -> None:
+        self._adapter = adapter
+        self._batches = batches
 
-    def __iter__(self) -> Iterator[Any]:
-        adapter = self._iterator.data_adapter
-        adapter.on_epoch_begin()
-        try:
-            yield from self._iterator._get_iterator()
-        finally:
-            adapter.on_epoch_end()
+    def __iter__(self) -> Any:
+        self.close()  # The last pass may have been left before its end.
+        self._adapter.on_epoch_begin()
+        return iter(self._batches())
+
+    def close(self) -> None:
+        """End the input's workers, if it has any."""
+        self._adapter.on_epoch_end()
 
 
-def batches_of(model: keras.Model, needs_end: bool, **data: Any) -> Any:
+def batches_of(model: keras.Model, needs_end: bool, **data: Any) -> Passes:
     """Return the batches that `model.evaluate(**data)` would give its step, one by one.
 
     So a subclass's own preprocessing applies, and so does a distribution. The model gets built.
@@ -42,22 +44,17 @@ def batches_of(model: keras.Model, needs_end: bool, **data: Any) -> Any:
     iterator = _iterator_of(model, data)
     if needs_end and _is_endless(iterator.data_adapter):
         raise BadInputError("The data never ends. Say how many batches to use with `steps`.")
-    return _batches(iterator, is_split=device.replicas(model) > 1)
+    return Passes(iterator.data_adapter, iterator._get_iterator)
 
 
-def inputs_of(model: keras.Model, x: Any, batch_size: int) -> Any:
+def inputs_of(model: keras.Model, x: Any, batch_size: int) -> Passes:
     """Return `batches_of` for data that may lack targets. A strategy does not split them."""
     with Patches() as patches:
         for name in _LEFT_OUT:  # To build the loss would need the targets.
             patches.set(model, name, lambda *arguments, **named: None)
         iterator = _iterator_of(model, {"x": x, "batch_size": batch_size})
-    return _batches(iterator, is_split=False)
-
-
-def _batches(iterator: Any, is_split: bool) -> Any:
-    if BACKEND != "tensorflow":
-        return _Passes(iterator)
-    return iterator._distributed_dataset if is_split else iterator.data_adapter.get_tf_dataset()
+    adapter, is_tensorflow = iterator.data_adapter, BACKEND == "tensorflow"
+    return Passes(adapter, adapter.get_tf_dataset if is_tensorflow else iterator._get_iterator)
 
 
 def _iterator_of(model: keras.Model, data: dict[str, Any]) -> Any:

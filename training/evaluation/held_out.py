@@ -10,7 +10,6 @@ from typing import Any
 import psutil
 
 from ...callbacks.harness_api import BACKEND, BadInputError, Cluster, device
-from ..compat.private_names import is_tf_dataset
 from .backends import backend
 
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -30,24 +29,23 @@ class HeldOut:
         fingerprint: Depends on the samples, and not on their order or the batch size.
     """
 
-    fingerprint: str
-    samples: int
-    steps: int
-
     def __init__(
         self, batches: Iterable[Any], most_bytes: float | None = None, steps: int | None = None
     ) -> None:
-        if is_tf_dataset(batches) and hasattr(batches, "take") and steps is not None:
-            batches, steps = batches.take(steps), None  # Its cache keeps only a whole pass.
-        self._source, self._most_steps = batches, steps
+        self._source = batches
         self._endless: Any = None
-        can_keep = BACKEND != "tensorflow" or hasattr(batches, "cache")
-        self._cache = backend.Cache(batches) if can_keep else None
+        self._kept: list[Any] = []
         most_bytes = _free_bytes() * _SHARE_OF_FREE_MEMORY if most_bytes is None else most_bytes
-        self.is_kept = can_keep and self._survey(self._cache, most_bytes)
-        if not self.is_kept:
-            self._cache = None
-            self._survey(batches, float("inf"))
+        self.steps = self.samples = total = size = 0
+        for batch in itertools.islice(batches, steps):
+            self.steps += 1
+            for content in _samples_in(batch):
+                total += int.from_bytes(hashlib.sha256(content).digest()[:8], "big")
+                size += len(content)
+                self.samples += 1
+            self._kept.append(backend.kept(batch)) if size < most_bytes else self._kept.clear()
+        self.is_kept = bool(self._kept)
+        self.fingerprint = f"{total % 2**64:016x}"
         if not self.steps:
             raise BadInputError("The data to validate on has no samples.")
 
@@ -61,24 +59,11 @@ class HeldOut:
     def open(self) -> Any:
         """Return an iterator that stands at the first batch."""
         endless, self._endless = self._endless, None
-        return endless or (iter(self._source) if self._cache is None else self._cache.endless())
+        return endless or (backend.endless(self._kept) if self.is_kept else iter(self._source))
 
     def give_back(self, iterator: Any) -> None:
         """Take an iterator that has been through one whole pass. A new one costs milliseconds."""
         self._endless = iterator if self.is_kept else None
-
-    def _survey(self, batches: Any, most_bytes: float) -> bool:
-        self.steps = self.samples = total = size = 0
-        for batch in itertools.islice(batches, self._most_steps):
-            self.steps += 1
-            for content in _samples_in(batch):
-                total += int.from_bytes(hashlib.sha256(content).digest()[:8], "big")
-                size += len(content)
-                self.samples += 1
-            if size > most_bytes:
-                return False
-        self.fingerprint = f"{total % 2**64:016x}"
-        return True
 
 
 def _free_bytes() -> float:

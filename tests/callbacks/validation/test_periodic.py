@@ -102,7 +102,7 @@ SCRIPTS = {
     "arrays": with_validation(inputs.arrays, lambda: HELD_OUT),
     "fused": with_validation(inputs.arrays, lambda: HELD_OUT, fused=2),
     "PyDataset": with_validation(augmented, augmented),
-    "generator": with_validation(endless, inputs.generator, steps_per_epoch=6, validation_steps=3),
+    "generator": with_validation(endless, inputs.Batches, steps_per_epoch=6, validation_steps=3),
     "DataLoader": with_validation(inputs.loader, inputs.loader),
 }
 

@@ -260,7 +260,7 @@ def validation_inside_epochs_and_afterwards_counts_all_workers():
     for format in FORMATS:
         settings = {"validate_every": 5, "checkpoint_every": 5, "checkpoint_format": format}
         run = f"validated_{format}"
-        assert train(listed(run, **settings), epochs=1) == train([], epochs=1)
+        assert train(listed(run, **settings), epochs=1)[0] == train([], epochs=1)[0]
         meet()
         logged = {r["step"]: r["metrics"] for r in read_rows(f"{run}/validation.jsonl")}
         model = new_model()

@@ -50,7 +50,7 @@ def test_the_run_directory_has_the_values_of_the_whole_job_once(folder, name):
         for key in keys:
             expected = [row.get(key) for row in alone]
             assert [row.get(key) for row in many] == pytest.approx(expected, abs=1e-5)
-    assert len(list((folder / f"{name}_stock/checkpoints").iterdir())) == 2
+    assert len(list((folder / f"{name}_stock/checkpoints").iterdir())) == 3
     assert len(offline_runs(folder)) == 1
 
 
@@ -58,7 +58,7 @@ def test_the_run_directory_has_the_values_of_the_whole_job_once(folder, name):
 def test_validation_inside_epochs_and_afterwards_is_as_in_one_process(folder, name):
     rows = read_rows(folder / f"{name}_stock/validation.jsonl")
     alone = read_json(folder / "alone_0.json")["training"]["validated"]
-    assert list(alone) == ["3", "6", "9", "10"]
+    assert list(alone) == ["3", "8", "10"]  # Executions end there.
     assert {str(r["step"]): r["metrics"]["loss"] for r in rows} == pytest.approx(alone, abs=1e-5)
     validated = read_json(folder / f"{name}_0.json")["training"]["validated"]
     assert validated == pytest.approx(alone, abs=1e-5)

@@ -4,7 +4,8 @@ The three modules have the same names:
 
 | Name | Job |
 |---|---|
-| `Cache(batches)` | Keeps the batches that it yields. `endless()` then gives them again and again |
+| `kept(batch)` | Returns a batch to keep. A reader may fill the same arrays again |
+| `endless(batches)` | Returns an iterator that gives kept batches again and again |
 | `arrays_of(batch)` | Yields this worker's parts of a batch, each as a list of NumPy arrays |
 | `TestFunction(model)` | Takes the place of `model.test_function`. Its input is (iterator, steps) |
 | `forward(model, then)` | Gives a function that calls the model, and returns `then()` |

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,12 +11,12 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from .in_python import ListCache
+endless = itertools.cycle
 
 
-class Cache(ListCache):
-    def copy(self, leaf: Any) -> Any:
-        return jnp.array(leaf) if isinstance(leaf, np.ndarray | jax.Array) else leaf
+def kept(batch: Any) -> Any:
+    arrays = (np.ndarray, jax.Array)
+    return keras.tree.map_structure(lambda e: jnp.array(e) if isinstance(e, arrays) else e, batch)
 
 
 def arrays_of(batch: Any) -> Iterator[list[Any]]:

@@ -20,15 +20,12 @@ _SHORT_STEP_SECONDS = 0.002
 _SIDE_BY_SIDE = 4
 
 
-class Cache:
-    def __init__(self, batches: tf.data.Dataset) -> None:
-        self._dataset = batches.cache()
+def kept(batch: Any) -> Any:
+    return batch
 
-    def __iter__(self) -> Any:
-        return iter(self._dataset)
 
-    def endless(self) -> Any:
-        return iter(untuned(self._dataset.repeat()))
+def endless(batches: list[Any]) -> Any:
+    return iter(untuned(tf.data.experimental.from_list(batches).repeat()))
 
 
 def arrays_of(batch: Any) -> Iterator[list[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,18 +13,22 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ....callbacks.harness_api import Patches, all_layers, all_metrics, cluster_of, device
 from ...compat.private_names import compiled_metrics_of
-from .in_python import ListCache
 
 # So many steps in an execution are short ones, in which Python takes much of the time.
 _FEWEST_REPLAYED = 16
 
 
-class Cache(ListCache):
-    def copy(self, leaf: Any) -> Any:
+endless = itertools.cycle
+
+
+def kept(batch: Any) -> Any:
+    def copy(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         moved = keras.ops.convert_to_tensor(leaf)
         return moved.clone() if moved is leaf else moved
+
+    return keras.tree.map_structure(copy, batch)
 
 
 def arrays_of(batch: Any) -> Iterator[list[Any]]:
