@@ -1,9 +1,10 @@
 """Kills training at random moments, and checks that nothing is lost.
 
     python benchmarks/crashes.py [--writers=200] [--runs=20] [--fits=100] [--rounds=7] [--ranks=30]
+                                 [--buckets=50] [--uploads=7]
 
-With any of the five counts given, only those parts run. `--backends=jax,torch` limits the last
-three, which are in crashes_of_fit.py and crashes_of_workers.py. PyTorch's workers need Keras 3.16.
+With any of the counts given, only those parts run. `--backends=jax,torch` limits the last five,
+which are in the files crashes_*.py. PyTorch's workers need Keras 3.16.
 Each victim is forked from a process that has imported Keras but not used it, so that a kill lands
 in the work and not in the imports.
 """
@@ -33,7 +34,15 @@ from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name, v
 from fitrig.training.cli.main import main as fitrig_command
 
 FORK = multiprocessing.get_context("fork")
-COUNTS = {"writers": 200, "runs": 20, "fits": 100, "rounds": 7, "ranks": 30}
+COUNTS = {
+    "writers": 200,
+    "runs": 20,
+    "fits": 100,
+    "rounds": 7,
+    "ranks": 30,
+    "buckets": 50,
+    "uploads": 7,
+}
 RUN = [
     "train",
     "--resume",
@@ -150,6 +159,8 @@ if __name__ == "__main__":
     parser.add_argument("--fits", type=int, help="kills of plain `fit`, on each back end")
     parser.add_argument("--rounds", type=int, help="timings of a resume, on each back end")
     parser.add_argument("--ranks", type=int, help="kills of a worker, on JAX and on PyTorch")
+    parser.add_argument("--buckets", type=int, help="kills that take the disk, with a run in S3")
+    parser.add_argument("--uploads", type=int, help="timings of training with a slow bucket")
     parser.add_argument("--backends", default="tensorflow,jax,torch")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -169,5 +180,8 @@ if __name__ == "__main__":
     for backend in options.backends.split(","):
         if options.fits or options.rounds:
             run_part("crashes_of_fit.py", backend, options.fits, options.rounds, options.seed)
+        if options.buckets or options.uploads:
+            counts = options.buckets, options.uploads, options.seed
+            run_part("crashes_with_a_bucket.py", backend, *counts)
         if options.ranks and backend != "tensorflow":
             run_part("crashes_of_workers.py", backend, options.ranks, options.seed)

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from .adjust.remover import DataRemoverCallback as DataRemoverCallback
     from .checkpoint.callback import CheckpointCallback as CheckpointCallback
     from .core.errors import DivergedError as DivergedError
+    from .core.rows import Row as Row
+    from .extension import Callback as Callback
+    from .extension import Sink as Sink
     from .factory import CallbackFactory as CallbackFactory
     from .measure.compilation_time import CompilationTimeCallback as CompilationTimeCallback
     from .measure.cpu_memory import CPUMemoryCallback as CPUMemoryCallback

@@ -1,9 +1,9 @@
-"""The base classes: `Callback` for all of fitrig's callbacks, `Sink` for those that write rows."""
+"""The bases of fitrig's own callbacks and sinks. Users' derive from those in `extension.py`."""
 
 from __future__ import annotations
 
 import abc
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 from .backends.clusters import cluster_of
 from .compat.callback_lists import HOOKS, ListWatch, has_own_hook
@@ -33,7 +33,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         has_another_model: In `begin`, whether its last `fit` trained another model than this one.
     """
 
-    provides: Sequence[str] = ()
+    provides: Collection[str] = ()
     requires: Sequence[str] = ()
     on_progress_bar = provides_metrics = False
     chief_only = meets_workers = False

@@ -12,6 +12,7 @@ from .adjust.correction import CorrectionMetricCallback
 from .adjust.remover import DataRemoverCallback
 from .backends import device
 from .base import Callback, Sink
+from .buckets.run import run_directory
 from .checkpoint.callback import CheckpointCallback
 from .checkpoint.guard import NonFiniteGuardCallback
 from .checkpoint.monitor import MonitorCallback
@@ -34,6 +35,7 @@ from .measure.learning_rate import LRLoggerCallback
 from .measure.loss_scale import LossScalingFactorLoggerCallback
 from .measure.throughput import ThroughputEstimatorCallback
 from .measure.time_shares import TimeSharesCallback
+from .measure.tokens import TokensCallback
 from .outfeed.debug import DebugCallback
 from .outfeed.mean import OutFeedQueueCallback
 from .outfeed.queue import Queue
@@ -42,6 +44,7 @@ from .recording.taps import LOSS_SCALE
 from .sinks import wandb_runs
 from .sinks.console import LoggingCallback, RunLoggingCallback
 from .sinks.json_lines import JsonLinesCallback
+from .sinks.mlflow_sink import MlflowCallback
 from .sinks.run_summary import RunSummaryCallback
 from .sinks.steps_file import StepsFileCallback
 from .sinks.tensorboard_sink import TensorBoardCallback
@@ -62,7 +65,7 @@ class CallbackFactory:
     """Turns hyperparameters into an ordered list of callbacks."""
 
     @staticmethod
-    def from_hyperparams(hyperparams: Any = None) -> list[Callback]:
+    def from_hyperparams(hyperparams: Any = None, *, extra: Iterable[Any] = ()) -> list[Any]:
         """Return callbacks that record a whole run in a run directory.
 
             model.fit(data, epochs=10, callbacks=CallbackFactory.from_hyperparams({"wandb": True}))
@@ -70,6 +73,8 @@ class CallbackFactory:
         Args:
             hyperparams: A Namespace, mapping or dataclass. docs/callbacks.md lists the keys that
                 are read. All of them are recorded as the run's config.
+            extra: Your own callbacks. They run after fitrig's measurements and before its sinks,
+                so they can read the one and add to the other. A `Sink` joins the sinks.
 
         Raises:
             ValueError: If a value cannot be used. If `run_dir` holds a run that is not resumed,
@@ -78,14 +83,14 @@ class CallbackFactory:
         values = {**as_dict(hyperparams), **set_by_sweep()}
         warn_of_near_misses(values)
         settings = RunSettings.read(values)
-        directory = RunDirectory(settings.run_dir)
+        directory = run_directory(settings.run_dir, settings.storage_options)
         # A folder that can be neither trained in nor validated is refused at once.
         directory.will_resume(resume=True)
         config = without_secrets(plain(values))
         return [
             WorkersCallback(directory, settings.worker_timeout_seconds),
             RunSummaryCallback(directory, config, settings.resume),
-            *run_callbacks(settings, directory, values),
+            *run_callbacks(settings, directory, values, extra=_checked(extra)),
         ]
 
     @staticmethod
@@ -186,7 +191,7 @@ class CallbackFactory:
         if run is not None:
             metric = re.sub("^val_", "", str(target_field))
             by = Criterion(metric, mode if sweep else infer_mode(metric) or mode, target)
-            recorder = RecordOwnLoopCallback(run.directory, run.config or {}, by)
+            recorder = RecordOwnLoopCallback(run.directory.for_a_validator(), run.config or {}, by)
         callbacks[:] = for_validation(callbacks, ckpt_list, target_field, target, recorder)
         return callbacks
 
@@ -235,7 +240,8 @@ def run_callbacks(
     *,
     steps_per_epoch: int | None = None,
     console: bool = True,
-) -> list[Callback]:
+    extra: Sequence[Any] = (),
+) -> list[Any]:
     """Return the callbacks that fill an open run directory. The harness shares this."""
     if LOSS_SCALE in settings.per_step:
         settings = dataclasses.replace(settings, auto_loss_scaling=True)
@@ -248,11 +254,23 @@ def run_callbacks(
     if not settings.accelerator_side_reduction:
         callbacks.append(AllReduceMetricsCallback())
     callbacks.append(StepValuesCallback(settings.per_step))
+    if settings.tokens_per_sample:
+        callbacks.append(TokensCallback(settings.tokens_per_sample))
     callbacks += _safeguarding(settings, directory)
+    callbacks += [each for each in extra if not isinstance(each, Sink)]
     writers = _writing(settings, directory, config, console)
+    writers += [each for each in extra if isinstance(each, Sink)]
     for writer in writers:
         writer.chief_only = True
     return callbacks + writers
+
+
+def _checked(extra: Any) -> list[Any]:
+    callbacks = list(extra) if isinstance(extra, Iterable) else [extra]
+    for each in callbacks:
+        if isinstance(each, type) or not hasattr(each, "set_model"):
+            raise BadInputError(f"extra must be a list of callbacks, and has {each!r:.80}.")
+    return callbacks
 
 
 def _writing(
@@ -269,6 +287,9 @@ def _writing(
         callbacks.append(RunLoggingCallback(period))
     if settings.wandb:
         callbacks.append(RunWandbCallback(period, config, directory))
+    if settings.mlflow:
+        params, shown = as_dict(config.get("mlflow_params")), without_secrets(plain(config))
+        callbacks.append(MlflowCallback(period, params, shown, lambda: directory.run_id))
     return callbacks
 
 
@@ -284,6 +305,8 @@ def _safeguarding(settings: RunSettings, directory: RunDirectory) -> list[Callba
     agreement = AgreementCallback(checkpoints, signals, validating)
     monitor = MonitorCallback(directory, settings)
     checkpoints.on_written.append(monitor.judge)
+    keeps_all = settings.keep_last is None and settings.keep_best is None
+    checkpoints.on_written.append(lambda *_: directory.on_checkpoint(may_skip=keeps_all))
     resume.on_resumed.append(monitor.catch_up)
     callbacks = [NonFiniteGuardCallback(), agreement, *validating, checkpoints, signals, monitor]
     return [resume, *callbacks] if settings.resume else callbacks

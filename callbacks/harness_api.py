@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from .backends.logs import plain_logs
     from .backends.variables import view, views
     from .base import Callback, Sink
+    from .buckets.run import run_directory
     from .checkpoint.choice import Metadata, choose_checkpoint
     from .checkpoint.format import (
-        FOLDER_SUFFIX,
         epoch_in_name,
         list_checkpoints,
         read_metadata,
@@ -68,10 +68,11 @@ if TYPE_CHECKING:
     from .sinks.tensorboard_sink import TensorBoardCallback
     from .sinks.wandb_sink import open_wandb_run
     from .storage import json_files
+    from .storage.checksums import FOLDER_SUFFIX
     from .storage.files import replacing, sync, write_text
     from .storage.hdf5 import open_hdf5
     from .storage.locks import taking_turns
-    from .storage.run_directory import FORMAT_VERSION, RunDirectory
+    from .storage.run_directory import FORMAT_VERSION, RunDirectory, is_url
     from .storage.yaml_text import to_yaml
     from .validation.checkpoint_epoch import select_checkpoint
     from .validation.periodic import ValidateEveryCallback

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.overheads import spared_overheads
+from tests.support.s3 import Server
 
 os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="3",
@@ -14,6 +15,8 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_SILENT="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    AWS_EC2_METADATA_DISABLED="true",
     NNCF_CI="1",
     OPENVINO_TELEMETRY_OPTOUT="1",
     ORT_DISABLE_TELEMETRY="1",
@@ -25,7 +28,7 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 if sys.version_info >= (3, 10) and platform.machine() == "x86_64":
     # The harness chooses so too, and its processes must match this one in their last bits.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_DIR", "FORCE_COLOR"):
+for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_DIR", "FORCE_COLOR", "FITRIG_WORK_DIR"):
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile the source again.
 # Imports and tracing make so many objects that the usual threshold costs a third of the time.
@@ -45,6 +48,19 @@ def pytest_collection_finish():
 def _without_tensorflows_overheads():
     with spared_overheads():
         yield
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    server = Server()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def s3(_s3_server):
+    yield _s3_server
+    _s3_server.set(delay=0, refuses=False)
 
 
 @pytest.fixture(autouse=True)

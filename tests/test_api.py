@@ -25,12 +25,24 @@ PINNED = Path(__file__).with_name("api.txt")
 # Keras's hooks, and those through which fitrig's callbacks, sinks and loop talk to one another.
 HOOKS = {*dir(Callback), "write", "next_step", "get_state", "set_state", "evaluation_prefix"}
 HOOKS.add("pass_on")
+# What docs/extending.md promises.
+EXTENSION = {
+    "Callback": "begin before_training after_execution after_validation after_epoch "
+    "after_evaluation flush on_checkpoint end progress step_values provides requires can_wait",
+    "Sink": "__init__ write get_state set_state evaluation_prefix",
+    "Row": "step epoch values training as_dict",
+}
 
 
 def arguments(function):
     parameters = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
     return re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", str(inspect.Signature(bare)))
+
+
+def signature_of(kind, member):
+    value = getattr(kind, member)
+    return arguments(value) if callable(value) else ""
 
 
 def names():
@@ -42,6 +54,9 @@ def names():
             if dataclasses.is_dataclass(export):
                 yield from (f"{full}.{field.name}" for field in dataclasses.fields(export))
                 continue
+            if name in EXTENSION:
+                yield from (f"{full}.{e}{signature_of(export, e)}" for e in EXTENSION[name].split())
+                continue
             yield full + (arguments(export) if is_made_by_users else "")
             for member in dir(export) if is_a_class else ():
                 if member[0] != "_" and member not in {*HOOKS, *dir(Exception)}:
@@ -51,7 +66,10 @@ def names():
 
 def keys():
     fields = dataclasses.fields(RunSettings)
-    yield from (f"hyperparams {name}" for name in {"wandb_params", *(f.name for f in fields)})
+    yield from (
+        f"hyperparams {name}"
+        for name in {"wandb_params", "mlflow_params", *(f.name for f in fields)}
+    )
     for section, kinds, rows in tables():
         place = f"config {section or 'top'}{f' [{kinds}]' if kinds else ''}"
         yield place

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import os
 import time
@@ -59,6 +60,7 @@ class CheckpointCallback(Callback):
         self._suffix = WEIGHTS_SUFFIX
         self.is_due = self._is_prepared = False
         self._saved_step: int | None = None
+        self._whole: collections.deque[Path] = collections.deque()
         self._saved: tuple[Path, Position] | None = None
 
     def next_step(self) -> int | None:
@@ -104,6 +106,7 @@ class CheckpointCallback(Callback):
             if self.is_due and not isinstance(error, (KeyboardInterrupt, DivergedError)):
                 self._save(resumable=error is None or self._is_between_hooks())
             self._writer.wait()
+            self._announce()
         finally:
             self._snapshots = Snapshots()  # Give the memory back.
 
@@ -169,9 +172,18 @@ class CheckpointCallback(Callback):
 
     def _wait_for_writer(self) -> None:
         self._writer.wait()
+        self._announce()
 
     def _poll(self) -> None:
         self._writer.poll()
+        self._announce()
+
+    def _announce(self) -> None:
+        """Tell the callbacks of a new file, on their own thread, before the next is begun."""
+        while self._whole:
+            path = self._whole.popleft()
+            for callback in self.session.callbacks:
+                getattr(callback, "on_checkpoint", lambda path: None)(path)
 
     def _save_if_due(self) -> None:
         self._poll()
@@ -216,6 +228,8 @@ class CheckpointCallback(Callback):
             write()
             if self._writes() and earlier is not None and earlier[0] != path:
                 remove(earlier[0])  # Its name had no epoch.
+            if self._writes():
+                self._whole.append(path)
 
         self._saved_step, self._saved = progress.step, (path, position)
         self._writer.start(lambda: self._writing(write_and_replace, path, metadata))

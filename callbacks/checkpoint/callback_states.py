@@ -61,7 +61,10 @@ def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     for callback in callbacks:
         name = type(callback).__name__
         seen[name] += 1
-        yield name if seen[name] == 1 else f"{name}#{seen[name]}", callback
+        name = name if seen[name] == 1 else f"{name}#{seen[name]}"
+        yield name, callback
+        if getattr(callback, "more_state", None) is not None:  # The window of a user's sink.
+            yield f"{name}/window", callback.more_state
 
 
 def _keeps_state(callback: Any) -> bool:

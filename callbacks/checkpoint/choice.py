@@ -50,7 +50,7 @@ def choose_checkpoint(
     chosen: tuple[Path, Metadata] | None = None
     for path in reversed(list_checkpoints(directory.checkpoints)):
         try:
-            whole = check(path)
+            whole = check(directory.fetch(path))
         except DamagedCheckpointError as error:
             passed_over[path] = f"{error}. It is passed over."
             continue

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Dict, Iterable, List
 
 from ..core.errors import WorkerLostError
+from ..storage.checksums import crc_of_file
 from ..storage.files import sync, write_text
-from .format import crc_of_file
 
 # The size and the CRC-32 of each file, by its path in the folder.
 Listing = Dict[str, List[int]]

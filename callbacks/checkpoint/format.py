@@ -10,15 +10,14 @@ from __future__ import annotations
 import errno
 import json
 import math
-import os
 import re
-import zlib
 from pathlib import Path
-from typing import IO, Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from ..core.errors import BadInputError
+from ..storage.checksums import FOLDER_SUFFIX, INDEX, check_file, crc_of_file, index_of
 from ..storage.hdf5 import open_hdf5
 
 _EPOCH = re.compile(
@@ -27,19 +26,11 @@ _EPOCH = re.compile(
 _OWN = re.compile(r"step_(\d{8,})(?:_epoch_[\d.]+)?(?:(?:\.weights)?\.h5|\.orbax)")
 
 FORMAT_VERSION = 1
-# A checkpoint that Orbax writes is a folder. Its index is a file like any other, with no variables.
-FOLDER_FORMAT_VERSION = 2
-FOLDER_SUFFIX = ".orbax"
-INDEX = "fitrig.h5"
+FOLDER_FORMAT_VERSION = 2  # That of a checkpoint that Orbax writes.
 GROUP = "fitrig"
 METADATA = f"{GROUP}/metadata"
 CHECKSUM = f"{GROUP}/checksum"
 
-# The checksum is found by this mark, so that HDF5 is never asked to parse an unchecked file.
-_MARK = b"\x89fitrig checksum crc32:"
-BLANK_CHECKSUM = _MARK + b"00000000"
-
-_BYTES_AT_ONCE = 2**18
 # How h5py meets bytes that make no sense.
 _PARSE_ERRORS = (OSError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)
 
@@ -83,14 +74,6 @@ class Verified(NamedTuple):
     metadata: dict[str, Any]
 
 
-def checksum_of(content: Any, offset: int) -> bytes:
-    """Return the checksum that belongs at `offset`: that of all the file's other bytes."""
-    crc32 = _fastest_crc32()
-    with memoryview(content) as whole:
-        crc = crc32(whole[offset + len(BLANK_CHECKSUM) :], crc32(whole[:offset]))
-    return _MARK + b"%08x" % crc
-
-
 def verify(path: Path, share: slice = slice(None)) -> Verified | None:
     """Check every byte of a checkpoint. Return None if fitrig did not write it.
 
@@ -105,9 +88,7 @@ def verify(path: Path, share: slice = slice(None)) -> Verified | None:
     """
     if path.suffix == FOLDER_SUFFIX:
         return _verify_folder(path, share)
-    with path.open("rb") as file:
-        offset, stored = _find_checksum(file)
-        is_whole = bool(stored) and stored == _checksum_of_file(file, offset)
+    stored, is_whole = check_file(path)
     if not is_whole:
         if read_metadata(path) is None and not stored:
             return None
@@ -118,7 +99,7 @@ def verify(path: Path, share: slice = slice(None)) -> Verified | None:
         raise OSError(f"{path.name} is whole, but HDF5 failed: {error.__cause__}") from None
     if metadata is None:
         raise OSError(f"{path.name} is whole, but HDF5 did not find its metadata")
-    return Verified(_digits(stored), metadata)
+    return Verified(stored, metadata)
 
 
 def _verify_folder(path: Path, share: slice) -> Verified | None:
@@ -136,25 +117,6 @@ def _verify_folder(path: Path, share: slice) -> Verified | None:
         problem = "is missing" if isinstance(error, FileNotFoundError) else "has changed"
         raise DamagedCheckpointError(f"{path.name} is damaged: its {name} {problem}") from None
     return whole
-
-
-def index_of(path: Path) -> Path:
-    """Return the file that holds a checkpoint's metadata."""
-    return path / INDEX if path.suffix == FOLDER_SUFFIX else path
-
-
-def crc_of_file(path: Path) -> int:
-    crc32, crc = _fastest_crc32(), 0
-    with path.open("rb") as file:
-        while piece := file.read(_BYTES_AT_ONCE):
-            crc = crc32(piece, crc)
-    return crc
-
-
-def stored_checksum(path: Path) -> str | None:
-    """Return the checksum that a file claims to have, without reading the rest of it."""
-    with index_of(path).open("rb") as file:
-        return _digits(_find_checksum(file)[1]) or None
 
 
 def read_metadata(path: Path) -> dict[str, Any] | None:
@@ -178,42 +140,6 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
         f"{path} has checkpoint format {version}, and this fitrig reads up to "
         f"{FOLDER_FORMAT_VERSION}. Upgrade fitrig."
     )
-
-
-def _fastest_crc32() -> Callable[..., int]:
-    """Return a CRC-32 function.
-
-    zlib-ng gives the same sum in a third of the time. The library does not depend on it.
-    """
-    try:
-        from zlib_ng import zlib_ng
-    except ImportError:
-        return zlib.crc32
-    return zlib_ng.crc32
-
-
-def _checksum_of_file(file: IO[bytes], offset: int) -> bytes:
-    """Return `checksum_of` a file's content, which is read a piece at a time."""
-    crc32, crc = _fastest_crc32(), 0
-    for start, stop in ((0, offset), (offset + len(BLANK_CHECKSUM), file.seek(0, os.SEEK_END))):
-        file.seek(start)
-        for at in range(start, stop, _BYTES_AT_ONCE):
-            crc = crc32(file.read(min(_BYTES_AT_ONCE, stop - at)), crc)
-    return _MARK + b"%08x" % crc
-
-
-def _find_checksum(file: IO[bytes]) -> tuple[int, bytes]:
-    """Return the offset of the last mark, and the mark with its digits; b"" if there is none."""
-    for end in range(file.seek(0, os.SEEK_END), 0, -_BYTES_AT_ONCE):
-        start = file.seek(max(end - _BYTES_AT_ONCE, 0))
-        found = file.read(end - start + len(_MARK) - 1).rfind(_MARK)
-        if found >= 0:
-            return file.seek(start + found), file.read(len(BLANK_CHECKSUM))
-    return 0, b""
-
-
-def _digits(checksum: bytes) -> str:
-    return checksum[len(_MARK) :].decode("ascii", "replace")
 
 
 def encode(value: Any, arrays: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from ..core.messages import Notices
 from ..storage import json_files
 from ..storage.files import write_bytes
 from ..storage.json_files import append_text, parse_row, read_lines
-from ..storage.locks import FileLock, taking_turns
+from ..storage.locks import taking_turns
 from ..storage.run_directory import RunDirectory
 from ..storage.set_aside import SetAside
 
@@ -38,18 +38,12 @@ class Fingerprint(NamedTuple):
 
 
 class Ledger:
-    """A row for each checkpoint that has been judged, which outlives the checkpoint's file.
-
-    Attributes:
-        follower: Held by a validator that follows the run. No checkpoint is deleted before that
-            has scored it.
-    """
+    """A row for each checkpoint that has been judged, which outlives the checkpoint's file."""
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._notices = Notices()
         self._forget()
-        self.follower = FileLock(directory.private / "follower_lock")
 
     def rows(self) -> list[ValidationRow]:
         """Return the last row of each checkpoint, in order of step."""

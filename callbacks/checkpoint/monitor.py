@@ -14,9 +14,10 @@ from ..core.errors import BadInputError, did_you_mean
 from ..core.executions import Logs
 from ..core.settings import RunSettings
 from ..core.targets import best_first
+from ..storage.checksums import stored_checksum
 from ..storage.run_directory import RunDirectory
 from .choice import resumes_exactly
-from .format import decode, stored_checksum, verify
+from .format import decode, verify
 from .ledger import Fingerprint, Ledger, ValidationRow
 from .retention import CheckpointPruner, Retention, own_checkpoints
 

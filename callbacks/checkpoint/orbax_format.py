@@ -16,9 +16,10 @@ from ..compat.layers import all_layers
 from ..compat.optimizers import moving_averages
 from ..compat.version import BACKEND, keras
 from ..core.cluster import Cluster
+from ..storage.checksums import INDEX
 from ..storage.files import partial_folder, put_folder_in_place
 from .folders import list_all_files, list_own_files
-from .format import FOLDER_FORMAT_VERSION, INDEX, encode
+from .format import FOLDER_FORMAT_VERSION, encode
 from .snapshots import CHECKED_GROUPS, NonFiniteStateError, array_path
 from .writer import FileImage
 

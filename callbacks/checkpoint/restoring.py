@@ -15,8 +15,9 @@ from ..compat.saving import load_weights
 from ..compat.version import BACKEND, IS_KERAS_2, keras
 from ..core.cluster import Cluster
 from ..core.errors import BadInputError
+from ..storage.checksums import FOLDER_SUFFIX, index_of
 from ..storage.hdf5 import open_hdf5
-from .format import FOLDER_SUFFIX, decode, index_of
+from .format import decode
 from .snapshots import array_path, variable_path
 
 # Metrics start each epoch at zero, and the others may not have been made yet.

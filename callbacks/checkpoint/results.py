@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..core.targets import Criterion, best_first
+from ..storage.checksums import crc_of_file, stored_checksum
 from ..storage.run_directory import RunDirectory
-from .format import crc_of_file, stored_checksum
 from .ledger import Fingerprint, Ledger, ValidationRow, in_order
 
 
@@ -95,7 +95,9 @@ class Results:
         if checkpoint.averaged:
             fields = {"averaged": list(checkpoint.averaged), **fields}
         fingerprint = Fingerprint(checkpoint.fingerprint, self.data)
-        return self.ledger.add(checkpoint.path, checkpoint.place, fingerprint, **fields)
+        row = self.ledger.add(checkpoint.path, checkpoint.place, fingerprint, **fields)
+        self.directory.after_results()
+        return row
 
     def summary_of(self, rows: Sequence[ValidationRow]) -> dict[str, Any]:
         results = summarize(self.competing(rows) or rows, self.criterion)
@@ -120,6 +122,7 @@ class Results:
         if any(recorded.get(key) != value for key, value in results.items()):
             stale = {} if recorded.get("best") == results["best"] else {"test": None}
             self.directory.update_summary(**results, **stale)
+            self.directory.after_results()
         return results
 
 

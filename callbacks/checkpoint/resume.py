@@ -20,11 +20,12 @@ from ..core.errors import BadInputError
 from ..core.executions import Logs
 from ..core.messages import logger, show
 from ..core.progress import Position
+from ..storage.checksums import FOLDER_SUFFIX, is_placeholder
 from ..storage.run_directory import RunDirectory
 from ..storage.set_aside import SetAside
 from .callback_states import restore_callbacks
 from .choice import Metadata, ResumePoint, choose_checkpoint, unreadable
-from .format import FOLDER_SUFFIX, DamagedCheckpointError, Verified, read_metadata, verify
+from .format import DamagedCheckpointError, Verified, read_metadata, verify
 from .restoring import decoded, make_variables, restore_variables
 from .rewinding import rewind, start_again
 from .run_checkpoints import RunCheckpointCallback
@@ -129,9 +130,11 @@ class ResumeCallback(Callback):
             aside = SetAside(directory.set_aside, found[1]["step"])
             self._restore(*found, aside)
             if cluster.is_chief:
-                rewind(directory, found[1], passed_over, aside)
+                with directory.rewinding():
+                    rewind(directory, found[1], passed_over, aside)
         elif cluster.is_chief:
-            start_again(directory, passed_over)
+            with directory.rewinding():
+                start_again(directory, passed_over)
         directory.awaits_resume, directory.as_found = False, {}
         if found is not None and cluster.is_chief:
             for listener in self.on_resumed:
@@ -200,6 +203,9 @@ class ResumeCallback(Callback):
 
     def _read(self, name: str) -> tuple[Path, Logs]:
         path, cluster = self._directory.checkpoints / name, self.session.cluster
+        if cluster.sum([not path.exists() or is_placeholder(path)])[0]:
+            cluster.from_chief(self._directory.publish)  # Workers on other disks use the bucket.
+            cluster.on_all(lambda: self._directory.fetch(path))
         if cluster.sum([not path.exists()])[0]:
             message = f"Not every worker can see {path}. To resume, they need a shared file system."
             cluster.raise_together(BadInputError(message))

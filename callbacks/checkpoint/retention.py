@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Collection, Iterable, Iterator, Mapping
 
 from ..core.targets import best_first
+from ..storage.checksums import is_placeholder
 from ..storage.files import remove
 from ..storage.run_directory import RunDirectory
-from .format import list_checkpoints, read_metadata, step_in_name
+from .format import epoch_in_name, list_checkpoints, read_metadata, step_in_name
 from .ledger import Ledger, ValidationRow
 
 
@@ -74,13 +75,13 @@ class CheckpointPruner:
         """Delete those that are neither kept nor spared, unless they have since been replaced."""
         kept = self._retention.kept(self._files, scores, mode)
         doomed = {step for step in self._files.keys() - kept if step not in spared}
-        if doomed and self._ledger.follower.is_held():
+        if doomed and self._directory.follower.is_held():
             doomed = {row["step"] for row in self.validated(doomed)} & doomed
         for step in doomed:
             self._directory.check_ownership()
             path, version = self._files.pop(step)
             with contextlib.suppress(FileNotFoundError):
-                if _version(path) == version:
+                if _version(path) == version or is_placeholder(path):
                     remove(path)
 
 
@@ -91,6 +92,11 @@ def own_checkpoints(directory: RunDirectory) -> Iterator[tuple[Path, dict[str, A
     was inside h5py would wait for ever for h5py's lock.
     """
     for path in list_checkpoints(directory.checkpoints):
+        if is_placeholder(path):  # Only its name is at hand. That tells enough for retention.
+            ends_epoch = not (epoch_in_name(path) or 0) % 1
+            position = {"closed": ends_epoch, "logs": {}}
+            yield path, {"step": step_in_name(path), "position": position, "resumable": False}
+            continue
         try:
             metadata = read_metadata(path) or {}
             is_named_so = metadata.get("step") == step_in_name(path) and not path.is_symlink()

@@ -8,17 +8,17 @@ from typing import Any, Callable
 from ..backends import variables
 from ..compat.random_state import global_states
 from ..compat.version import BACKEND
-from ..core.errors import DivergedError
+from ..core.errors import BadInputError, DivergedError
 from ..core.executions import Execution, Logs
 from ..core.periods import Period
 from ..core.progress import Position
 from ..session.data_position import DataPosition
 from ..session.session import Session
+from ..storage.checksums import FOLDER_SUFFIX
 from ..storage.files import sync
 from ..storage.run_directory import FOLDER_FORMAT_VERSION, RunDirectory
 from .callback import CheckpointCallback
 from .callback_states import HistoryLog, callback_states
-from .format import FOLDER_SUFFIX
 from .restoring import require_orbax
 from .snapshots import NonFiniteStateError, Snapshots, refuse_if_too_large
 from .worker_states import gathered, own_variables
@@ -59,7 +59,7 @@ class RunCheckpointCallback(CheckpointCallback):
         """Save the present step unless it is saved already, and wait for the file."""
         if self._saved_step not in (None, self.session.progress.step):
             self._save()
-        self._writer.wait()
+        self.wait()
 
     def save_again(self) -> None:
         """Replace the checkpoint from which the run has just resumed, now that it has a score."""
@@ -70,6 +70,7 @@ class RunCheckpointCallback(CheckpointCallback):
     def wait(self) -> None:
         """Wait until the checkpoint that is being written, if any, is whole."""
         self._writer.wait()
+        self._announce()
 
     def begin(self) -> None:
         self.checkpoint_dir = self._directory.checkpoints
@@ -79,6 +80,8 @@ class RunCheckpointCallback(CheckpointCallback):
 
     def before_training(self) -> None:
         super().before_training()
+        if self._suffix == FOLDER_SUFFIX:
+            self._refuse_separate_disks()
         if self._suffix == FOLDER_SUFFIX and self._writes():  # Older versions now refuse the run.
             self._directory.update_summary(format_version=FOLDER_FORMAT_VERSION)
 
@@ -119,6 +122,17 @@ class RunCheckpointCallback(CheckpointCallback):
     def check_writer(self) -> None:
         """Raise the error of a write that has ended, or that the next save would wait for."""
         self._writer.wait() if self.is_due else self._writer.poll()
+        self._announce()
+
+    def _refuse_separate_disks(self) -> None:
+        cluster, own = self.session.cluster, str(self._directory.path)
+        if cluster.sum([own != cluster.broadcast(own)])[0]:
+            cluster.raise_together(
+                BadInputError(
+                    "With the format 'orbax', all workers write to one working folder. Set "
+                    "FITRIG_WORK_DIR to a folder on a file system that they share."
+                )
+            )
 
     def _writes(self) -> bool:
         return self.session.cluster.is_chief
@@ -139,7 +153,7 @@ class RunCheckpointCallback(CheckpointCallback):
         super()._prepare()
 
     def _wait_for_writer(self) -> None:
-        self._on_all_who_save(self._writer.wait)
+        self._on_all_who_save(self.wait)
 
     def _on_all_who_save(self, work: Callable[[], None]) -> None:
         """Do something that may fail, before a part of a save that needs every worker."""

@@ -20,8 +20,9 @@ import h5py
 import numpy as np
 
 from ..core.process import at_fork
+from ..storage.checksums import BLANK_CHECKSUM, checksum_of
 from ..storage.files import replacing, write_large
-from .format import BLANK_CHECKSUM, CHECKSUM, FORMAT_VERSION, GROUP, METADATA, checksum_of
+from .format import CHECKSUM, FORMAT_VERSION, GROUP, METADATA
 
 # The shape and the NumPy type of each dataset, by its path.
 Shapes = Mapping[str, Tuple[Tuple[int, ...], Any]]

@@ -136,6 +136,21 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class ProgressView:
+    """How far training has come, as a callback sees it.
+
+    Attributes:
+        step: Batches trained so far, over all restarts.
+        epoch: The same in epochs, fractional; None while the length of an epoch is unknown.
+        seconds: Time spent training so far. Validation is left out.
+    """
+
+    step: int
+    epoch: float | None
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Position:
     """A point between two executions.
 

@@ -63,6 +63,22 @@ class Peak(Reading):
         return _greatest([*values, earlier] if isinstance(earlier, float) else values)
 
 
+class Total(Reading):
+    """A value of which a window reports the sum."""
+
+    __slots__ = ()
+
+    def overall(self) -> float:
+        return sum(self.values)
+
+    def merge(self, earlier: Any, start: int, stop: int, steps: int) -> Any:
+        is_by_step = len(self.values) == steps
+        values = (
+            self.values[start:stop] if is_by_step else [self.values[0] * (stop - start) / steps]
+        )
+        return functools.reduce(operator.add, values, earlier or 0)
+
+
 class Ratio:
     """A total and a weight, kept apart so that means and rates merge exactly."""
 

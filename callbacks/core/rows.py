@@ -69,7 +69,14 @@ class Window:
 
 
 class Row(NamedTuple):
-    """One window of training, or one validation or evaluation."""
+    """One window of training, or one validation or evaluation, as a `Sink` is given it.
+
+    Attributes:
+        step: The window's last step; None for a checkpoint whose step is unknown.
+        epoch: The same in epochs; None while the length of an epoch is unknown.
+        values: The logged keys. Sinks share a row, so none may change it.
+        training: Whether it is a window of training.
+    """
 
     step: int | None
     epoch: float | None
@@ -77,6 +84,7 @@ class Row(NamedTuple):
     training: bool
 
     def as_dict(self) -> Logs:
+        """Return `step`, `epoch` and the values, as a line of metrics.jsonl has them."""
         return {"step": self.step, "epoch": self.epoch, **self.values}
 
 

@@ -12,7 +12,14 @@ _SECRET_KEY = re.compile(
 )
 # In a text model these name a piece of the vocabulary.
 _VOCABULARY_KEY = re.compile(r"(^|_)(pad|unk|bos|eos|cls|sep|mask|per)_token$")
-_PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)")
+# What precedes a secret in a URL, and the secret. A bucket's user is a key, and its password may
+# hold a slash.
+_IN_URLS = (
+    re.compile(r"(\b(?:s3a?|gs|gcs|r2|oss)://)([^/\s:@]+(?::\S+)?)(?=@)"),
+    re.compile(r"(://[^/\s:@]*:)([^/\s]+)(?=@)"),
+    re.compile(r"([?&][\w-]*(?:sig|signature|token|key|credential|secret)=)([^&\s]+)", re.I),
+)
+_OPTIONS = "storage_options"
 
 
 def without_secrets(value: Any) -> Any:
@@ -20,10 +27,22 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
     if isinstance(value, str):
-        return _PASSWORD_IN_URL.sub(rf"\1{_HIDDEN}", value)
+        for pattern in _IN_URLS if "://" in value else ():
+            value = pattern.sub(rf"\1{_HIDDEN}", value)
+        return value
     if not isinstance(value, dict):
         return value
     return {key: _HIDDEN if _is_secret(key) else without_secrets(v) for key, v in value.items()}
+
+
+def secrets_in(url: str, options: Any) -> list[str]:
+    """Return the credentials in a bucket's URL and options, which an error might quote."""
+    found = [e for pattern in _IN_URLS for _, s in pattern.findall(url) for e in s.split(":")]
+    for key, value in options.items() if isinstance(options, dict) else ():
+        if isinstance(value, str) and re.search("key|secret|token|pass|connection", str(key)):
+            found.append(value)
+        found += secrets_in(value if isinstance(value, str) else "", value)
+    return [each for each in found if len(each) > 3]
 
 
 def arguments_without_secrets(arguments: Sequence[str]) -> list[str]:
@@ -43,4 +62,6 @@ def arguments_without_secrets(arguments: Sequence[str]) -> list[str]:
 
 def _is_secret(key: Any) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s.-]", "_", str(key)).lower()
-    return bool(_SECRET_KEY.search(words)) and not _VOCABULARY_KEY.search(words)
+    return _OPTIONS in words or (
+        bool(_SECRET_KEY.search(words)) and not _VOCABULARY_KEY.search(words)
+    )

@@ -64,6 +64,12 @@ def _path(value: Any, key: str) -> Any:
     return value
 
 
+def _mapping(value: Any, key: str) -> Any:
+    if not isinstance(value, Mapping):  # The value is not shown: it may be a secret.
+        raise BadInputError(f"{key} must be a mapping, not {type(value).__name__}.")
+    return value
+
+
 def _name(value: Any, key: str) -> str:
     if not isinstance(value, str):
         raise BadInputError(f"{key} must be a name such as 'val_loss', not {value!r}.")
@@ -106,6 +112,7 @@ def _mode(value: Any, key: str) -> str | None:
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     "count": _count,
     "format": _format,
+    "mapping": _mapping,
     "mode": _mode,
     "name": _name,
     "names": _names,
@@ -157,6 +164,7 @@ class RunSettings(Switches):
     """The hyperparameters that `from_hyperparams` reads: checked, and with defaults filled in."""
 
     run_dir: str | os.PathLike[str] | None = _key("path")
+    storage_options: Mapping[str, Any] | None = _key("mapping")
     log_every: Period = _key(
         "period",
         "1ep",
@@ -193,6 +201,10 @@ class RunSettings(Switches):
         "positive", help="Forward and backward, to log `flops_per_second`."
     )
     peak_flops: float | None = _key("positive", help="Of all devices, to log `mfu`.")
+    tokens_per_sample: float | None = _key(
+        "positive", help="To log `tokens` and `tokens_per_second`."
+    )
+    mlflow: bool = _key("switch", False, "Send the config and the rows to MLflow.")
     tensorboard: bool = _key("switch", False, "Write the rows as scalars, under `tensorboard/`.")
 
     @classmethod
@@ -214,7 +226,7 @@ class RunSettings(Switches):
 
 def warn_of_near_misses(hyperparams: Mapping[str, Any]) -> None:
     """Warn of each key that looks like a misspelling of one that is read."""
-    known = {key.name for key in fields(RunSettings)} | {"wandb_params"}
+    known = {key.name for key in fields(RunSettings)} | {"wandb_params", "mlflow_params"}
     for key in hyperparams.keys() - known:
         hint = did_you_mean(key.lower().replace("-", "_"), known - hyperparams.keys(), cutoff=0.8)
         if hint:

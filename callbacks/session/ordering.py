@@ -22,10 +22,11 @@ def check_order(callbacks: Sequence[Any]) -> None:
                 first, second = type(consumer).__name__, type(producer).__name__
                 raise BadInputError(
                     f"{first} reads {min(late)!r} but stands before {second}, which provides it. "
-                    f"Move {second} ahead of {first} in the list of callbacks."
+                    f"Move {second} ahead of {first} in the list of callbacks, or pass it to "
+                    "from_hyperparams in `extra`."
                 )
 
 
 def _declared(callback: Any, attribute: str) -> set[str]:
     keys = getattr(callback, attribute, ())
-    return set(keys) if isinstance(keys, (tuple, list, set, frozenset)) else set()
+    return set(keys) if isinstance(keys, (tuple, list, set, frozenset, dict)) else set()

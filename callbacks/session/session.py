@@ -43,7 +43,7 @@ class Member(Protocol):
     """What a session needs of a callback. `base.Callback` has it all."""
 
     params: Any
-    provides: tuple[str, ...]
+    provides: Any
     meets_workers: bool
 
     @property
@@ -377,6 +377,9 @@ class Session:
     def _report_to_members(self, batch: int, logs: Logs) -> None:
         logs = dict(sorted(plain_logs(logs).items()))
         self.end_execution(batch, logs)
+        self._tell_members(logs)
+
+    def _tell_members(self, logs: Logs) -> None:
         for member in self._members:
             member.after_execution(self.execution, logs)
 
@@ -388,8 +391,7 @@ class Session:
         execution = self.train_meter.unreported(logs)
         if execution is not None:
             self._count(execution)
-            for member in self._members:
-                member.after_execution(execution, logs)
+            self._tell_members(logs)
 
     def _close(self, error: BaseException | None) -> None:
         while self._closers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from pathlib import Path
 from typing import Any, Mapping
 
 from ..backends.environment import describe_environment
@@ -14,7 +15,7 @@ from ..core.executions import Execution, Logs
 from ..storage import json_files
 from ..storage.files import write_text
 from ..storage.json_files import parse_row
-from ..storage.run_directory import RunDirectory
+from ..storage.run_directory import RunDirectory, is_url, trainer_of
 
 _SECONDS_BETWEEN_UPDATES = 10.0
 _FREE_TO_CHANGE = ("resume", "run_dir", "epochs")
@@ -50,10 +51,12 @@ class RunSummaryCallback(Callback):
         if not session.training:
             return
         session.fit_number = 1 if self.has_another_model else self._fits + 1
-        path = session.cluster.from_chief(self._take_up)
+        path, token = session.cluster.from_chief(self._take_up)
         if not session.cluster.is_chief:
             session.keep_quiet()
-            if session.cluster.has_own_state:  # Its own may be one that fitrig has named.
+            # Its own may be one that fitrig has named. Or it is a bucket's, and on another disk.
+            is_local = not is_url(self.directory.location)
+            if session.cluster.has_own_state and (is_local or trainer_of(Path(path)) == token):
                 self.directory.move_to(path)
         self._fits = session.fit_number
         session.at_close(self._forget_a_refused_resume)
@@ -66,7 +69,7 @@ class RunSummaryCallback(Callback):
             self.directory.update_summary(**self._progress())
             self._updated_at = time.monotonic()
 
-    def _take_up(self) -> str:
+    def _take_up(self) -> tuple[str, str]:
         session, config = self.session, self.config
         is_first = session.fit_number == 1
         if config is not None and is_first:
@@ -81,7 +84,7 @@ class RunSummaryCallback(Callback):
         environment = describe_environment(session.model, session.cluster.size)
         self.directory.update_summary(status="running", stopped_early=None, **environment)
         self._updated_at = time.monotonic()
-        return str(self.directory.path)
+        return str(self.directory.path), trainer_of(self.directory.path)
 
     def _warn_of_changes(self, config: Mapping[str, Any]) -> None:
         """Warn if a resumed run has other hyperparameters than it began with.

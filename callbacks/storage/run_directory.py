@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import time
 import uuid
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, ContextManager, Iterator, Mapping
 
 from ..core.errors import BadInputError, DivergedError
 from ..core.messages import logger
+from ..core.secrets import without_secrets
 from . import json_files
 from .files import read_if_present, write_bytes, write_text
-from .locks import Claim, taking_turns
+from .locks import Claim, FileLock, taking_turns
 from .yaml_text import to_yaml
 
 FORMAT_VERSION = 1
@@ -40,6 +42,16 @@ _EMPTY_SUMMARY = {
 }
 
 
+def is_url(location: object) -> bool:
+    """Return whether it is a URL, also once `Path` has made one slash of its two."""
+    return bool(re.match(r"(\w+::)*[a-zA-Z][\w+.-]+:/", str(location)))
+
+
+def trainer_of(path: Path) -> str:
+    """Return the token of the trainer that has locked a folder. It tells one disk from another."""
+    return (read_if_present(path / ".fitrig" / "trainer") or b"").decode()
+
+
 class NoSummaryError(BadInputError):
     """A folder's summary.json is missing, or is not one of fitrig's."""
 
@@ -47,7 +59,11 @@ class NoSummaryError(BadInputError):
 class RunDirectory:
     """Names a run's files, and keeps a second trainer out. Nothing is written before `open`.
 
+    `buckets/run.py` has the subclass for a URL. The methods that do nothing here are for its sake.
+
     Attributes:
+        name: What messages call it.
+        location: The path or the URL as it was given, with any credentials.
         as_found: While a resume may still be refused, what the files held that `open` replaces.
             None stands for a file that was missing.
         awaits_resume: Whether a resume is to come. Unlike the others, every worker knows this.
@@ -56,14 +72,19 @@ class RunDirectory:
     """
 
     rows_outlive_checkpoints = True
+    seconds_between_looks = 0.2
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._is_named = path is not None
         self.move_to(_new_path() if path is None else path)
 
-    def move_to(self, path: str | os.PathLike[str]) -> None:
+    def move_to(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         """Name another folder's files from now on. Nothing is moved on the disk."""
-        self.name = os.fspath(path)
+        if is_url(path):
+            shown = without_secrets(re.sub(":/+", "://", str(path), count=1))
+            why = "Give it as text, not as a Path" if isinstance(path, Path) else "Name a folder"
+            raise BadInputError(f"{shown} is a URL, which cannot be used here. {why}.")
+        self.name, self.location = name or os.fspath(path), os.fspath(path)
         # Absolute, so that a change of the working directory cannot split the run in two.
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yml"
@@ -81,6 +102,7 @@ class RunDirectory:
         self.private = self.path / ".fitrig"
         self.wandb_id = self.private / "wandb_id"
         self.config_copy = self.private / "config.json"
+        self.follower = FileLock(self.private / "follower_lock")
         self.history = self.private / "history.jsonl"
         # Those that a resume cuts back to its checkpoint.
         self.logs = (self.metrics, self.steps, self.history)
@@ -162,12 +184,15 @@ class RunDirectory:
         self.will_resume(resume)
         self.lock()
         try:
-            if self.will_resume(resume):  # Another trainer may have come and gone in between.
+            self.will_resume(resume)  # Another trainer may have come and gone in between.
+            self._take_over()
+            if self.will_resume(resume):
                 self._take_up()
             else:
                 self.history.unlink(missing_ok=True)  # `rm run/*` leaves it behind.
                 self._write_summary({**_EMPTY_SUMMARY, "run_id": self.new_run_id()})
             write_text(self.config, to_yaml(config))
+            self._after_opening()
         except BaseException:
             with contextlib.suppress(OSError):
                 self.back_out()
@@ -188,6 +213,7 @@ class RunDirectory:
                     f"{self.name} has been deleted, replaced or trained by others since these "
                     "callbacks last wrote to it. Make a new list of callbacks."
                 )
+            self._take_over()
         except BaseException:
             self.unlock()
             raise
@@ -258,6 +284,57 @@ class RunDirectory:
             was_deleted = self._claim.is_taken and self._last_summary and not self.holds_run
             before = self._last_summary if was_deleted else self.read_summary()
             self._write_summary({**before, **fields})
+
+    @contextlib.contextmanager
+    def followed(self) -> Iterator[None]:
+        """Keep the trainer from deleting checkpoints before they have been validated."""
+        self.private.mkdir(exist_ok=True)
+        self.follower.acquire()
+        try:
+            yield
+        finally:
+            self.follower.release()
+
+    def for_a_validator(self) -> RunDirectory:
+        """Return the run as one who adds results to it, and is not its trainer, must open it."""
+        return self
+
+    def refresh(self, all_logs: bool = False) -> None:
+        """See what a trainer has done since. With `all_logs`, that includes the training rows."""
+
+    def publish(self) -> None:
+        """Wait until others can see what has been written here."""
+
+    def after_results(self) -> None:
+        """A validator has added results, which others should see soon."""
+
+    def fetch(self, path: Path) -> Path:
+        """Return the path of one of the run's checkpoints, once its bytes are there."""
+        return path
+
+    def release(self, path: Path) -> None:
+        """A checkpoint that was fetched is no longer needed."""
+
+    def for_the_user(self, path: Path) -> Path:
+        """Return where one of the run's files can be read, also after this process has ended."""
+        return path
+
+    def own_path(self, path: Path) -> Path:
+        """Undo `for_the_user`."""
+        return path
+
+    def on_checkpoint(self, may_skip: bool) -> None:
+        """A checkpoint is whole. `may_skip` says that no retention bounds their number."""
+
+    def rewinding(self) -> ContextManager[None]:
+        """Return the context in which a resume cuts the run's files."""
+        return contextlib.nullcontext()
+
+    def _take_over(self) -> None:
+        """The folder is locked, and training is about to write to it."""
+
+    def _after_opening(self) -> None:
+        """The folder holds a run."""
 
     def _take_up(self) -> None:
         replaced = (self.summary, self.config, self.config_copy)

@@ -72,6 +72,8 @@ class RecordOwnLoopCallback(RecordResultsCallback):
 
     def _record(self, checkpoint: Checkpoint, metrics: Logs) -> None:
         results, directory = self.results, self.results.directory
+        directory.refresh()
+        checkpoint = checkpoint._replace(path=directory.own_path(checkpoint.path))
         if not directory.holds_any_run:
             directory.open(self._config)
             directory.close(None)

@@ -55,7 +55,7 @@ class TargetCallback(Callback, abc.ABC):
             self._add([(float(epoch), float(logs[key]))])
         result = self._result()
         if result is not None:
-            logs[self.provides[0]] = result
+            logs.update(dict.fromkeys(self.provides, result))
 
     def _add(self, results: list[Result]) -> None:
         self._results = self._target.deciding(self._results + results)

@@ -9,6 +9,7 @@ import fitrig.callbacks as library
 from fitrig.callbacks.base import Callback
 from fitrig.callbacks.core.targets import Criterion
 from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
+from fitrig.callbacks.sinks.mlflow_sink import MlflowCallback  # It has tests of its own.
 from fitrig.callbacks.validation.periodic import ValidateEveryCallback
 from fitrig.callbacks.validation.recording import RecordOwnLoopCallback, RecordResultsCallback
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
@@ -16,6 +17,7 @@ from tests.support.models import constant_model
 from tests.support.queues import ListQueue
 
 ARGUMENTS = {
+    "Callback": (),
     "ThroughputEstimatorCallback": (2,),
     "CompilationTimeCallback": (),
     "EpochCalculationCallback": (4,),
@@ -42,6 +44,7 @@ def make(name):
     if name != RUN:
         return [getattr(library, name)(*ARGUMENTS[name])]
     switches = dict.fromkeys(("resume", "tensorboard", "wandb"), True)
+    switches["tokens_per_sample"] = 2
     hyperparams = {"run_dir": "run", "flops_per_sample": 1, "validate_every": 2, **switches}
     run = library.CallbackFactory.from_hyperparams(hyperparams)
     for each in run:
@@ -67,7 +70,7 @@ def test_no_callback_is_left_out():
             __import__(module.name)
     own = (kind for kind in descendants(Callback) if kind.__module__.startswith(library.__name__))
     tested = {type(callback) for name in (*CALLBACKS, RUN) for callback in make(name)}
-    assert {kind for kind in own if not inspect.isabstract(kind)} == tested
+    assert {kind for kind in own if not inspect.isabstract(kind)} == {*tested, MlflowCallback}
 
 
 @pytest.mark.parametrize("name", [*CALLBACKS, RUN])

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...callbacks.harness_api import Ledger, RunDirectory, list_checkpoints, scored
+from ...callbacks.harness_api import Ledger, RunDirectory, is_url, list_checkpoints, scored
 from ..data.splits import Splits
 from ..process.imports import start_tensorflow
 from ..run.resuming import find_run
@@ -43,12 +43,13 @@ class Experiment:
     """
 
     def __init__(self, config: str | os.PathLike[str] = "digits", **keys: Any) -> None:
-        if RunDirectory(config).holds_run:
+        if is_url(config) or RunDirectory(config).holds_run:
             keys.setdefault("run_dir", config)
         self._config, self._directory = find_run(os.fspath(config), list(keys.items()), False)
         self._loaded: Loaded | None = None
         self._is_trained = False
-        self.run_dir = Path(self._directory.name)
+        name = self._directory.name
+        self.run_dir: Any = name if is_url(name) else Path(name)
 
     def train(self, *, resume: bool = False) -> dict[str, Any]:
         """Train, validate each checkpoint and test the best one, as `fitrig train` does.
@@ -85,7 +86,8 @@ class Experiment:
 
     def export(self, format: str | None = None, **options: Any) -> Export:
         """Do what `fitrig.training.export` does for this run, with the same options."""
-        return export(self._directory.name, format, **options)
+        options.setdefault("storage_options", self._config.storage_options)
+        return export(self._directory.location, format, **options)
 
     def list_layers(self, *, each_layer: bool = False) -> dict[str, Parameters]:
         """Do what `fitrig.training.list_layers` does for this config's model."""
@@ -103,7 +105,7 @@ class Experiment:
     def _model(self) -> Loaded:
         if self._loaded is None:
             if self._is_trained or list_checkpoints(self._directory.checkpoints):
-                self._loaded = load(self._directory.name)
+                self._loaded = load(self._directory.location, None, self._config.storage_options)
             else:
                 self._loaded = untrained(self._config, self._data)
         return self._loaded

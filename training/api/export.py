@@ -12,8 +12,9 @@ from typing import Any
 
 from ...callbacks.harness_api import (
     BadInputError,
-    RunDirectory,
+    is_url,
     json_files,
+    run_directory,
     sync,
     taking_turns,
     write_text,
@@ -21,7 +22,7 @@ from ...callbacks.harness_api import (
 from ..data.signature import Signature
 from ..evaluation.folders import checkpoint_named
 from ..process.imports import start_tensorflow
-from ..run.resuming import config_of_run, data_of_run
+from ..run.resuming import config_of_run, data_of_run, storage_options_in
 from ..serving.comparison import check, measure
 from ..serving.formats import format_named, library, require_writers
 from ..serving.post_training import quantized
@@ -70,15 +71,16 @@ def export(
         int8: Whether to quantize with NNCF. A model that was trained for int8 needs no more of it.
         max_drop: How much validation accuracy int8 may cost: 0.01 is one point.
         **keys: Keys of the run's config to override, such as `data={"path": ...}` if it has moved.
+            For a run at a URL, `storage_options` is one. The export is uploaded to that run too.
 
     Raises:
         ValueError: If an argument cannot be used, or the extra is missing.
         OSError: If the export fails or does not pass its check. An earlier one is then kept.
     """
     format = format or ("openvino" if int8 else "keras")
-    directory = RunDirectory(run_dir)
+    directory = run_directory(run_dir, storage_options_in(keys.items()))
     config = config_of_run(directory, keys.items())
-    path = checkpoint_named(directory, checkpoint)
+    path = directory.fetch(checkpoint_named(directory, checkpoint))
     is_rounded = config.compression.quantization is not None
     _check_request(format, int8, max_drop, is_rounded)
     signature, data = Signature.read(directory.assets), data_of_run(config, directory)
@@ -104,6 +106,9 @@ def export(
         check(original, exported, not int8 and not is_rounded, max_drop)
         results = {"original": original.figures, "exported": exported.figures}
         write_text(folder / MANIFEST, json_files.dumps({**manifest, **results}, indent=2) + "\n")
+    directory.publish()
+    if is_url(directory.location):
+        return Export(directory.for_the_user(target), directory.for_the_user(path), **results)
     return Export(Path(directory.name, *target.parts[-2:]), path, **results)
 
 

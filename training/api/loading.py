@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...callbacks.harness_api import BadInputError, RunDirectory
+from ...callbacks.harness_api import BadInputError, run_directory
 from ..config.schema import Config
 from ..data.signature import Signature
 from ..data.splits import Splits
-from ..evaluation.folders import checkpoint_named
+from ..evaluation.folders import Options, checkpoint_named
 from ..process.imports import start_tensorflow
 from ..run.resuming import config_of_run
 from ..serving.formats import Runner, format_named
@@ -29,7 +29,9 @@ class Loaded(NamedTuple):
     signature: Signature
 
 
-def load_predictor(path: str | os.PathLike[str], *, checkpoint: str | None = None) -> Predictor:
+def load_predictor(
+    path: str | os.PathLike[str], *, checkpoint: str | None = None, storage_options: Options = None
+) -> Predictor:
     """Return the classifier in a run directory or in an export's folder.
 
         load_predictor("runs/mine/export/onnx").predict(["A fine film."])
@@ -39,27 +41,33 @@ def load_predictor(path: str | os.PathLike[str], *, checkpoint: str | None = Non
     Args:
         path: A run of `fitrig train`, or a folder that `export` wrote.
         checkpoint: For a run: `best`, which is the default, `last`, or a file's name.
+        storage_options: For a run at a URL, what fsspec needs to open it.
 
     Raises:
         ValueError: If the folder is neither.
     """
-    return Predictor(*load(path, checkpoint))
+    return Predictor(*load(path, checkpoint, storage_options))
 
 
-def load(path: str | os.PathLike[str], checkpoint: str | None = None) -> Loaded:
+def load(
+    path: str | os.PathLike[str], checkpoint: str | None = None, storage_options: Options = None
+) -> Loaded:
     folder = Path(path).expanduser()
     if is_export(folder):
         if checkpoint is not None:
             raise BadInputError(f"{path} is an export, which has no checkpoints to choose from.")
         return load_export(folder)
-    directory = RunDirectory(path)
+    directory = run_directory(path, storage_options)
     if not directory.holds_run:
         raise BadInputError(
-            f"{path} is neither a run nor an export: it has no summary.json or {MANIFEST}."
+            f"{directory.name} is neither a run nor an export: "
+            f"it has no summary.json or {MANIFEST}."
         )
     config = config_of_run(directory)
     signature = Signature.read(directory.assets)
-    network = network_of(config, signature, checkpoint_named(directory, checkpoint or "best"))
+    network = network_of(
+        config, signature, directory.fetch(checkpoint_named(directory, checkpoint or "best"))
+    )
     return served(network, config, signature)
 
 

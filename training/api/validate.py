@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from ...callbacks.harness_api import (
     cluster_of,
     device,
     logger,
+    run_directory,
 )
 from ..compat.evaluating import batches_of, inputs_of
 from ..compat.private_names import loss_weights_of
@@ -82,6 +83,7 @@ def validate(
     callbacks: Iterable[Any] = (),
     wandb_artifact: bool = False,
     results_dir: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> ValidationResults:
     """Evaluate each checkpoint that has not been evaluated on this data yet.
 
@@ -106,6 +108,7 @@ def validate(
         callbacks: Your own, or a list from the factory, whose sinks get a row a checkpoint.
         wandb_artifact: Upload the best checkpoint to the active W&B run.
         results_dir: Where to keep validation.jsonl, if not in `folder`.
+        storage_options: If `folder` is a URL, what fsspec needs to open it.
     """
     check_model(model, "validate")
     for name, count in (("batch_size", batch_size), ("steps", 1 if steps is None else steps)):
@@ -119,7 +122,12 @@ def validate(
         raise BadInputError("follow keeps its results in the run, so it takes no results_dir.")
     with contextlib.ExitStack() as stack:
         cluster = cluster_of(model)
-        directory = _followed(folder, stack) if follow else _with_checkpoints(folder, results_dir)
+        if follow:
+            directory = _followed(folder, storage_options)
+            stack.enter_context(following(directory))
+        else:
+            directory = open_folder(folder, results_dir, storage_options)
+            checkpoint_named(directory, "last")
         only = None if checkpoint is None else checkpoint_named(directory, checkpoint)
         given = {"x": x, "y": y, "sample_weight": sample_weight, "batch_size": batch_size}
         batches = batches_of(model, steps is None, **given)
@@ -167,19 +175,13 @@ def _config(**values: Any) -> ValidationConfig:
         raise BadInputError(explain(error, ConfigLayer())) from None
 
 
-def _followed(folder: str | os.PathLike[str], stack: contextlib.ExitStack) -> RunDirectory:
-    directory = open_folder(folder) if Path(folder).is_dir() else RunDirectory(folder)
+def _followed(folder: str | os.PathLike[str], storage_options: Any) -> RunDirectory:
+    is_there = Path(folder).is_dir()
+    directory = open_folder(folder) if is_there else run_directory(folder, storage_options)
     if isinstance(directory, PlainFolder):
         if CheckpointFiles(directory.checkpoints).places():
             raise BadInputError(f"{folder} is not a run directory, so it has no trainer to follow.")
         directory = RunDirectory(folder)
-    stack.enter_context(following(directory))
-    return directory
-
-
-def _with_checkpoints(folder: Any, results_dir: Any) -> RunDirectory:
-    directory = open_folder(folder, results_dir)
-    checkpoint_named(directory, "last")
     return directory
 
 
@@ -209,4 +211,6 @@ def _results(validator: CheckpointValidator, rows: list[dict[str, Any]]) -> Vali
     results = validator.summary_of(rows)
     del results["judged_by"]
     path = results["best"] and Path(os.path.normpath(validator.results.path_of(results["best"])))
+    if path and path.exists():
+        path = validator.directory.for_the_user(path)
     return ValidationResults(rows, best_path=path, **results)

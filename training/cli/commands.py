@@ -13,10 +13,10 @@ from rich.table import Table
 
 from ...callbacks.harness_api import (
     BadInputError,
-    RunDirectory,
     json_files,
     list_checkpoints,
     replacing,
+    run_directory,
 )
 from ..api.export import export as export_run
 from ..api.loading import is_export, load, untrained
@@ -28,7 +28,7 @@ from ..fields.overrides import split_arguments, the_only
 from ..process.imports import start_tensorflow
 from ..process.terminal import open_console
 from ..reporting.closing import print_labelled
-from ..run.resuming import config_of_run, data_of_run
+from ..run.resuming import config_of_run, data_of_run, storage_options_in
 from ..serving.inputs import read_argument, read_with_labels, split_named
 from ..serving.predictor import Predictor
 from ..serving.predictor import evaluate as metrics_on
@@ -53,14 +53,16 @@ def validate(
     if checkpoint is not None and (follow or average):
         raise BadInputError("--checkpoint goes with neither --follow nor --average.")
     flags += [] if average is None else [("validation.average", str(average))]
-    directory = RunDirectory(path)
+    directory = run_directory(path, storage_options_in(flags))
     with following(directory) if follow else contextlib.nullcontext():
         summary = directory.read_summary()
         config = config_of_run(directory, flags)
         only = None if follow else checkpoint_named(directory, checkpoint or "last")
         count = len(list_checkpoints(directory.checkpoints))
         if average and not follow and average > count:
-            raise BadInputError(f"Cannot average {average} checkpoints: {path} has {count}.")
+            raise BadInputError(
+                f"Cannot average {average} checkpoints: {directory.name} has {count}."
+            )
         data = data_of_run(config, directory)
         start_tensorflow(summary.get("hardware", {}).get("threads"))
         from ..run import training
@@ -77,7 +79,9 @@ def evaluate(arguments: Sequence[str], split: str, checkpoint: str | None) -> No
         raise BadInputError("Name a config, a run or an export, and then perhaps labelled data.")
     source, path = plain[0], plain[1] if plain[1:] else None
     folder = Path(source).expanduser().absolute()
-    run = RunDirectory(folder.parent.parent if is_export(folder) else source)
+    run = run_directory(
+        folder.parent.parent if is_export(folder) else source, options := storage_options_in(flags)
+    )
     if is_export(folder) and not run.holds_run:
         if path is None:
             raise BadInputError(f"{source} is not inside its run, so name the labelled data too.")
@@ -89,7 +93,7 @@ def evaluate(arguments: Sequence[str], split: str, checkpoint: str | None) -> No
         raise BadInputError(f"{source} is not a run, so it has no checkpoints.")
     data = None if is_trained and path is not None else config.load_data()
     runner, signature = (
-        load(source, checkpoint) if is_trained or not data else untrained(config, data)
+        load(source, checkpoint, options) if is_trained or not data else untrained(config, data)
     )
     if path is not None:
         names = (getattr(config.data, f"{key}_column", key) for key in Columns._fields)

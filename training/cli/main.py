@@ -126,7 +126,7 @@ def sweep(
     run_sweep(file, count, jobs, storage)
 
 
-@app.command()
+@app.command(context_settings=_FREE_FLAGS)
 def report(
     runs: Annotated[
         list[str], typer.Argument(metavar="RUN ...", help="Run directories, or a sweep's folder.")
@@ -136,9 +136,15 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file that shows a run, several runs side by side, or a sweep."""
+    from ...callbacks.harness_api import BadInputError
+    from ..fields.overrides import split_arguments
     from ..reporting.page.report import write_report
+    from ..run.resuming import storage_options_in
 
-    print(write_report(runs, output))
+    sources, flags = split_arguments(runs)
+    for key in (key for key, _ in flags if not key.replace("-", "_").startswith("storage_options")):
+        raise BadInputError(f"fitrig report has no flag --{key}.")
+    print(write_report(sources, output, storage_options_in(flags)))
 
 
 @app.command(context_settings=_FREE_FLAGS)

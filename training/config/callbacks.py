@@ -26,6 +26,17 @@ class WandbParams(Section):
     """By default, from W&B's own settings."""
 
 
+class MlflowParams(Section):
+    tracking_uri: str | None = None
+    """By default, from MLflow's own settings."""
+    experiment: str | None = None
+    """Its name. It is made if need be."""
+    run_name: str | None = None
+    """By default, MLflow makes one up."""
+    tags: dict[str, Any] | None = None
+    """The run's tags, by name."""
+
+
 # The type in a config of each kind of key that the library has.
 _TYPES: dict[str, Any] = {
     "count": Count | None,
@@ -47,4 +58,5 @@ CallbacksConfig: Any = create_model(
     __base__=Section,
     **_KEYS,
     wandb_params=(WandbParams, Field(default_factory=WandbParams)),
+    mlflow_params=(MlflowParams, Field(default_factory=MlflowParams)),
 )

@@ -33,7 +33,9 @@ class Config(Section):
     """Everything that decides a run. docs/config.md is made from the keys' docstrings."""
 
     run_dir: Annotated[str, Field(min_length=1)] | None = None
-    """The run's folder. By default, a new one under `runs/`."""
+    """The run's folder. By default, a new one under `runs/`. It may be a [URL](buckets.md)."""
+    storage_options: dict[str, Any] | None = None
+    """For a `run_dir` that is a URL, what fsspec needs to open it. It is never recorded."""
     initial_checkpoint: FullPath | None = None
     """A file, or a run for its best checkpoint, whose weights to start from."""
     seed: Seed = 0
@@ -104,4 +106,6 @@ class Config(Section):
 
     def resolved(self) -> dict[str, Any]:
         """Return every key with its value, but not where and how this run was started."""
-        return self.model_dump(exclude={"run_dir": True, "callbacks": {"resume"}})
+        return self.model_dump(
+            exclude={"run_dir": True, "storage_options": True, "callbacks": {"resume"}}
+        )

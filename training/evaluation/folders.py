@@ -5,32 +5,34 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ...callbacks.harness_api import (
     ALONE,
     FORMAT_VERSION,
     BadInputError,
     Cluster,
-    Ledger,
     Notices,
     RunDirectory,
     did_you_mean,
     epoch_in_name,
     fingerprint_of,
+    is_url,
     logger,
     read_metadata,
+    run_directory,
     step_in_name,
     write_text,
 )
 
 PathLike = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
 # The step, if it is known, and the epoch, if it is known.
 Place = tuple[int | None, float | None]
 
 _SECONDS_TO_START = 60
-_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class PlainFolder(RunDirectory):
@@ -55,8 +57,18 @@ class PlainFolder(RunDirectory):
             ) from None
 
 
-def open_folder(path: PathLike, results: PathLike | None = None) -> RunDirectory:
+def open_folder(
+    path: PathLike, results: PathLike | None = None, storage_options: Options = None
+) -> RunDirectory:
     """Return a run directory, also when given its `checkpoints/`, or else a plain folder."""
+    if is_url(path):
+        run = run_directory(path, storage_options)
+        run.read_summary()
+        if results is not None:
+            raise BadInputError(
+                "A run in a bucket keeps its own results, so it takes no results_dir."
+            )
+        return run
     folder = Path(path).expanduser()
     if not folder.is_dir():
         raise BadInputError(f"{path} is not a folder. Name a run, or a folder of checkpoints.")
@@ -104,7 +116,9 @@ class CheckpointFiles:
         return self._fingerprints[path][1]
 
 
-def find_checkpoint(folder: PathLike, checkpoint: str = "best") -> Path:
+def find_checkpoint(
+    folder: PathLike, checkpoint: str = "best", *, storage_options: Options = None
+) -> Path:
     """Return the path of a checkpoint.
 
         model.load_weights(fitrig.training.find_checkpoint("runs/mine", "best"))
@@ -112,14 +126,17 @@ def find_checkpoint(folder: PathLike, checkpoint: str = "best") -> Path:
     Args:
         folder: A run directory, or a folder of checkpoints.
         checkpoint: `best`, `last`, or a file's name or path.
+        storage_options: For a run at a URL, what fsspec needs. The checkpoint is downloaded.
 
     Raises:
         ValueError: If there is no such checkpoint.
     """
-    return checkpoint_named(open_folder(folder), checkpoint)
+    directory = open_folder(folder, storage_options=storage_options)
+    return directory.for_the_user(checkpoint_named(directory, checkpoint))
 
 
 def checkpoint_named(directory: RunDirectory, name: str) -> Path:
+    """Return its path in the run. `directory.fetch` makes sure that its bytes are there."""
     if name == "best":
         best = directory.read_summary().get("best") if directory.holds_run else None
         if best is None:
@@ -161,14 +178,10 @@ def following(directory: RunDirectory) -> Iterator[None]:
     while not (directory.holds_run and directory.config.exists()):
         if time.monotonic() > deadline:
             raise BadInputError(f"No run has started in {directory.name}.")
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-    directory.private.mkdir(exist_ok=True)
-    lock = Ledger(directory).follower
-    lock.acquire()
-    try:
+        time.sleep(directory.seconds_between_looks)
+        directory.refresh()
+    with directory.followed():
         yield
-    finally:
-        lock.release()
 
 
 def until_the_run_ends(
@@ -179,6 +192,7 @@ def until_the_run_ends(
 
     def look() -> tuple[bool, bool]:
         nonlocal seen
+        directory.refresh()
         is_live, folder = directory.is_live, directory.checkpoints
         before, seen = seen, sorted(folder.iterdir()) if folder.is_dir() else []
         return is_live, seen != before
@@ -186,7 +200,7 @@ def until_the_run_ends(
     while (found := cluster.from_chief(look))[0]:
         if found[1]:
             catch_up()
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(directory.seconds_between_looks)
     catch_up()
     if cluster.is_chief and directory.read_summary().get("status") == "running":
         logger.warning("fitrig: the trainer of %s has died before the run's end.", directory.name)

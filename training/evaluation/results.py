@@ -50,7 +50,7 @@ def publish(directory: RunDirectory, rows: Sequence[ValidationRow], with_artifac
         best = summary["best"]
         if with_artifact and best is not None:
             artifact = wandb.Artifact(f"checkpoint-{run.id}", "model", metadata=best)
-            path = directory.path / best["checkpoint"]
+            path = directory.fetch(directory.path / best["checkpoint"])
             (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), name=path.name)
             run.log_artifact(artifact, aliases=["best"])
     except Exception as error:

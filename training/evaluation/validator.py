@@ -119,6 +119,7 @@ class CheckpointValidator:
                 with self._taking_turns():
                     if self._cluster.from_chief(partial(self._needs_row, path)):
                         self._validate(read)
+                self.directory.release(path)
         except BaseException:
             if self._cluster.is_chief:  # What has been evaluated so far counts.
                 with contextlib.suppress(OSError, ValueError):
@@ -161,6 +162,7 @@ class CheckpointValidator:
             if training_batches is not None:
                 recompute_statistics(model, training_batches)
             self._evaluator.loader.save(mean.path, mean.place)
+            self._cluster.from_chief(self.directory.after_results)
             self.load(mean.path)
             self._evaluator.evaluate(self._data, self.callbacks.selecting(mean))
         self._summarize()
@@ -207,6 +209,7 @@ class CheckpointValidator:
         # Of a folder's files, each worker checks a share.
         share, metadata = slice(self._cluster.rank, None, self._cluster.size), {}
         try:
+            self.directory.fetch(path)
             if path.suffix in (".h5", FOLDER_SUFFIX) and (whole := verify(path, share)):
                 metadata = whole.metadata
                 place.update({key: metadata.get(key) for key in ("step", "epoch", "seconds")})

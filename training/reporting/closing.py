@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import Any
 
 from rich import box
@@ -29,7 +28,7 @@ def leaving_a_report(directory: RunDirectory) -> Iterator[None]:
         try:
             if not is_refused and directory.holds_run:
                 directory.check_ownership()
-                write_report([directory.path])
+                write_report([directory])
         except Exception as error:
             logger.warning("fitrig: could not write %s: %s", directory.report, error)
 
@@ -40,7 +39,7 @@ def print_results(
     rows: Sequence[ValidationRow],
     config: ValidationConfig,
 ) -> None:
-    summary, run = directory.read_summary(), PurePosixPath(directory.name)
+    summary, run = directory.read_summary(), directory.name.rstrip("/")
     best = summary["best"]
     console.print(_table(rows, best), soft_wrap=False)
     for row in rows:
@@ -52,13 +51,13 @@ def print_results(
         lines["Training"] = f"{summary['seconds']:,.1f} s, {speed:,.1f} samples a second"
     lines["Best checkpoint"] = f"none has a finite {config.metric}"
     if best is not None:
-        lines["Best checkpoint"] = run / best["checkpoint"]
+        lines["Best checkpoint"] = f"{run}/{best['checkpoint']}"
         for name, value in (summary["test"] or {}).items():
             lines[f"Test {name}"] = _shown(name, value)
     if config.target is not None:
         lines.update(_to_target(summary, config.metric, config.target))
     lines["Run directory"] = directory.name
-    lines["Report"] = run / directory.report.name if directory.report.exists() else None
+    lines["Report"] = f"{run}/{directory.report.name}" if directory.report.exists() else None
     print_labelled(console, lines)
 
 

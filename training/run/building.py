@@ -231,7 +231,7 @@ def _run_callbacks(
     return run_callbacks(
         RunSettings.read({**section, "run_dir": directory.path, "auto_loss_scaling": scales_loss}),
         directory,
-        {**config.resolved(), "wandb_params": section["wandb_params"]},
+        {**config.resolved(), **{key: section[key] for key in ("wandb_params", "mlflow_params")}},
         steps_per_epoch=steps_per_epoch,
         console=not is_live(console),
     )

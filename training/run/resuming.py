@@ -17,8 +17,10 @@ from ...callbacks.harness_api import (
     choose_checkpoint,
     describe,
     differences,
+    is_url,
     is_wandb_trial,
     logger,
+    run_directory,
     set_by_sweep,
 )
 from ..config.loading import DEFAULT_RECIPE, load_config
@@ -50,23 +52,37 @@ def find_run(
     if trial := set_by_sweep():  # A sweep's script has called this.
         flags, resume = [*flags, ("run_dir", trial["run_dir"])], True
     flags = [*flags, ("callbacks.resume", "true")] if resume else flags
+    options, named = storage_options_in(flags), None
     if source is None and resume:
-        source = next(
-            (os.fspath(text) for key, text in flags if key in ("run_dir", "run-dir")), None
-        )
-        source = source if source and RunDirectory(source).config.exists() else None
-    if source is not None and RunDirectory(source).holds_any_run:
-        source = str(RunDirectory(source).config)
+        given = (os.fspath(text) for key, text in flags if key in ("run_dir", "run-dir"))
+        named = next((run_directory(each, options) for each in given), None)
+        named = named if named is not None and named.config.exists() else None
+    elif source is not None:
+        named = run_directory(source, options)
+        if is_url(source):
+            named.read_summary()
+    if named is not None and named.holds_any_run:
+        source = str(named.config)
+    elif named is not None:
+        source = source or named.name
     config = load_config(source or DEFAULT_RECIPE, flags)
+    if named and is_url(named.location) and config.callbacks.resume and config.run_dir is None:
+        return config, named
     if is_wandb_trial() and not any(key in ("run_dir", "run-dir") for key, _ in flags):
         return config, _trial_directory()
     if config.run_dir is not None or not config.callbacks.resume:
-        return config, RunDirectory(config.run_dir)
+        return config, run_directory(config.run_dir, config.storage_options)
     if source is not None and Path(source).name == "config.yml":
         around = RunDirectory(Path(source).parent)
         if around.holds_any_run:
             return config, around
     return config, _newest_run_like(config) or RunDirectory()
+
+
+def storage_options_in(flags: Iterable[tuple[str, Any]]) -> dict[str, Any] | None:
+    """Return the `storage_options` that flags give. They are needed to read a run's config."""
+    own = [flag for flag in flags if flag[0].replace("-", "_").startswith("storage_options")]
+    return load_config(DEFAULT_RECIPE, own).storage_options if own else None
 
 
 def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) -> Path | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...callbacks.harness_api import RunDirectory, available_cores
+from ...callbacks.harness_api import RunDirectory, available_cores, is_url
 from ..config.schema import Config
 from ..data.splits import Splits
 from ..data.stores import naming_bad_samples
@@ -98,15 +98,17 @@ def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
     cluster = cluster_of_strategy(strategy)
     with leaving_together(cluster):
         check_alike(cluster, {**config.resolved(), "data": data.fingerprint})
-        directory = RunDirectory(cluster.broadcast(directory.name))  # A new one has a random name.
         cluster.from_chief(lambda: _claim(config, directory))
+        path = cluster.broadcast(str(directory.path))  # A new one has a random name.
+        directory = directory if cluster.is_chief else RunDirectory(path)
         found = cluster.from_chief(lambda: str(checkpoint_to_resume(config, data, directory) or ""))
         console = open_console(quiet=not cluster.is_chief)
         training.train(config, data, directory, Path(found) if found else None, console, strategy)
 
 
 def _claim(config: Config, directory: RunDirectory) -> None:
-    if directory.will_resume(config.callbacks.resume):
+    # A run in a bucket has its working folder only once it is locked.
+    if directory.will_resume(config.callbacks.resume) or is_url(directory.location):
         directory.lock()
 
 

@@ -21,6 +21,7 @@ from fitrig.callbacks import (
 )
 from fitrig.callbacks.backends import variables
 from fitrig.callbacks.backends.clusters import cluster_of
+from fitrig.callbacks.buckets.run import run_directory
 from fitrig.callbacks.checkpoint.format import list_checkpoints, read_metadata, step_in_name
 from fitrig.callbacks.checkpoint.writer import FileImage
 from fitrig.callbacks.compat.version import BACKEND, keras
@@ -280,6 +281,23 @@ def validation_inside_epochs_and_afterwards_counts_all_workers():
         expected = cluster_of(None).sum((x @ kernel + bias).mean(0)) / SIZE
         assert moving_mean == pytest.approx(expected, abs=1e-5)
         assert len(read_rows(f"{run}/validation.jsonl")) == 7
+
+
+def a_run_in_a_bucket_resumes_on_new_disks_and_counts_all_tokens():
+    distribute()
+    for format in FORMATS:
+        url = Path(f"bucket_{format}").absolute().as_uri()
+        settings = {"resume": True, "checkpoint_format": format, "tokens_per_sample": 10}
+        disk = "shared" if format == "orbax" else RANK
+        with mock.patch.dict(os.environ, FITRIG_WORK_DIR=f"first_{disk}"), pytest.raises(SystemExit):
+            train([stopper(15), *listed(url, **settings)], epochs=2)
+        with mock.patch.dict(os.environ, FITRIG_WORK_DIR=f"second_{disk}"):
+            assert train(listed(url, **settings), epochs=2)[0] == train([], epochs=2)[0]
+        run = run_directory(url)
+        run.refresh(all_logs=True)
+        assert len(run.read_summary()["resumes"]) == 1
+        tokens = [row["tokens"] for row in read_rows(run.metrics) if "tokens" in row]
+        assert tokens == [480 * SIZE, 960 * SIZE]
 
 
 def leave_runs_for_another_job():

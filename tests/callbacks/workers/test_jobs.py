@@ -31,6 +31,7 @@ SCRIPTS = [
     scripts.a_run_that_fitrig_names_has_one_folder,
     scripts.queues_and_layer_taps_see_all_workers,
     scripts.validation_inside_epochs_and_afterwards_counts_all_workers,
+    scripts.a_run_in_a_bucket_resumes_on_new_disks_and_counts_all_tokens,
     scripts.leave_runs_for_another_job,
 ]
 if BACKEND == "jax":

@@ -139,6 +139,14 @@ def test_two_workers_train_as_one_and_lose_nothing_to_any_fate():
     assert_close("b", "alone")
 
 
+def test_workers_train_a_run_that_is_named_by_a_url():
+    url = Path("bucket").absolute().as_uri()
+    assert launch(f"--run_dir={url}", "--epochs=2") == (0, "")
+    shutil.rmtree("runs")
+    assert find_checkpoint(url, "last").name.startswith("step_00000008")
+    assert find_checkpoint(url, "best").exists()
+
+
 def test_a_stuck_worker_ends_the_job():
     code, errors = launch("--run_dir=a", "--worker_timeout_seconds=15", fate=0)
     assert code == 1

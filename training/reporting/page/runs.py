@@ -17,6 +17,7 @@ from ....callbacks.harness_api import (
     best_first,
     flattened,
     infer_mode,
+    is_url,
     json_files,
     without_secrets,
 )
@@ -58,7 +59,10 @@ class Run:
 
 def read_runs(directories: Sequence[RunDirectory]) -> list[Run]:
     """Return the runs, each named by as little of its path as tells them all apart."""
-    paths = [Path(os.path.abspath(directory.path)).parts for directory in directories]
+    places = (
+        each.name if is_url(each.name) else os.path.abspath(each.path) for each in directories
+    )
+    paths = [Path(place).parts for place in places]
     for depth in range(1, max(map(len, paths)) + 1):
         names = [PurePath(*parts[-depth:]).as_posix() for parts in paths]
         if len(set(names)) == len(names):

@@ -1,0 +1,303 @@
+"""A run directory whose name is a URL."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+import time
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any, ContextManager, Iterator, Mapping
+
+from ..core.errors import BadInputError
+from ..storage.checksums import is_placeholder, leave_placeholder
+from ..storage.files import remove
+from ..storage.run_directory import RunDirectory, is_url
+from . import inbox, uploads
+from .bucket import Bucket
+from .logs import unused_pieces
+from .manifests import Manifest, TakenOverError, commit, newest_manifest
+from .mirror import Mirror
+from .working_copy import WorkingCopy, set_trainers, trainers_of
+
+_TRIES = 5
+_SECONDS_BETWEEN_BEATS = 60.0
+
+
+def run_directory(
+    location: str | os.PathLike[str] | None, storage_options: Mapping[str, Any] | None = None
+) -> RunDirectory:
+    """Return the run at a path or a URL. With None, it is a new folder under `runs/`."""
+    if isinstance(location, str) and is_url(location):
+        return BucketRun(location, storage_options or {})
+    return RunDirectory(location)
+
+
+def _remove_scratch(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # Not in a forked child.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class BucketRun(RunDirectory):
+    """A run in a bucket. Its paths are those of a local copy, where a checkpoint is a placeholder.
+
+    It begins as a reader's, in a temporary folder. `lock` moves it to the trainer's working folder,
+    which outlives the process, and `open` takes the run over and starts to mirror that folder.
+
+    Attributes:
+        home: Holds the working folder, and what readers have fetched for the user.
+    """
+
+    seconds_between_looks = 1.0
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._bucket, self._options = Bucket(url, options), options
+        label = re.sub(r"[^\w.-]+", "_", self._bucket.name.rpartition("/")[2])[-40:]
+        digest = hashlib.sha256(self._bucket.name.encode()).hexdigest()[:8]
+        root = Path(os.environ.get("FITRIG_WORK_DIR") or "runs/.buckets").expanduser().absolute()
+        self.home = root / f"{label}-{digest}"
+        self._url = url
+        self._mirror: Mirror | None = None
+        self._manifest = Manifest()
+        self._uploads: dict[str, uploads.Upload] = {}
+        self._messages: inbox.Messages = {}
+        self._is_live = self._is_following = self._is_urgent = self._has_all_logs = False
+        self._beat_at, self._was_replaced = 0.0, False
+        scratch, process = tempfile.mkdtemp(prefix="fitrig-"), os.getpid()
+        weakref.finalize(self, _remove_scratch, scratch, process)
+        self._scratch = Path(scratch).absolute()
+        super().__init__(scratch)
+        self.refresh()
+
+    def move_to(self, path: str | os.PathLike[str], name: str | None = None) -> None:
+        super().move_to(path, self._bucket.name)
+        self.location = self._url
+        self._copy = WorkingCopy(self._bucket, self)
+        self._products = uploads.Products(self._bucket, self.path)
+        self._is_a_reader = self.path == self._scratch
+
+    @property
+    def is_live(self) -> bool:
+        return self._mirror is not None or self._is_live
+
+    def for_a_validator(self) -> RunDirectory:
+        return BucketRun(self._url, self._options)
+
+    def refresh(self, all_logs: bool = False) -> None:
+        if not self._is_a_reader:
+            return
+        self.publish()
+        is_first = all_logs and not self._has_all_logs
+        self._has_all_logs |= all_logs
+        with self._refusing("read"):
+            # In this order, so that nothing is missed as it moves from one place to the next.
+            messages = inbox.read_inbox(self._bucket, self._messages)[0]
+            first = newest_manifest(self._bucket, self._manifest)
+            self._is_live = first.is_live
+            if first is self._manifest and messages == self._messages and not is_first:
+                return
+            self._messages = messages
+            self._pull(lambda: newest_manifest(self._bucket, first), self._has_all_logs)
+            self._is_live |= self._manifest.is_live
+
+    def publish(self) -> None:
+        if self._mirror is not None:
+            self._mirror.catch_up()
+            return
+        with self._refusing("write to"):
+            for path in self.checkpoints.glob("averages/[!.]*") if self._is_a_reader else ():
+                self._send_average(path)
+            rows, fields = self._copy.news() if self._is_a_reader else ("", {})
+            if rows or fields:
+                inbox.post(self._bucket, rows, fields)
+                self._copy.note_posted()
+            self._products.send(in_full=True)
+            if self._is_following and time.monotonic() - self._beat_at > _SECONDS_BETWEEN_BEATS:
+                inbox.say_following(self._bucket, True)
+                self._beat_at = time.monotonic()
+
+    def after_results(self) -> None:
+        if self._mirror is None:
+            self.publish()
+
+    @contextlib.contextmanager
+    def followed(self) -> Iterator[None]:
+        self._is_following, self._beat_at = True, -_SECONDS_BETWEEN_BEATS
+        try:
+            self.publish()
+            yield
+        finally:
+            self._is_following = False
+            with contextlib.suppress(OSError):
+                inbox.say_following(self._bucket, False)
+
+    def fetch(self, path: Path) -> Path:
+        if self._is_a_reader and not path.exists():  # Another worker has seen it first.
+            self.refresh()
+        if is_placeholder(path):
+            name, backlog = self._name_of(path), self._mirror.backlog if self._mirror else None
+            try:
+                upload = (backlog.uploads if backlog else self._uploads)[name]
+                uploads.fetch(self._bucket, upload, path, backlog and backlog.swapping)
+            except (FileNotFoundError, KeyError):
+                remove(path)
+                raise FileNotFoundError(f"{path.name} is no longer in {self.name}") from None
+            if backlog:
+                backlog.note_fetched(name)
+        return path
+
+    def release(self, path: Path) -> None:
+        name = self._name_of(path)
+        if self._mirror is not None:
+            self._mirror.backlog.release(name)
+        elif self._is_a_reader and name in self._uploads and path.exists():
+            leave_placeholder(path, self._uploads[name].checksum)
+
+    def for_the_user(self, path: Path) -> Path:
+        kept = self.home / "fetched" / self._name_of(self.fetch(path))
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        partial = kept.with_name(f".partial-{uuid.uuid4().hex[:8]}")
+        shutil.copytree(path, partial) if path.is_dir() else shutil.copyfile(path, partial)
+        if kept.is_dir():
+            remove(kept)
+        return partial.replace(kept)
+
+    def own_path(self, path: Path) -> Path:
+        with contextlib.suppress(ValueError):
+            return self.path.joinpath(*path.relative_to(self.home).parts[1:])
+        return path
+
+    def lock(self) -> None:
+        if self._claim.is_taken:
+            return
+        if self.path != self.home / "run":
+            self.move_to(self.home / "run")
+        self._was_replaced = False
+        super().lock()
+        try:
+            with self._refusing("read"):
+                self._pull_for_training(newest_manifest(self._bucket))
+        except BaseException:
+            super().unlock()
+            raise
+
+    def unlock(self) -> None:
+        mirror, is_ours = self._mirror, not self._claim.is_inherited
+        try:
+            if mirror is not None and is_ours and not mirror.is_replaced:
+                mirror.stop(self._is_urgent)
+        except TakenOverError:
+            raise self._replaced() from None
+        except OSError as error:
+            raise OSError(
+                f"The last upload to {self.name} has failed ({error}). The run is whole in "
+                f"{self.path}. Resume it on this machine, and the rest is uploaded."
+            ) from None
+        finally:
+            self._mirror, self._is_urgent = None, False
+            if mirror is not None:
+                self._uploads, self._was_replaced = mirror.backlog.uploads, mirror.is_replaced
+            super().unlock()
+
+    def close(self, error: BaseException | None, **fields: Any) -> None:
+        self._is_urgent = isinstance(error, (KeyboardInterrupt, SystemExit))
+        super().close(error, **fields)
+
+    def check_ownership(self) -> None:
+        super().check_ownership()
+        if self._was_replaced or (self._mirror is not None and self._mirror.is_replaced):
+            raise self._replaced()
+
+    def on_checkpoint(self, may_skip: bool) -> None:
+        if self._mirror is not None:
+            self._mirror.on_checkpoint(may_skip)
+
+    def rewinding(self) -> ContextManager[None]:
+        return contextlib.nullcontext() if self._mirror is None else self._mirror.rewinding()
+
+    def _take_over(self) -> None:
+        with self._refusing("write to"):
+            manifest = self._write_first_manifest()
+            self._pull_for_training(manifest, is_taken=True)
+            keys, counted = self._bucket.list("files"), self._uploads.values()
+            self._bucket.delete(keys.keys() - {key for each in counted for key in each.keys})
+            self._bucket.delete(unused_pieces(self._bucket, manifest.logs))
+            mirror = Mirror(self._bucket, self, manifest, self._uploads)
+            mirror.take_messages()
+        self._mirror = mirror
+        mirror.start()
+
+    def _after_opening(self) -> None:
+        if self._mirror is not None:
+            self._mirror.on_checkpoint(may_skip=False)
+
+    def _write_first_manifest(self) -> Manifest:
+        for _ in range(10 * _TRIES):  # A trainer that is still at work may get there first.
+            last = newest_manifest(self._bucket)
+            trainer = f"{last.number + 1:010d}{uuid.uuid4().hex[:4]}"
+            is_ahead = last.trainer in trainers_of(self.path)
+            set_trainers(self.path, [last.trainer, trainer] if is_ahead else [])
+            with contextlib.suppress(TakenOverError):
+                return commit(
+                    self._bucket, dataclasses.replace(last, trainer=trainer, is_open=True)
+                )
+        raise BadInputError(f"{self.name} is in use by a trainer that cannot be overtaken.")
+
+    def _pull_for_training(self, manifest: Manifest, is_taken: bool = False) -> None:
+        """Make the working folder the bucket's run, unless it is that run's own, and so ahead."""
+        if manifest.trainer in trainers_of(self.path) and self.holds_any_run:
+            self._uploads = uploads.list_uploads(self._bucket.list("files"), manifest.uploads)
+            self._copy.pull_checkpoints(self._uploads, only_placeholders=True)
+            return
+        if not is_taken:
+            set_trainers(self.path, [])
+            own = (self.private / name for name in ("config.json", "wandb_id", "history.jsonl"))
+            for path in (*own, *self.path.iterdir()):
+                if path not in (self.private, self.checkpoints):
+                    remove(path)
+            remove(self.checkpoints / "set_aside")
+            self._copy = WorkingCopy(self._bucket, self)
+        self._messages = {}
+        self._pull(lambda: manifest if is_taken else newest_manifest(self._bucket), all_logs=True)
+        if is_taken:
+            set_trainers(self.path, [manifest.trainer])
+
+    def _pull(self, read_manifest: Any, all_logs: bool) -> None:
+        for tries in range(_TRIES):
+            keys, manifest = self._bucket.list("files"), read_manifest()
+            self._uploads = uploads.list_uploads(keys, manifest.uploads)
+            try:
+                self._copy.pull(manifest, self._uploads, self._messages, all_logs)
+                self._manifest = manifest
+                return
+            except FileNotFoundError:  # A trainer has replaced something meanwhile.
+                if tries == _TRIES - 1:
+                    raise
+
+    def _send_average(self, path: Path) -> None:
+        name = self._name_of(path)
+        upload = uploads.plan_upload(path, name, uploads.GUESTS, int(time.time()))
+        if name not in self._uploads or self._uploads[name].checksum != upload.checksum:
+            uploads.send(self._bucket, upload, path)
+            self._uploads[name] = upload
+
+    def _name_of(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self.path)).as_posix()
+
+    def _replaced(self) -> OSError:
+        return OSError(
+            f"{self.name} has been taken over by another trainer, so this one has stopped."
+        )
+
+    @contextlib.contextmanager
+    def _refusing(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BadInputError(f"Cannot {verb} {self.name}: {error}") from None
