@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from . import base
-from .compat.callback_lists import HOOKS
+from .compat.callback_lists import HOOKS, has_own_hook
 from .core.progress import ProgressView
 from .session.own_keys import check_kinds, publish_keys
 
@@ -16,6 +16,7 @@ _OWN_HOOKS = (
     *("begin", "before_training", "after_execution"),
     *("after_validation", "after_epoch", "after_evaluation", "end"),
 )
+_OLD_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
 
 
 def _with_ours(name: str, theirs: Callable[..., Any] | None) -> Callable[..., None]:
@@ -32,6 +33,8 @@ def _with_ours(name: str, theirs: Callable[..., Any] | None) -> Callable[..., No
         try:
             if theirs is not None:
                 theirs(self, *arguments, **named)
+            elif name in _OLD_NAMES:  # As Keras's own hook does.
+                getattr(self, _OLD_NAMES[name])(*arguments, **named)
         finally:
             self._under_way = under_way
         if name not in under_way:
@@ -105,7 +108,8 @@ class Callback(base.Callback, abc.ABC):
 
     @property
     def has_own_end_hook(self) -> bool:
-        return "on_train_batch_end" in {*self._overridden, *vars(self)}
+        is_own = "on_train_batch_end" in {*self._overridden, *vars(self)}
+        return is_own or has_own_hook(self, base.Callback, "on_batch_end")
 
     def _after(self, hook: str, first: Any = None, logs: Any = None, **named: Any) -> None:
         if hook == "begin":

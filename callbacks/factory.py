@@ -306,7 +306,7 @@ def _safeguarding(settings: RunSettings, directory: RunDirectory) -> list[Callba
     monitor = MonitorCallback(directory, settings)
     checkpoints.on_written.append(monitor.judge)
     keeps_all = settings.keep_last is None and settings.keep_best is None
-    checkpoints.on_written.append(lambda *_: directory.on_checkpoint(may_skip=keeps_all))
+    checkpoints.on_written.append(lambda path, _: directory.on_checkpoint(path, keeps_all))
     resume.on_resumed.append(monitor.catch_up)
     callbacks = [NonFiniteGuardCallback(), agreement, *validating, checkpoints, signals, monitor]
     return [resume, *callbacks] if settings.resume else callbacks

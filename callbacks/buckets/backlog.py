@@ -112,7 +112,7 @@ class Backlog:
                 self._only_there.add(name)
                 leave_placeholder(self._folder / name, self.uploads[name].checksum)
 
-    def note_fetched(self, name: str) -> None:
+    def note_is_here(self, name: str) -> None:
         self._only_there.discard(name)
 
     def _names(self) -> list[str]:

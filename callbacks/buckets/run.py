@@ -149,7 +149,7 @@ class BucketRun(RunDirectory):
                 remove(path)
                 raise FileNotFoundError(f"{path.name} is no longer in {self.name}") from None
             if backlog:
-                backlog.note_fetched(name)
+                backlog.note_is_here(name)
         return path
 
     def release(self, path: Path) -> None:
@@ -214,8 +214,9 @@ class BucketRun(RunDirectory):
         if self._was_replaced or (self._mirror is not None and self._mirror.is_replaced):
             raise self._replaced()
 
-    def on_checkpoint(self, may_skip: bool) -> None:
+    def on_checkpoint(self, path: Path, may_skip: bool) -> None:
         if self._mirror is not None:
+            self._mirror.backlog.note_is_here(self._name_of(path))  # It may replace a placeholder.
             self._mirror.on_checkpoint(may_skip)
 
     def rewinding(self) -> ContextManager[None]:
@@ -230,7 +231,7 @@ class BucketRun(RunDirectory):
             self._bucket.delete(unused_pieces(self._bucket, manifest.logs))
             mirror = Mirror(self._bucket, self, manifest, self._uploads)
             mirror.take_messages()
-        self._mirror = mirror
+        self._mirror, self._is_live = mirror, False
         mirror.start()
 
     def _after_opening(self) -> None:

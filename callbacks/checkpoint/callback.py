@@ -70,6 +70,7 @@ class CheckpointCallback(Callback):
     def begin(self) -> None:
         self.is_due, self._saved_step, self._saved = False, None, None
         self._is_prepared, self._snapshots = False, self._new_snapshots()
+        self._whole.clear()
         self._writer = BackgroundWriter()  # A forked child would wait for its parent's thread.
         if self.session.training:
             self._trigger.check(self.session.progress)

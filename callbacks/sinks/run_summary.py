@@ -18,7 +18,7 @@ from ..storage.json_files import parse_row
 from ..storage.run_directory import RunDirectory, is_url, trainer_of
 
 _SECONDS_BETWEEN_UPDATES = 10.0
-_FREE_TO_CHANGE = ("resume", "run_dir", "epochs")
+_FREE_TO_CHANGE = ("resume", "run_dir", "storage_options", "epochs")
 
 
 class RunSummaryCallback(Callback):
@@ -51,6 +51,8 @@ class RunSummaryCallback(Callback):
         if not session.training:
             return
         session.fit_number = 1 if self.has_another_model else self._fits + 1
+        # A slower worker may still be making its list, and would find this run half written.
+        session.cluster.sum([0])
         path, token = session.cluster.from_chief(self._take_up)
         if not session.cluster.is_chief:
             session.keep_quiet()

@@ -323,7 +323,7 @@ class RunDirectory:
         """Undo `for_the_user`."""
         return path
 
-    def on_checkpoint(self, may_skip: bool) -> None:
+    def on_checkpoint(self, path: Path, may_skip: bool) -> None:
         """A checkpoint is whole. `may_skip` says that no retention bounds their number."""
 
     def rewinding(self) -> ContextManager[None]:

@@ -77,6 +77,8 @@ class RecordOwnLoopCallback(RecordResultsCallback):
         if not directory.holds_any_run:
             directory.open(self._config)
             directory.close(None)
+            results = Results(directory.for_a_validator(), results.criterion, _OWN_LOOP)
+            self.results = results
         if not isinstance(metrics.get(results.criterion.metric), float):
             results.criterion = Criterion("loss", "min")
         row = super()._record(checkpoint, metrics)

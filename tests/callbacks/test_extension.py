@@ -94,9 +94,13 @@ def test_keras_hooks_need_no_super_and_run_fitrigs_part_once():
             super().on_train_batch_end(batch, logs)
             self.steps.append(logs["step_seen"])
 
-    callback = Polite()
+        def on_batch_begin(self, batch, logs=None):
+            begun.append(batch)
+
+    callback, begun = Polite(), []
     fit(constant_model(), [1] * 3, listed(callback))
     assert (callback.steps, callback.executions, column("step_seen")) == ([0, 1, 2, 3], 3, [2])
+    assert begun == [0, 1, 2]
     with pytest.raises(AttributeError):
         callback.progress.step = 0
     assert isinstance(LoggingCallback(1), Sink)

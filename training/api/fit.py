@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import keras
 
-from ...callbacks import CallbackFactory
+from ...callbacks import Callback, CallbackFactory
 from ...callbacks.harness_api import (
     BadInputError,
     RunSummaryCallback,
@@ -135,7 +135,10 @@ def _with_a_run(callbacks: list[Any], run_dir: Any, hyperparams: Any) -> list[An
         values = {**as_dict(hyperparams), **({} if run_dir is None else {"run_dir": run_dir})}
         values.setdefault("resume", values.get("run_dir") is not None)
         # The user's come first, so that what they add to the logs is recorded and can be monitored.
-        callbacks += CallbackFactory.from_hyperparams(values)
+        # Those written for fitrig go where they also see its measurements.
+        extra = [each for each in callbacks if Callback in type(each).__mro__]
+        callbacks = [each for each in callbacks if Callback not in type(each).__mro__]
+        callbacks += CallbackFactory.from_hyperparams(values, extra=extra)
     elif run_dir is not None or hyperparams is not None:
         raise BadInputError(
             "Pass run_dir and hyperparams, or a list from from_hyperparams; not both."

@@ -32,14 +32,15 @@ class Evaluator:
     Attributes:
         cluster: The workers that evaluate together, and so must make the same calls.
         metrics: Those of the first batch, which show what there is to judge by.
-        shortcut: Gives, for a set, one that leads to the same metrics at less cost.
+        shortcut: Is given a set and `check_for_signal`, and returns a set that leads to the same
+            metrics at less cost.
         check_for_signal: Called after each execution. It raises if the process is to stop.
     """
 
     def __init__(self, model: keras.Model, data: HeldOut) -> None:
         self.model = model
         self.cluster = cluster_of(model)
-        self.shortcut: Callable[[HeldOut], HeldOut] = lambda data: data
+        self.shortcut: Callable[[HeldOut, Callable[[], None]], HeldOut] = lambda data, _: data
         self.check_for_signal: Callable[[], None] = lambda: None
         self._pacer = Pacer("auto")
         self._trace_anew()
@@ -58,7 +59,7 @@ class Evaluator:
                 self._trace_anew()
 
     def evaluate(self, data: HeldOut, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
-        data = self.shortcut(data)
+        data = self.shortcut(data, self.check_for_signal)
         return self._run(self._executions(data), data.steps, callbacks)
 
     def _trace_anew(self) -> None:

@@ -60,7 +60,7 @@ class FeatureCache:
                 np.save(partial, features)
         return Samples(features, samples.y)
 
-    def held_out(self, data: HeldOut) -> HeldOut:
+    def held_out(self, data: HeldOut, check_for_signal: Callable[[], None]) -> HeldOut:
         """Return a set as the features that the backbone's present weights give."""
         checksum = self._backbone.checksum()
         if self._held_out.get(data, ("",))[0] != checksum:
@@ -68,6 +68,7 @@ class FeatureCache:
 
             def inputs() -> Iterable[Any]:
                 for _, (x, y) in zip(range(data.steps), data.open(), strict=False):
+                    check_for_signal()
                     labels.append(y)
                     yield x
 

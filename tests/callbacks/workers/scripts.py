@@ -289,7 +289,9 @@ def a_run_in_a_bucket_resumes_on_new_disks_and_counts_all_tokens():
         url = Path(f"bucket_{format}").absolute().as_uri()
         settings = {"resume": True, "checkpoint_format": format, "tokens_per_sample": 10}
         disk = "shared" if format == "orbax" else RANK
-        with mock.patch.dict(os.environ, FITRIG_WORK_DIR=f"first_{disk}"), pytest.raises(SystemExit):
+        with mock.patch.dict(os.environ, FITRIG_WORK_DIR=f"first_{disk}"), pytest.raises(
+            SystemExit
+        ):
             train([stopper(15), *listed(url, **settings)], epochs=2)
         with mock.patch.dict(os.environ, FITRIG_WORK_DIR=f"second_{disk}"):
             assert train(listed(url, **settings), epochs=2)[0] == train([], epochs=2)[0]

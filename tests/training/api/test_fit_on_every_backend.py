@@ -11,6 +11,7 @@ from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import BACKEND
 from fitrig.training import fit
 from tests.callbacks.checkpoint.test_resume import only_from_epoch_ends  # noqa: F401
+from tests.callbacks.test_extension import Kept
 from tests.support import inputs
 from tests.support.files import read_json, read_rows
 from tests.support.inputs import X, Y
@@ -134,3 +135,9 @@ def test_a_model_whose_own_fit_takes_only_arrays():
     model = Picky([keras.Input((4,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     assert fit(model, X, Y, run_dir="run", verbose=0).epoch == [0]
+
+
+def test_a_users_sink_joins_the_runs_own():
+    sink = Kept(2)
+    fit(constant_model(), *losses([1, 3]), batch_size=1, callbacks=[sink], run_dir="run", verbose=0)
+    assert sink.rows == read_rows("run/metrics.jsonl")
