@@ -16,6 +16,8 @@ from tests.support.files import read_rows
 from tests.support.models import Spy, constant_model
 from tests.support.s3 import SECRET
 
+pytestmark = pytest.mark.slow
+
 ONES = np.ones((1, 1))
 
 
@@ -67,7 +69,6 @@ def test_following_a_trainer_that_keeps_only_the_last(bucket, monkeypatch):  # n
     assert [row["metrics"]["loss"] for row in results[0].rows] == [0.5, 0, 0.5, 1]
 
 
-@pytest.mark.slow
 def test_the_commands(bucket, tiny_config, capsys):  # noqa: F811
     url, options = bucket.url, bucket.server.options
     flags = [f"--storage_options.{key}={options[key]}" for key in ("endpoint_url", "key", "secret")]

@@ -22,7 +22,7 @@ from tests.support.resuming import Script, after_executions, killed_after, model
 from tests.support.s3 import KEY, SECRET
 from tests.support.wandb_files import finished_run
 
-pytestmark = pytest.mark.skipif(IS_KERAS_2, reason="s3fs comes with the other stack")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(IS_KERAS_2, reason="it has no s3fs")]
 
 
 class Bucket:

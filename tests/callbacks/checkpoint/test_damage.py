@@ -149,7 +149,9 @@ def test_a_file_system_with_no_locks_and_no_mmap(train, monkeypatch, said):
 
 @on_one_backend
 def test_any_byte_that_is_wrong_is_damage(train, monkeypatch):
-    monkeypatch.setattr(checkpoint_format, "_BYTES_AT_ONCE", 13)  # Less than the checksum's mark.
+    monkeypatch.setattr(
+        "fitrig.callbacks.storage.checksums._BYTES_AT_ONCE", 13
+    )  # Less than the checksum's mark.
     train(1)
     (path,) = list_checkpoints(Path("run/checkpoints"))
     whole = path.read_bytes()

@@ -12,9 +12,7 @@ from tests.support.models import Raiser, Signaller, constant_model, fit, losses
 if IS_KERAS_2 or BACKEND != "tensorflow":
     pytest.skip("it does not depend on the back end", allow_module_level=True)
 
-import mlflow
-
-pytestmark = pytest.mark.xdist_group("mlflow")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mlflow")]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +30,9 @@ def train(uri, experiment, *more, **settings):
 
 
 def the_run(uri, experiment):
-    client = mlflow.MlflowClient(uri)
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
     (run,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
     return client, run
 

@@ -1,5 +1,6 @@
 """`validate_every`."""
 
+import gc
 import shutil
 import time
 from pathlib import Path
@@ -95,6 +96,9 @@ def augmented():
 
 
 def endless():
+    # On TensorFlow, the stopped run's thread may still be reading ahead, and drawing numbers.
+    gc.collect()
+    keras.utils.set_random_seed(7)
     return inputs.generator(augments=True, shuffles=True)
 
 
@@ -108,6 +112,7 @@ SCRIPTS = {
 
 
 @keras_3
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [*list(SCRIPTS)[:-1], pytest.param("DataLoader", marks=inputs.needs_torch)]
 )
@@ -124,6 +129,7 @@ def test_it_changes_nothing_and_a_resume_across_it_is_exact(name, warnings_logge
 
 
 @keras_3
+@pytest.mark.slow
 def test_state_that_a_test_step_changes_is_put_back():
     class Noise(keras.layers.Layer):
         def __init__(self):

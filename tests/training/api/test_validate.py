@@ -228,6 +228,7 @@ INPUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_kept", [True, False])
 @pytest.mark.parametrize(
     "kind", [*list(INPUTS)[:-1], pytest.param("DataLoader", marks=inputs.needs_torch)]

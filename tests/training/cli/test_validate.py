@@ -160,6 +160,7 @@ def build(input_shape, num_classes):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--callbacks.validate_every=3"]])
 def test_a_signal_cuts_a_validation_short_within_a_second(tiny_config, flags, monkeypatch):
     write_npz("tiny.npz", train=2020)
