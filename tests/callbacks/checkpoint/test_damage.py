@@ -14,6 +14,7 @@ from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint import format as checkpoint_format
 from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import keras
+from fitrig.callbacks.storage.checksums import stored_checksum
 from fitrig.callbacks.storage.json_files import lines_backwards
 from tests.support.files import read_json, read_rows, snapshot
 from tests.support.models import Raiser, constant_model, fit, losses, on_one_backend
@@ -155,7 +156,7 @@ def test_any_byte_that_is_wrong_is_damage(train, monkeypatch):
     train(1)
     (path,) = list_checkpoints(Path("run/checkpoints"))
     whole = path.read_bytes()
-    assert checkpoint_format.verify(path).checksum == checkpoint_format.stored_checksum(path)
+    assert checkpoint_format.verify(path).checksum == stored_checksum(path)
     mark = whole.rindex(b"fitrig checksum")
     for at in (*range(0, 96, 8), *range(100, len(whole), 997), mark, mark + 25):
         for content in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x80]) + whole[at + 1 :]):
