@@ -56,6 +56,11 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         return self._session
 
     @property
+    def has_own_begin_hook(self) -> bool:
+        """Whether a subclass overrides Keras's hook, and so may change the model at any step."""
+        return not self.is_idle and has_own_hook(self, Callback, "on_train_batch_begin")
+
+    @property
     def has_own_end_hook(self) -> bool:
         """Whether a subclass overrides Keras's hook, and so expects it after each execution."""
         return has_own_hook(self, Callback, "on_train_batch_end")
@@ -93,6 +98,12 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def after_evaluation(self, logs: Logs) -> None:
         """A call to `evaluate` has its final values. Changes to batch logs are not in them."""
+
+    def forget_steps(self) -> None:
+        """The steps since the last `after_execution` are taken back. Drop what they have sent."""
+
+    def on_incident(self, incident: Logs) -> None:
+        """A row has been added to incidents.jsonl. Only the chief is told."""
 
     def flush(self) -> None:
         """A checkpoint is about to be taken, so whatever has been logged must be written."""

@@ -107,9 +107,16 @@ class Callback(base.Callback, abc.ABC):
         """A checkpoint is whole on the local disk. Any Keras callback may have this hook."""
 
     @property
+    def has_own_begin_hook(self) -> bool:
+        return not self.is_idle and self._has_own("on_train_batch_begin")
+
+    @property
     def has_own_end_hook(self) -> bool:
-        is_own = "on_train_batch_end" in {*self._overridden, *vars(self)}
-        return is_own or has_own_hook(self, base.Callback, "on_batch_end")
+        return self._has_own("on_train_batch_end")
+
+    def _has_own(self, hook: str) -> bool:
+        is_own = hook in {*self._overridden, *vars(self)}
+        return is_own or has_own_hook(self, base.Callback, _OLD_NAMES[hook])
 
     def _after(self, hook: str, first: Any = None, logs: Any = None, **named: Any) -> None:
         if hook == "begin":

@@ -41,6 +41,7 @@ from .outfeed.mean import OutFeedQueueCallback
 from .outfeed.queue import Queue
 from .outfeed.step_values import StepValuesCallback
 from .recording.taps import LOSS_SCALE
+from .recovery.spikes import SpikeCallback
 from .sinks import wandb_runs
 from .sinks.console import LoggingCallback, RunLoggingCallback
 from .sinks.json_lines import JsonLinesCallback
@@ -308,7 +309,11 @@ def _safeguarding(settings: RunSettings, directory: RunDirectory) -> list[Callba
     keeps_all = settings.keep_last is None and settings.keep_best is None
     checkpoints.on_written.append(lambda path, _: directory.on_checkpoint(path, keeps_all))
     resume.on_resumed.append(monitor.catch_up)
-    callbacks = [NonFiniteGuardCallback(), agreement, *validating, checkpoints, signals, monitor]
+    spikes = (
+        [] if settings.on_spike == "ignore" else [SpikeCallback(settings, directory, checkpoints)]
+    )
+    guards = [*spikes, NonFiniteGuardCallback()]
+    callbacks = [*guards, agreement, *validating, checkpoints, signals, monitor]
     return [resume, *callbacks] if settings.resume else callbacks
 
 

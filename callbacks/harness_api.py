@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from .backends import device
     from .backends.base import Buffer
     from .backends.clusters import cluster_of, cluster_of_strategy
+    from .backends.copies import Copier
     from .backends.logs import plain_logs
+    from .backends.saved_state import SavedState, jax_variables
     from .backends.variables import view, views
     from .base import Callback, Sink
     from .buckets.run import run_directory
@@ -43,7 +45,7 @@ if TYPE_CHECKING:
     from .compat.frames import CallFrame
     from .compat.layers import all_layers, children_of, is_variable
     from .compat.metrics import all_metrics, output_losses
-    from .compat.optimizers import innermost, optimizers_of, wrapped
+    from .compat.optimizers import all_optimizers, innermost, optimizers_of, scales_loss, wrapped
     from .compat.patches import Patches
     from .compat.random_state import host_generators, restore, states_of
     from .compat.saving import load_weights, saved_layers
@@ -62,7 +64,10 @@ if TYPE_CHECKING:
     from .core.stages import stages_of
     from .core.targets import Criterion, Target, best_first, infer_mode
     from .factory import for_validation, run_callbacks
-    from .session.session import aborting_on_error
+    from .recovery.incidents import read_incidents
+    from .recovery.replaying import Reached, ReplayCallback
+    from .recovery.rule import STEPS_BETWEEN_INCIDENTS, Baseline, Rule
+    from .session.session import aborting_on_error, progress_of
     from .sinks import wandb_runs
     from .sinks.run_summary import RunSummaryCallback
     from .sinks.tensorboard_sink import TensorBoardCallback

@@ -14,7 +14,7 @@ ORDER = {
     "callbacks": [
         "harness_api",
         "factory",
-        "adjust measure outfeed sinks validation",
+        "adjust measure outfeed recovery sinks validation",
         "checkpoint",
         "extension",
         "base",
@@ -33,7 +33,7 @@ ORDER = {
         "api",
         "run",
         "config",
-        "compression reporting distributed",
+        "compression explaining reporting distributed",
         "serving",
         "evaluation",
         "loop",

@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from .api.export import export as export
     from .api.fit import fit as fit
     from .api.loading import load_predictor as load_predictor
+    from .api.replay import replay as replay
     from .api.validate import ValidationResults as ValidationResults
     from .api.validate import validate as validate
     from .compression.callback import CompressionCallback as CompressionCallback
     from .compression.preparing import prepare_compression as prepare_compression
     from .distributed.strategies import make_strategy as make_strategy
     from .evaluation.folders import find_checkpoint as find_checkpoint
+    from .explaining.result import Replay as Replay
     from .models.editing.freezing import freeze as freeze
     from .models.editing.freezing import list_layers as list_layers
     from .models.editing.freezing import unfreeze as unfreeze

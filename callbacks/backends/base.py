@@ -112,6 +112,14 @@ class Device(abc.ABC):
         """
         raise NotImplementedError
 
+    @abc.abstractmethod
+    def copies(self, values: Sequence[Any], to_host: bool) -> list[Any]:
+        """Return tensors that hold the values as they are now, on their devices or on the host."""
+
+    def bytes_of(self, value: Any) -> int:
+        """Return the size of a tensor or a variable; 0 for anything else."""
+        return int(getattr(value, "nbytes", 0))
+
     def spare_memory_bytes(self) -> int:
         """Return how much memory the fullest accelerator has had free at all times so far."""
         return 0

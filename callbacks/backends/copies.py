@@ -18,7 +18,7 @@ class Copier:
     """
 
     def __init__(self) -> None:
-        self.holds_device_memory = False
+        self.holds_device_memory = self._has_kept = False
         self._bytes_before = 0
 
     def start(self, values: Sequence[Any]) -> Iterator[Any] | None:
@@ -29,11 +29,7 @@ class Copier:
         if not values:
             return None
         size = sum(value.nbytes for value in values)
-        # The device counts the last copy as memory that has been used.
-        has_room = (
-            size <= (device.spare_memory_bytes() + self._bytes_before) * _SHARE_OF_SPARE_MEMORY
-        )
-        for on_device in (True, False) if has_room else (False,):
+        for on_device in (True, False) if self._has_room(size) else (False,):
             try:
                 arrays = device.start_copies(values, on_device)
             except RuntimeError:  # Both JAX and PyTorch say so that they are out of memory.
@@ -42,6 +38,20 @@ class Copier:
                 self.holds_device_memory, self._bytes_before = True, size
             return self._read(arrays)
         return None
+
+    def keep(self, values: Sequence[Any]) -> list[Any]:
+        """Return copies that stay the back end's own tensors, to be assigned again.
+
+        The first go to the host, since it is not yet known how much memory a step needs.
+        """
+        size, is_first, self._has_kept = sum(map(device.bytes_of, values)), not self._has_kept, True
+        to_host = bool(device.accelerators()) and (is_first or not self._has_room(size))
+        self._bytes_before = self._bytes_before if to_host else size
+        return device.copies(values, to_host)
+
+    def _has_room(self, size: int) -> bool:
+        # The device counts the last copy as memory that has been used.
+        return size <= (device.spare_memory_bytes() + self._bytes_before) * _SHARE_OF_SPARE_MEMORY
 
     def _read(self, arrays: Iterator[Any]) -> Iterator[Any]:
         yield from arrays

@@ -103,6 +103,15 @@ class JaxDevice(Device):
             places = [place.with_memory_kind("pinned_host") for place in places]
         return map(np.asarray, handed_out(jax.device_put(list(values), places, may_alias=False)))
 
+    def copies(self, values: Sequence[Any], to_host: bool) -> list[Any]:
+        # An array that is given a place is committed to it, and the step would be compiled again.
+        def place(value: Any) -> Any:
+            if to_host or value.sharding.memory_kind == "pinned_host":
+                return value.sharding.with_memory_kind("pinned_host" if to_host else "device")
+            return value.sharding if value.committed else None
+
+        return list(jax.device_put(list(values), list(map(place, values)), may_alias=False))
+
     def spare_memory_bytes(self) -> int:
         stats = [each.memory_stats() or {} for each in jax.local_devices()]
         return int(min(s.get("bytes_limit", 0) - s.get("peak_bytes_in_use", 0) for s in stats))

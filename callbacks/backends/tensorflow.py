@@ -121,6 +121,17 @@ class TensorFlowDevice(Device):
         for value in values:
             yield np.asarray(read[id(value)]._numpy()) if id(value) in read else self.view(value)
 
+    def copies(self, values: Sequence[Any], to_host: bool) -> list[Any]:
+        # TensorFlow copies a variable before it writes to memory that a tensor still holds.
+        read = [value.read_value() for value in values]
+        with tf.device("CPU"):
+            return [tf.identity(tensor) for tensor in read] if to_host else read
+
+    def bytes_of(self, value: Any) -> int:
+        if not tf.is_tensor(value) or value.dtype == tf.variant:
+            return 0
+        return int((value.shape.num_elements() or 0) * value.dtype.size)
+
     def flatten(self, structure: Any) -> list[Any]:
         return list(tf.nest.flatten(structure))
 

@@ -33,6 +33,10 @@ class _Tensor(Buffer):
         return self._tensor.cpu().numpy()
 
 
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
 class TorchDevice(Device):
     def buffer(self, shape: Sequence[int], dtype: str) -> Buffer:
         return _Tensor(shape, dtype)
@@ -58,8 +62,8 @@ class TorchDevice(Device):
         )
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        squares = [gradient.detach().float().square().sum() for gradient in gradients]
-        return torch.stack(squares).sum().sqrt()
+        norms = [torch.linalg.vector_norm(each.detach().float()) for each in map(_dense, gradients)]
+        return torch.linalg.vector_norm(torch.stack(norms))
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
@@ -104,6 +108,9 @@ class TorchDevice(Device):
                 yield array
 
         return arrays()
+
+    def copies(self, values: Sequence[Any], to_host: bool) -> list[Any]:
+        return [each.detach().to("cpu" if to_host else each.device, copy=True) for each in values]
 
     def spare_memory_bytes(self) -> int:
         # PyTorch keeps for itself all that it has once used.

@@ -21,7 +21,10 @@ from .bucket import Bucket
 # The series of a validator's averages, which count at once.
 GUESTS = "guest"
 _KEY = re.compile(rf"files/(\w+)-(\d+)-(\w+)/(.*?\{FOLDER_SUFFIX}(?=/)|.*)")
-_PRODUCTS = ("report.html", "export", "set_aside", "checkpoints/set_aside", "tensorboard")
+_PRODUCTS = (
+    *("report.html", "export", "incidents"),
+    *("set_aside", "checkpoints/set_aside", "tensorboard"),
+)
 
 
 class Upload(NamedTuple):

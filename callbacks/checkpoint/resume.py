@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 import logging
-import sys
 from pathlib import Path
 from typing import Any, Callable
 
-from ..backends import variables
-from ..backends.environment import arithmetic
 from ..base import Callback
-from ..compat.optimizers import parts_of
-from ..compat.patches import Patches
-from ..compat.random_state import restore_global
-from ..compat.resuming import build_optimizer, data_of_fit, rehearse_ddp, start_at_epoch, trace_step
 from ..compat.version import IS_KERAS_2, KERAS_VERSION
 from ..core.differences import describe, differences
 from ..core.errors import BadInputError
@@ -23,14 +16,13 @@ from ..core.progress import Position
 from ..storage.checksums import FOLDER_SUFFIX, is_placeholder
 from ..storage.run_directory import RunDirectory
 from ..storage.set_aside import SetAside
-from .callback_states import restore_callbacks
 from .choice import Metadata, ResumePoint, choose_checkpoint, unreadable
 from .format import DamagedCheckpointError, Verified, read_metadata, verify
-from .restoring import decoded, make_variables, restore_variables
+from .restorer import Restorer
+from .restoring import decoded
 from .rewinding import rewind, start_again
 from .run_checkpoints import RunCheckpointCallback
 from .stopping import StopSignalsCallback
-from .worker_states import own_variables, state_of
 
 _console = logging.getLogger("logging_callback")
 
@@ -56,18 +48,16 @@ class ResumeCallback(Callback):
         self._directory = directory
         self._checkpoints = checkpoints
         self._signals = signals
-        self._patches = Patches()
         self._has_warned = False
         self._choice = ResumePoint(None, {})
         self._damaged: dict[Path, str] = {}
-        self._first_epoch = 0
+        self._restorer: Restorer | None = None
         self._unread_input: Callable[[], Any] | None = None
-        self._restore_again: Callable[[], None] | None = None
 
     def begin(self) -> None:
         # Other callbacks reset their state in this hook, so it is put back after all of them.
+        self._restorer = None
         if self.session.training:
-            self._first_epoch = 0
             if self.session.fit_number == 1:
                 self._directory.awaits_resume, self._unread_input = True, None
             self._checkpoints.follow(self.session)
@@ -77,20 +67,15 @@ class ResumeCallback(Callback):
                 self.session.after_hook(self._resume)
 
     def before_training(self) -> None:
-        self._patches.undo()
-        again, self._restore_again = self._restore_again, None
-        if self.session.keras_epoch < self._first_epoch:
-            self._warn(
-                "the checkpoint is restored, but the loop did not skip the epochs that it has had. "
-                "It trains them once more, unless you pass `initial_epoch`."
-            )
-        elif again is not None:
-            self.session.after_hook(again)
+        if self._restorer is not None:
+            self._restorer.before_training()
 
     def end(self, error: BaseException | None) -> None:
-        self._patches.undo()
-        self._restore_again = None
-        if self.session.training and self._first_epoch and not self.session.steps_trained:
+        if (
+            self._restorer is not None
+            and self._restorer.first_epoch
+            and not self.session.steps_trained
+        ):
             self._unread_input = self._checkpoints.data.input_with_memory
 
     def _warn_of_unread_input(self) -> None:
@@ -119,8 +104,9 @@ class ResumeCallback(Callback):
         while name is not None and self._is_damaged(self._directory.checkpoints / name):
             name = cluster.from_chief(self._choose)
         found = None if name is None else self._read(name)
+        restorer = self._restorer = Restorer(self.session, self._checkpoints.data, self._warn)
         if found is not None and self._is_of_a_later_fit(found[1]):
-            self._skip_this_fit()
+            self._skip_this_fit(restorer)
             return
         for reason in self._choice.passed_over.values():
             self._warn(reason)
@@ -128,7 +114,7 @@ class ResumeCallback(Callback):
         # Nothing in the run changes until the checkpoint has been found to suit the model.
         if found is not None:
             aside = SetAside(directory.set_aside, found[1]["step"])
-            self._restore(*found, aside)
+            self._restore(restorer, *found, aside)
             if cluster.is_chief:
                 with directory.rewinding():
                     rewind(directory, found[1], passed_over, aside)
@@ -188,7 +174,7 @@ class ResumeCallback(Callback):
     def _is_of_a_later_fit(self, metadata: Metadata) -> bool:
         return bool(metadata.get("fit", 1) > self.session.fit_number)
 
-    def _skip_this_fit(self) -> None:
+    def _skip_this_fit(self, restorer: Restorer) -> None:
         """Skip a call to `fit` that had ended before the checkpoint was saved.
 
         A script may give one list to several calls, as in fine-tuning. This one had ended.
@@ -196,10 +182,7 @@ class ResumeCallback(Callback):
         if self.session.cluster.is_chief:
             number = self.session.fit_number
             show(_console, f"Skipping fit number {number}: the run has got to a later one")
-        self._first_epoch = sys.maxsize
-        start_at_epoch(self.model, self._first_epoch, self._patches)
-        if any(getattr(each, "use_ema", False) for each in parts_of(self.model.optimizer)):
-            build_optimizer(self.model)  # `fit` ends by reading its averages.
+        restorer.skip_all_epochs()
 
     def _read(self, name: str) -> tuple[Path, Logs]:
         path, cluster = self._directory.checkpoints / name, self.session.cluster
@@ -214,67 +197,12 @@ class ResumeCallback(Callback):
         except OSError as error:
             raise unreadable(self._directory, path, error) from error
 
-    def _restore(self, path: Path, metadata: Logs, aside: SetAside) -> None:
-        session, model, cluster = self.session, self.model, self.session.cluster
-        position, recorded = Position(**metadata["position"]), metadata["arithmetic"]
-        now = {
-            key: value for key, value in arithmetic(model, cluster.size).items() if key in recorded
-        }
-        if changes := differences(recorded, now):
-            self._warn(f"results may differ in their last bits: {describe(changes)}.")
-        epoch, records = position.epoch + position.closed, self._records(metadata)
-        has_other_workers = recorded.get("workers", cluster.size) != cluster.size
-        own = self._own_part(metadata, has_other_workers)
-
-        def restore() -> None:
-            restore_variables(model, path, metadata, cluster)
-            for name, variable in own_variables(model).items() if own.get("variables") else ():
-                if name in own["variables"]:
-                    variables.assign(variable, own["variables"][name])
-            states = {**metadata["callbacks"], **own.get("callbacks", {})}
-            restore_callbacks(session.callbacks, states, records, epoch, aside.add)
-            restore_global(own["random"])
-            if not position.closed and own.get("running_means") is not None:
-                session.train_meter.set_state(own["running_means"])
-
-        fit_variables = session.call.variables
-        make_variables(model, path, metadata, lambda: trace_step(model, data_of_fit(fit_variables)))
-        progress = metadata["progress"]
-        # With other workers, an epoch may have another number of steps.
-        session.resume_at(
-            position, {**progress, "epoch_length": None} if has_other_workers else progress
-        )
-        restore()
-        asked_for = fit_variables.get("initial_epoch", 0)
-        if position.closed and position.stopped:
-            self._first_epoch = sys.maxsize
-        elif asked_for > epoch and not position.closed:
-            self._first_epoch = asked_for  # The script itself leaves the rest of that epoch out.
-        else:
-            self._first_epoch = max(epoch, asked_for)
-            self._checkpoints.resumed_from(path, position)
-            check_for_signal = self._signals.stop_if_received
-            self._checkpoints.data.resume(position, own.get("data"), check_for_signal)
-            # The epoch's begin hooks will run a second time, and may lower the learning rate again.
-            self._restore_again = None if position.closed else restore
-        start_at_epoch(model, self._first_epoch, self._patches)
-        if cluster.has_own_variables and cluster.size > 2:
-            session.train_meter.before_next_call = lambda batches: rehearse_ddp(
-                model, batches[0], own_variables(model).values()
-            )
-        if session.cluster.is_chief:
+    def _restore(self, restorer: Restorer, path: Path, metadata: Logs, aside: SetAside) -> None:
+        records, check_for_signal = self._records(metadata), self._signals.stop_if_received
+        if restorer.restore(path, metadata, records, aside.add, check_for_signal):
+            self._checkpoints.resumed_from(path, Position(**metadata["position"]))
+        if self.session.cluster.is_chief:
             show(_console, f"Resuming from {path.name}")
-
-    def _own_part(self, metadata: Logs, has_other_workers: bool) -> Logs:
-        """Return this worker's place in the data, its random state, and what else is its own."""
-        cluster = self.session.cluster
-        chiefs = {key: metadata.get(key) for key in ("data", "random", "running_means")}
-        if not (cluster.has_own_state or "workers" in metadata):
-            return chiefs
-        if has_other_workers or "workers" not in metadata:
-            # With the chief's random state, all would shuffle and drop out alike.
-            return {**chiefs, "data": None, "random": chiefs["random"] if cluster.is_chief else {}}
-        return chiefs if cluster.is_chief else state_of(metadata["workers"], cluster.rank)
 
     def _records(self, metadata: Logs) -> dict[str, Any]:
         size = metadata.get("log_sizes", {}).get(self._directory.history.name, 0)

@@ -26,7 +26,8 @@ def rewind(
     Ledger(directory).set_aside_after(step, aside)
     for log in directory.logs:
         size = metadata.get("log_sizes", {}).get(log.name, 0)
-        kept, last_step = _cut(log, step, size, aside)
+        # A batch that was skipped just before the checkpoint has the number of the next step.
+        kept, last_step = _cut(log, step + (log == directory.incidents), size, aside)
         if kept < size and log != directory.history:
             _warn_of_a_gap(log, last_step, step)
     summary = directory.read_summary()

@@ -101,6 +101,16 @@ class ListWatch:
             not known(each) and _has_end_hook(each, self._list._progbar) for each in self.callbacks
         )
 
+    def has_batch_hooks(self, known: Callable[[Any], bool]) -> bool:
+        """Return whether a callback that is not `known` has a begin hook or an end hook."""
+        names, stock = ("on_train_batch_begin", "on_batch_begin"), keras.callbacks.Callback
+        return any(
+            _has_end_hook(each, self._list._progbar)
+            or any(has_own_hook(each, stock, name) for name in names)
+            for each in self.callbacks
+            if not known(each)
+        )
+
     def end_execution(self, batch: int, logs: Any) -> None:
         """Take an execution's end hook through the callbacks."""
         self._end_hook(batch, logs)

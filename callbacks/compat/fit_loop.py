@@ -12,7 +12,7 @@ import itertools
 import math
 import sys
 import threading
-from typing import Any, Callable, Iterable, Iterator, Mapping, Tuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from .callback_lists import ListWatch
 from .frames import CallFrame
@@ -102,7 +102,8 @@ def rest_of_epoch(iterator: Any, done: int, batches: Any, saved: Mapping[str, An
         iterator._num_batches = saved["length_at_epoch_begin"]
     length = iterator.steps_per_epoch or iterator._num_batches
     past, shift = math.ceil(done / size), 0
-    if size != saved["steps_per_execution"]:  # Leave just enough executions for the steps left.
+    # Unless it goes on where an execution ends, leave just enough of them for the steps left.
+    if size != saved["steps_per_execution"] or done % size:
         if length:
             past = math.ceil(length / size) - math.ceil(max(length - done, 0) / size)
         shift = done - past * size
@@ -115,6 +116,7 @@ def rest_of_epoch(iterator: Any, done: int, batches: Any, saved: Mapping[str, An
             patches.set(iterator, "_get_iterator", lambda: batches)
         started = [] if past else list(itertools.islice(executions, 1))
         after(past, executions)
+    iterator._steps_seen = saved["steps_seen"] + size * len(started)  # With any skipped batches.
     if learns_length:
         iterator._num_batches = saved["length"]
     if not saved["has_iterator"]:
@@ -174,6 +176,19 @@ def after_each_loop(model: Any, action: Callable[[], None], patches: Patches) ->
         return from_metrics(logs)
 
     patches.set(model, "_get_metrics_result_or_logs", epoch_logs)
+
+
+def set_jax_state(model: Any, groups: Sequence[Sequence[Any]], state: Sequence[Any]) -> None:
+    """Give a step's four groups of variables new values, in the middle of JAX's loop.
+
+    The loop keeps a copy, which it puts back if its next execution finds no data.
+    """
+    for variables, values in zip(groups, state):
+        for variable, value in zip(variables, values):
+            variable.assign(value)
+    if getattr(model, "_jax_state", None):
+        kinds = ("trainable", "non_trainable", "optimizer", "metrics")
+        model._jax_state = {f"{kind}_variables": list(each) for kind, each in zip(kinds, state)}
 
 
 def before_each_validation(model: Any, action: Callable[[], None], patches: Patches) -> None:

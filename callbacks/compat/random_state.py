@@ -10,7 +10,7 @@ import base64
 import ctypes
 import random
 import sys
-from typing import Any, Callable, Dict, Mapping, NamedTuple
+from typing import Any, Callable, Container, Dict, Mapping, NamedTuple
 
 import numpy as np
 
@@ -58,9 +58,9 @@ def seed_host_generators(seed: int) -> None:
         sys.modules["torch"].default_generator.manual_seed(seed)
 
 
-def global_states() -> States:
+def global_states(but: Container[str] = ()) -> States:
     """Return the state of every global generator, those of accelerators included."""
-    return states_of(_global_generators())
+    return {name: each.get() for name, each in _global_generators().items() if name not in but}
 
 
 def restore_global(states: Mapping[str, Any]) -> None:

@@ -51,6 +51,15 @@ def build_optimizers(model: Any, trained: Sequence[Sequence[int] | None]) -> Non
                 optimizer.build([known[place] for place in places])
 
 
+def first_values_of(optimizer: Any) -> list[tuple[Any, Any]]:
+    """Return each variable of an optimizer, with the value that it was built with."""
+    if not optimizer.built:
+        return []
+    twin = type(optimizer).from_config(optimizer.get_config())
+    twin.build(optimizer._trainable_variables)
+    return list(zip(optimizer.variables, twin.variables))
+
+
 def data_of_fit(fit_locals: Mapping[str, Any]) -> Any:
     """Return the tf.data.Dataset that `fit` is reading, or None. Callbacks are not given it."""
     if IS_KERAS_2:

@@ -11,18 +11,20 @@ class BadInputError(ValueError):
 
 
 class DivergedError(FloatingPointError):
-    """The loss or a weight is no longer finite. The command line exits with 3.
+    """The loss or a weight is not finite, or has spiked for good. The command line exits with 3.
 
     Attributes:
         step: The step at which that was first seen.
     """
+
+    advice = ""
 
     def __init__(self, step: int, problem: str) -> None:
         super().__init__(step, problem)
         self.step = step
 
     def __str__(self) -> str:
-        return f"The run diverged at step {self.step}: {self.args[1]}."
+        return f"The run diverged at step {self.step}: {self.args[1]}.{self.advice}"
 
 
 class WorkerLostError(OSError):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from dataclasses import dataclass, field
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 # Epoch lengths and periods are floats. A position this close to a whole step is that step.
 _ROUNDING_STEPS = 1e-6
@@ -23,6 +24,7 @@ class Progress:
 
     The length of an epoch is either given (`fix_epoch_length`), and then the epoch is simply
     steps over length, or found from the run, and then each of Keras's epochs counts as one.
+    A batch that is skipped is no step, but may count as a part of its epoch.
 
     Attributes:
         step: Batches trained so far.
@@ -42,6 +44,8 @@ class Progress:
         # The epoch is a straight line through this point.
         self._origin_step = 0
         self._origin_epoch = 0.0
+        # The step that each skipped batch since then would have been.
+        self._skips: list[int] = []
 
     @property
     def epoch(self) -> float | None:
@@ -58,7 +62,7 @@ class Progress:
         """Return the epoch at a step of the current epoch."""
         if self.epoch_length is None:
             return self._origin_epoch if step == self._origin_step else None
-        return self._origin_epoch + (step - self._origin_step) / self.epoch_length
+        return self._origin_epoch + self._batches_until(step) / self.epoch_length
 
     def step_at(self, epoch: float) -> int | None:
         """Return the first step at which `epoch` is reached, if that can be known."""
@@ -67,7 +71,10 @@ class Progress:
             return self._origin_step
         if self.epoch_length is None:
             return None
-        return self._origin_step + ceil_steps(ahead * self.epoch_length)
+        step = self._origin_step + ceil_steps(ahead * self.epoch_length)
+        for skip in self._skips:
+            step -= skip < step
+        return step
 
     def get_state(self) -> dict[str, Any]:
         return {
@@ -75,11 +82,13 @@ class Progress:
             "seconds": self.seconds,
             "epoch_length": self.epoch_length,
             "origin": [self._origin_step, self._origin_epoch],
+            **({"skips": list(self._skips)} if self._skips else {}),
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.step, self.seconds = state["step"], state["seconds"]
         self._origin_step, self._origin_epoch = state["origin"]
+        self._skips = list(state.get("skips", ()))
         self.epoch_length = state["epoch_length"] or self.epoch_length
 
     def begin_fit(self, epoch_length: float | None) -> None:
@@ -110,18 +119,23 @@ class Progress:
         self.seconds += seconds
         if self.outgrows_epoch(self.step):
             # Keras rounds `steps_per_epoch` up to whole executions on endless data.
-            self.epoch_length = self.step - self._origin_step
+            self.epoch_length = self._batches_until(self.step)
+
+    def count_skip(self, step: int) -> None:
+        """Count a batch that would have been this step, and now is left out."""
+        self._skips.append(step)
 
     def outgrows_epoch(self, step: int) -> bool:
         """Return whether the epoch will have to be counted as longer, once this step is."""
         length = self.epoch_length
         return (
-            length is not None and not self._length_is_fixed and step - self._origin_step > length
+            length is not None and not self._length_is_fixed and self._batches_until(step) > length
         )
 
     def end_epoch(self, stopped: bool) -> None:
         """Count the end of one of Keras's epochs, which `stop_training` may have cut short."""
-        steps = self.step - self._origin_step
+        self._skips = [min(skip, self.step) for skip in self._skips]  # A last batch too.
+        steps = self._batches_until(self.step)
         if self._length_is_fixed or steps == 0:
             return
         if stopped and (self.epoch_length is None or steps < self.epoch_length):
@@ -130,8 +144,11 @@ class Progress:
             self.epoch_length = steps
         self._move_origin(self._origin_epoch + 1)
 
+    def _batches_until(self, step: int) -> int:
+        return step - self._origin_step + bisect.bisect_right(self._skips, step)
+
     def _move_origin(self, epoch: float) -> None:
-        self._origin_step = self.step
+        self._origin_step, self._skips = self.step, []
         self._origin_epoch = epoch
 
 
@@ -160,6 +177,7 @@ class Position:
         closed: Whether the epoch is over, its validation and its end hooks included.
         stopped: Whether a callback has ended training.
         logs: The numbers of the last execution or, once the epoch is closed, of the epoch.
+        skipped: How many of its batches have been left out.
     """
 
     epoch: int = 0
@@ -167,25 +185,38 @@ class Position:
     closed: bool = False
     stopped: bool = False
     logs: dict[str, Any] = field(default_factory=dict)
+    skipped: int = 0
 
 
 @dataclass
 class OwnLoop:
     """What `fitrig.training.fit`, which chooses each execution's length, shares with the callbacks.
 
-    Its batches are a function of the steps done, so a resume only has to say where to begin.
+    Its batches are a function of how many have been read, so a resume only says where to begin.
 
     Attributes:
         most_steps: The most steps that it runs in one execution.
         identity: What must be the same in a resumed run, by name.
         start: Where to begin. A resume sets it during `on_train_begin`.
+        steps: How many steps a call to the train function now runs.
         next_steps: How many steps the next execution may run. Workers must agree on it.
         halted: Set by a callback to leave the loop at once. Unlike `stop_training`, it does not
             end the epoch, so the run can later go on as if it had never stopped.
+        indices_of: Gives the samples of the batch that follows so many, if they are known.
     """
 
     most_steps: int
     identity: dict[str, Any]
     start: Position = field(default_factory=Position)
+    steps: int = 1
     next_steps: int = 1
     halted: bool = False
+    indices_of: Callable[[int], Any] | None = None
+
+    def with_steps(self, steps: int, train: Callable[[], Any]) -> Any:
+        """Call the train function out of turn, for this many steps."""
+        before, self.steps = self.steps, steps
+        try:
+            return train()
+        finally:
+            self.steps = before

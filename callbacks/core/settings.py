@@ -99,10 +99,14 @@ def _count(value: Any, key: str) -> int:
     return int(number)
 
 
-def _format(value: Any, key: str) -> str:
-    if value not in ("h5", "orbax"):
-        raise BadInputError(f"{key} must be 'h5' or 'orbax', not {value!r}.")
-    return str(value)
+def _one_of(*choices: str) -> Callable[[Any, str], str]:
+    def read(value: Any, key: str) -> str:
+        if value not in choices:
+            listed = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+            raise BadInputError(f"{key} must be {listed}, not {value!r}.")
+        return str(value)
+
+    return read
 
 
 def _mode(value: Any, key: str) -> str | None:
@@ -110,8 +114,9 @@ def _mode(value: Any, key: str) -> str | None:
 
 
 _READERS: dict[str, Callable[[Any, str], Any]] = {
+    "action": _one_of("warn", "skip", "stop", "ignore"),
     "count": _count,
-    "format": _format,
+    "format": _one_of("h5", "orbax"),
     "mapping": _mapping,
     "mode": _mode,
     "name": _name,
@@ -197,6 +202,17 @@ class RunSettings(Switches):
     monitor_mode: str = _key("mode", help="By default, from the monitor's name.")
     resume: bool = _key("switch", False, "The same as `--resume`.")
     per_step: tuple[str, ...] = _key("names", list(DEFAULT_PER_STEP), "What `steps.jsonl` records.")
+    on_spike: str = _key(
+        "action",
+        "warn",
+        "What to do when a step's loss spikes: `warn`; `skip` its batch; `stop` with the state "
+        "before it saved; or `ignore` it.",
+    )
+    spike_factor: float = _key(
+        "positive", 8.0, "By how many spreads a spike exceeds the median. More is stricter."
+    )
+    spike_window: int = _key("count", 100, "Of how many steps that median and spread are taken.")
+    spike_max_skips: int = _key("count", 10, "How many batches in a row `skip` may leave out.")
     flops_per_sample: float | None = _key(
         "positive", help="Forward and backward, to log `flops_per_second`."
     )

@@ -41,6 +41,9 @@ class DebugCallback(Callback):
     def can_wait(self, step: int) -> bool:
         return False  # A queue does not say from which execution an entry came.
 
+    def forget_steps(self) -> None:
+        drain(self.queue, self.name)
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         watch = self.session.watch
         for key, values in drain(self.queue, self.name).items():

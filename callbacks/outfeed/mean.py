@@ -41,6 +41,9 @@ class OutFeedQueueCallback(Callback):
     def can_wait(self, step: int) -> bool:
         return False  # A queue does not say from which execution an entry came.
 
+    def forget_steps(self) -> None:
+        drain(self.queue, self.name)
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         self._drain(execution, logs, prefix="")
 

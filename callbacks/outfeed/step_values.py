@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from ..backends import device
 from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Peak
@@ -37,7 +38,7 @@ class StepValuesCallback(Callback):
             losses = [value for value in loss.per_step() if value is not None]
             if losses:
                 execution.publish(logs, "loss_max", Peak(losses))
-        if self._gradient_norm:
+        if self._gradient_norm and device.replicas(self.session.model) == 1:
             self._publish_norm(execution, logs, GRADIENT_NORM)
             for key in [key for key in logs if key.startswith(f"{LEARNING_RATE}/")]:
                 self._publish_norm(execution, logs, GRADIENT_NORM + key[len(LEARNING_RATE) :])

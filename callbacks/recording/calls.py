@@ -66,7 +66,7 @@ class Fetched(NamedTuple):
 
     execution: Execution
     table: Table
-    last: Call
+    calls: Sequence[Call]
     ended_at: float | None
 
 
@@ -184,4 +184,4 @@ def _merged(calls: Sequence[Call], rows: Any, ended_at: float | None, hidden: fl
         if call.input_seconds is not None
     ]
     execution.input_seconds = sum(waits) * len(calls) / len(waits) if waits else None
-    return Fetched(execution, table, last, ended_at)
+    return Fetched(execution, table, calls, ended_at)

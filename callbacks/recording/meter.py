@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 from ..backends import device
 from ..compat import metrics
@@ -31,9 +31,11 @@ class Meter:
         steps_run: Steps that have been sent to the device, in all.
         steps_held: How many of those have yet to be reported.
         executions_run: In how many executions they were sent.
+        batches_skipped: Batches that were read, and are no steps because they were taken back.
         waits: Whether to fetch an execution's values as soon as it has been sent. If not, the owner
             uses `take_call` and, before the end hook, `present`.
         before_next_call: If set, it is called once with the train function's arguments.
+        around_call: If set, it is given the probe and those arguments, and makes each call.
         on_compile: Called before a compilation that the back end announces.
         samples_per_step: The size of every step, where that is known without recording it.
     """
@@ -64,7 +66,10 @@ class Meter:
         self._read_seconds: float | None = None
         self._first = True
         self.steps_in_epoch = self.steps_run = self.steps_held = self.executions_run = 0
+        self.batches_skipped = 0
         self.waits = self._records = True
+        self.around_call: Callable[[Probe, tuple[Any, ...]], Any] | None = None
+        self._last_was_taken_back = False
         self.before_next_call: Callable[..., None] | None = None
         self.on_compile: Callable[[], None] | None = None
         self._expected_steps: int | None = None
@@ -154,7 +159,16 @@ class Meter:
 
     def last_batch(self) -> Any:
         """Return the tensors of the latest step's batch, if `extras` asks for them."""
+        if self._last_was_taken_back:
+            return None
         return self.probe and self.probe.last_batch and self.probe.last_batch.get()
+
+    def take_back(self, steps: int, batches_skipped: int) -> None:
+        """Do not count the last steps that were sent. They have not been reported."""
+        self.steps_run -= steps
+        self.steps_held -= steps
+        self.batches_skipped += batches_skipped
+        self._last_was_taken_back = True
 
     def get_state(self) -> dict[str, Any]:
         """Return what it needs to go on inside an epoch."""
@@ -177,11 +191,13 @@ class Meter:
         self._patches.undo()
         assert self.probe is not None
         self._unread, self.probe.on_compile = True, self.on_compile
+        self._last_was_taken_back = False
         try:
             if self.before_next_call is not None:
                 prepare, self.before_next_call = self.before_next_call, None
                 prepare(*args)
-            result = self.probe(*args, **kwargs)
+            around = self.around_call
+            result = self.probe(*args, **kwargs) if around is None else around(self.probe, args)
             self._call = self._note_call()
             if self.waits:  # In the end hook, the wait would count as time spent in callbacks.
                 self._fetched = self._fetch_call()
@@ -234,20 +250,24 @@ class Meter:
         self.steps_held -= execution.steps
         if not self._training:
             return execution
-        table = self._table
-        for (key, part), values in table.items():
-            if part == "count" or key.startswith(OPTIMIZER_PREFIX):
-                continue
-            if part == "value" and device.replicas(self._model) > 1:
-                continue  # A mean of the replicas' AUCs is not the AUC, which is in the logs.
-            if part == "total":
-                reading: Reading = Mean(values, table[key, "count"])
-            else:
-                reading = Mean.of(values, table[SAMPLES]) if part == "own" else Reading(values)
+        for key, reading in readings_in(self._table, self._model):
             if key in logs or fill_logs:
                 execution.publish(logs, key, reading, shown=logs.get(key))
         self._running_means.fill_in(execution, logs)
         return execution
+
+
+def readings_in(table: Table, model: Any) -> Iterator[tuple[str, Reading]]:
+    """Yield a reading for each key of the logs that the steps have recorded."""
+    for (key, part), values in table.items():
+        if part == "count" or key.startswith(OPTIMIZER_PREFIX):
+            continue
+        if part == "total":
+            yield key, Mean(values, table[key, "count"])
+        elif part == "own":
+            yield key, Mean.of(values, table[SAMPLES])
+        elif device.replicas(model) == 1:  # A mean of the replicas' AUCs is not the AUC.
+            yield key, Reading(values)
 
 
 class RunningMeans:

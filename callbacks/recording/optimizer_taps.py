@@ -108,8 +108,9 @@ class OptimizerTaps:
 
     def _tap_gradients(self, optimizer: Any, key: str) -> None:
         def capture_scaled(grads: Sequence[Tensor], *_: Any, **__: Any) -> None:
-            is_scaled = optimizers.scales_loss(optimizer)
-            self._capture_gradients(key, grads, optimizer.scale_loss(1.0) if is_scaled else None)
+            # The class's method: on many replicas, the optimizer's own also weights the loss.
+            is_scaled, scale_loss = optimizers.scales_loss(optimizer), type(optimizer).scale_loss
+            self._capture_gradients(key, grads, scale_loss(optimizer, 1.0) if is_scaled else None)
 
         def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
             pairs = list(grads_and_vars)  # It may be a `zip`, which can be read only once.

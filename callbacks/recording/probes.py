@@ -10,6 +10,7 @@ from ..compat.patches import Patches
 from ..compat.version import BACKEND, keras, whole_executions
 from .input_wait import INPUT_WAIT, InputTimer, input_timer
 from .recorder import Extras, StepRecorder
+from .tapes import SUPER_BATCHES, TAPE, Tape, new_tape
 
 # Asks a probe on TensorFlow to keep the batch of the latest step.
 LAST_BATCH = "last_batch"
@@ -30,6 +31,7 @@ class Probe:
         tracing_seconds: How long the last call spent before its last trace ended.
         on_compile: Called before a compilation that the back end announces.
         last_batch: What keeps the latest step's batch, if that was asked for.
+        tape: What keeps every batch, if that was asked for.
     """
 
     @classmethod
@@ -60,6 +62,9 @@ class Probe:
             from .last_batch import LastBatch
 
             self.last_batch = LastBatch()
+        self.tape: Tape | None = None
+        if TAPE in extras:
+            self.tape = new_tape(model, SUPER_BATCHES in extras)
         self.compiled = False
         self.on_compile: Callable[[], None] | None = None
         self.tracing_seconds = 0.0
@@ -121,8 +126,8 @@ class Probe:
             with Patches() as patches:
                 patches.set(model, self._step_name, self._step)
                 self.input_timer.prepare(model, patches)
-                if self.last_batch is not None:
-                    self.last_batch.prepare(model, patches)
+                for keeper in filter(None, (self.last_batch, self.tape)):
+                    keeper.prepare(model, patches)
                 if BACKEND == "jax":
                     from .jax_outputs import Collector
 

@@ -24,6 +24,7 @@ from ..compat import metrics, optimizers
 from ..compat.version import BACKEND
 from .optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 from .rings import Ring
+from .tapes import TAPE
 from .taps import LOSS_SCALE, Captured, LayerTap, OutsideTaps, Taps
 
 if BACKEND == "jax":
@@ -76,10 +77,12 @@ class StepRecorder:
         self._capacity = capacity
         self._extras = extras
         alone = self._alone = device.replicas(model) == 1
-        # The optimizer sees one replica's gradients, whose norm is not the step's.
-        gradient_norm = alone and GRADIENT_NORM in extras
         layers = [extra for extra in extras if isinstance(extra, LayerTap)]
         compiled_by_torch = BACKEND == "torch" and model.jit_compile
+        # The optimizer sees one replica's gradients, whose norm is not the step's.
+        gradient_norm = alone and GRADIENT_NORM in extras
+        # It is good enough to find a step to take back, whose own loss may look ordinary.
+        gradient_norm |= TAPE in extras and not compiled_by_torch
         self.from_outside = bool(compiled_by_torch and not gradient_norm and not layers)
         self._taps = (
             OutsideTaps(model, training)

@@ -81,7 +81,9 @@ class DataPosition:
             self._iterator = epoch_iterator_of(session.model, fit_variables)
             if session.own_loop is None:
                 meter = session.train_meter
-                self._training = Reader(self._iterator, lambda: meter.steps_run)
+                self._training = Reader(
+                    self._iterator, lambda: meter.steps_run + meter.batches_skipped
+                )
         except UnsupportedLoop as reason:
             self.why_unsupported = str(reason)
             return
@@ -107,6 +109,40 @@ class DataPosition:
 
     def after_epoch(self) -> None:
         self._before_validation = None
+        if self._training is not None:
+            self._training.count_skipped(self._session.skipped_in_epoch)
+
+    def allow_taking_back(self) -> None:
+        """Get ready for the five methods below, which serve a `Rollback`."""
+        if self._training is not None:
+            self._training.may_give_back = lambda: self._session.train_meter.steps_held
+            self._training.source.notes_places = True
+
+    def ends_pass(self, steps_later: int) -> bool:
+        return self._training is not None and self._training.ends_pass(steps_later)
+
+    def replace_batch(self, read: Callable[[Iterator[Any]], list[Any]]) -> list[Any]:
+        """Return the batch that fills the last execution up again, if the loop wants one."""
+        return [] if self._training is None else self._training.read_out_of_turn(read)
+
+    def note_end_of_data(self) -> None:
+        if self._training is not None:
+            self._training.note_end_of_data()
+
+    def give_back(self, count: int) -> None:
+        if self._training is not None:
+            self._training.give_back(count)
+
+    def place_of(self, back: int) -> dict[str, Any]:
+        """Return what the input tells of the batch that was sent so many steps ago, from 1."""
+        session, meter = self._session, self._session.train_meter
+        if self._training is not None:
+            return self._training.place_of(back)
+        if session.own_loop is None or session.own_loop.indices_of is None:
+            return {}
+        in_epoch = meter.steps_in_epoch + meter.steps_held + session.skipped_in_epoch - back
+        before = session.keras_epoch * session.params["steps"] + in_epoch
+        return {"indices": session.own_loop.indices_of(before)}
 
     def undo_validation(self) -> None:
         """If validation is under way, put back what it has changed. It cannot go on after that."""
@@ -188,7 +224,7 @@ class DataPosition:
                 "the checkpoint does not say in which order this input was being read. If it is "
                 "shuffled, the rest of this epoch may repeat some samples and leave out others."
             )
-            saved = reader.state_inside_a_new_pass(position.steps)
+            saved = reader.state_inside_a_new_pass(position.steps + position.skipped)
         changes = differences(saved["identity"], reader.identity)
         resumed = reader.resume(saved, self._report())
         if changes or not resumed.is_same:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import time
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple, Protocol
 
 from ..backends import device
 from ..compat.callback_lists import ListWatch
@@ -28,6 +28,30 @@ _SUMS_A_MEETING, _SHARE_IN_MEETINGS = 5, 0.02
 Report = Callable[[int, Any], None]
 
 
+class Redone(NamedTuple):
+    """The unreported calls, once a step has been taken back and they have been run again.
+
+    Attributes:
+        calls: The first so many of them. The others were left with no batch.
+        seconds: How long that took.
+        then: If training ends here, what to do once they have been reported.
+    """
+
+    calls: list[Call]
+    seconds: float
+    then: Callable[[], None] | None
+
+
+class Screen(Protocol):
+    """Sees steps before the callbacks do, and may take one back. `rollback.py` has the details."""
+
+    def begin_epoch(self) -> None: ...
+
+    def can_wait(self, step: int) -> bool: ...
+
+    def check(self, fetched: Fetched, unreported: Callable[[], list[Call]]) -> Redone | None: ...
+
+
 class RunAhead:
     """Holds executions back from the callbacks, and reports them in groups.
 
@@ -41,10 +65,12 @@ class RunAhead:
 
     Attributes:
         is_late: Whether Keras's loop has gone on since the execution that is being reported.
+        screen: What checks each execution before it is reported, if anything.
     """
 
     def __init__(self, meter: Meter, watch: ListWatch, can_wait: Callable[[int], bool]) -> None:
-        self.is_late = False
+        self.is_late = self._is_allowed = False
+        self.screen: Screen | None = None
         self._meter = meter
         self._watch = watch
         self._can_wait = can_wait
@@ -56,9 +82,9 @@ class RunAhead:
 
     def begin_epoch(self, is_allowed: bool) -> None:
         """Begin with an execution that is reported at once, and shows how long they take."""
-        self._most_calls = 0
-        self._meter.waits = not is_allowed
-        self._watch.on_execution_end = self._on_execution_end if is_allowed else None
+        self._most_calls, self._is_allowed = 0, is_allowed
+        self._meter.waits = not is_allowed and self.screen is None
+        self._watch.on_execution_end = None if self._meter.waits else self._on_execution_end
 
     def catch_up(self, report: Report) -> None:
         """Report all that is held, from outside an execution's end hook."""
@@ -112,14 +138,19 @@ class RunAhead:
 
     def _report(self, report: Report, is_current: bool) -> None:
         """Report the closed groups. `is_current` says that the last has only just been sent."""
+        then = None
         while self._fetched or self._groups:
             if not self._fetched:
                 self._fetch(last_apart=is_current and len(self._groups) == 1)
+            if redone := self.screen and self.screen.check(self._fetched[0], self._unreported):
+                then, is_current = redone.then, is_current or redone.then is not None
+                self._start_over(redone)
+                continue
             fetched = self._fetched.popleft()
             self.is_late = not is_current
             self._meter.present(fetched)
             try:
-                report(fetched.last.batch, fetched.last.logs)
+                report(fetched.calls[-1].batch, fetched.calls[-1].logs)
             except BaseException:
                 # Training would have ended here, had it waited. The later steps do not count.
                 self._calls, self._meter.waits = [], True
@@ -127,6 +158,25 @@ class RunAhead:
                 self._fetched.clear()
                 raise
             self.is_late = False
+        if then is not None:
+            then()
+
+    def _unreported(self) -> list[Call]:
+        held: list[Fetched | Group] = [*self._fetched, *self._groups]
+        return [call for each in held for call in each.calls] + self._calls
+
+    def _start_over(self, redone: Redone) -> None:
+        """Hold the calls that have been run again. That time is not counted as training."""
+        closed = len(self._unreported()) - (0 if redone.then else len(self._calls))
+        self._fetched.clear()
+        self._groups.clear()
+        self._calls = redone.calls[:closed]
+        self._close_group()
+        self._calls = redone.calls[closed:]
+        for call in redone.calls:
+            call.returned_at += redone.seconds
+        self._meter.leave_out(redone.seconds)
+        self._watch.leave_out(redone.seconds)
 
     def _fetch(self, last_apart: bool) -> None:
         group, since, started = self._groups[0], self._meter.since, time.perf_counter()
@@ -137,7 +187,8 @@ class RunAhead:
         self._groups.popleft()
         # The host's clock alone would let it send far more than the device can do in the time.
         seconds = max(ended_at - since, 1e-6) / len(group.calls)
-        self._most_calls = 0 if group.calls[-1].stands_alone else self._calls_a_group(seconds)
+        may_group = self._is_allowed and not group.calls[-1].stands_alone
+        self._most_calls = self._calls_a_group(seconds) if may_group else 0
 
     def _agreed(self, cuts: set[int], calls: int) -> set[int]:
         return cuts

@@ -25,7 +25,7 @@ from ..core.process import at_fork
 from ..core.progress import OWN_LOOP, OwnLoop, Position, Progress
 from ..recording.meter import Meter
 from .ordering import check_order
-from .run_ahead import RunAhead, RunAheadTogether
+from .run_ahead import RunAhead, RunAheadTogether, Screen
 
 _progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
 _open: list[Session] = []
@@ -47,6 +47,9 @@ class Member(Protocol):
     meets_workers: bool
 
     @property
+    def has_own_begin_hook(self) -> bool: ...
+
+    @property
     def has_own_end_hook(self) -> bool: ...
 
     def before_training(self) -> None: ...
@@ -56,6 +59,8 @@ class Member(Protocol):
     def after_execution(self, execution: Execution, logs: Logs) -> None: ...
 
     def after_validation(self, logs: Logs) -> None: ...
+
+    def forget_steps(self) -> None: ...
 
     def flush(self) -> None: ...
 
@@ -81,6 +86,9 @@ class Session:
         validated: The results of a validation inside the epoch, while the model is at its step.
         checkpoint_position: The step and epoch of the weights, where a checkpoint is evaluated.
         checkpoint: That checkpoint, if it is known.
+        screen: What sees the steps before the members do. It must be set before the first epoch.
+        skipped_in_epoch: How many of the present epoch's batches it has left out.
+        last_logs: What the latest execution logged or, once the epoch is closed, the epoch.
     """
 
     @classmethod
@@ -113,6 +121,8 @@ class Session:
         self.checkpoint_position: tuple[int | None, float | None] | None = None
         self.checkpoint: Any = None
         self.validated: Logs = {}
+        self.screen: Screen | None = None
+        self.skipped_in_epoch = 0
         self.steps_per_execution = steps_per_execution(model)
         most = self.steps_per_execution if self.own_loop is None else self.own_loop.most_steps
         self.train_meter = Meter(model, True, most, self.abort)
@@ -123,13 +133,15 @@ class Session:
         self._ended: list[Member] = []
         self._closers: list[Callable[[BaseException | None], None]] = []
         self._under_way = False
-        self._logs: Logs = {}
+        self.last_logs: Logs = {}
         self._last_step_keys: set[str] = set()
-        self._epoch_is_closed = False
+        self._epoch_is_closed = self._has_batch_hooks = False
         self._resumed: Position | None = None
         self._run_ahead: RunAhead | None = None
         self._patches = Patches()
         self.call = CallFrame()
+        # Keras's loop reads on until it has had `steps_per_epoch` steps.
+        self._skips_shorten = bool(self.own_loop) or not self.call.variables.get("steps_per_epoch")
         meter = self.train_meter if training else self.test_meter
         meter.samples_per_step = poplar.samples_per_step(model, self.call)
         if training:
@@ -188,14 +200,29 @@ class Session:
     def loop_position(self) -> Position:
         steps, closed = self.train_meter.steps_in_epoch, self._epoch_is_closed
         if closed:
-            numbers = epoch_numbers(self._logs)
+            numbers = epoch_numbers(self.last_logs)
         else:
-            numbers = plain_logs((self.watch and self.watch.step_logs) or self._logs)
-        return Position(self.keras_epoch, steps, closed, self._is_stopped, numbers)
+            numbers = plain_logs((self.watch and self.watch.step_logs) or self.last_logs)
+        skipped = self.skipped_in_epoch
+        return Position(self.keras_epoch, steps, closed, self._is_stopped, numbers, skipped)
 
     def resume_at(self, position: Position, progress: Mapping[str, Any]) -> None:
         self.progress.set_state(progress)
-        self._resumed, self._logs = position, position.logs
+        self._resumed, self.last_logs = position, position.logs
+
+    def count_skip(self, step: int) -> None:
+        """Note that the batch which would have been this step is left out."""
+        self.skipped_in_epoch += 1
+        if self._skips_shorten:
+            self.progress.count_skip(step)
+
+    def forget_steps(self) -> None:
+        for member in self._members:
+            member.forget_steps()
+
+    def may_change_model_at(self, step: int) -> bool:
+        """Return whether a callback may do that between this step and the next."""
+        return self._has_batch_hooks or not all(member.can_wait(step) for member in self._members)
 
     def added_to_epoch(self, logs: Logs) -> set[str]:
         """Return the keys that callbacks other than fitrig's have added to an epoch's logs."""
@@ -241,13 +268,16 @@ class Session:
 
     def begin_epoch(self, epoch: int) -> None:
         resumed, self._resumed = self._resumed, None
-        done = resumed.steps if resumed is not None and resumed.epoch == epoch else 0
+        start = resumed if resumed is not None and resumed.epoch == epoch else Position()
+        self.skipped_in_epoch = start.skipped
         self.keras_epoch, self._epoch_is_closed = epoch, False
-        self.train_meter.begin_epoch(self._expected_steps, done)
+        self.train_meter.begin_epoch(self._expected_steps, start.steps)
         if not self._under_way and self.watch is not None:
             self._prepare_to_run_ahead(self.watch)
         if self._run_ahead is not None and self.watch is not None:
-            self._run_ahead.begin_epoch(not self.watch.needs_each_execution(self._can_hold_for))
+            self._run_ahead.begin_epoch(self._may_run_ahead(self.watch))
+        if self.screen is not None:
+            self.screen.begin_epoch()
         if not self._under_way:
             self._under_way = True
             if epoch > (0 if resumed is None else resumed.epoch + 1):
@@ -267,13 +297,13 @@ class Session:
         if not self._under_way:
             self.begin_epoch(0)
         execution = self.train_meter.end_execution(batch, logs)
-        self._logs = dict(logs)
+        self.last_logs = dict(logs)
         self._count(execution)
 
     def end_epoch(self, logs: Logs) -> None:
         self._report_unreported()
-        self._last_step_keys = set(self._logs)
-        self._logs, self._epoch_is_closed = logs, True
+        self._last_step_keys = set(self.last_logs)
+        self.last_logs, self._epoch_is_closed = logs, True
         self.progress.end_epoch(stopped=self._is_stopped)
 
     def begin_validation(self) -> None:
@@ -310,6 +340,8 @@ class Session:
         if not self.is_open:
             return
         self.is_open = False
+        if self._run_ahead is not None:
+            self._run_ahead.screen = None
         _quietly(error, self._report_unreported)
         _quietly(error, self.test_meter.unreported, {})
         for member in self._members:
@@ -324,7 +356,9 @@ class Session:
     @property
     def _expected_steps(self) -> int | None:
         steps = (self.params or {}).get("steps")
-        return int(steps) if steps and steps > 0 else None
+        if not steps or steps < 0:
+            return None
+        return int(steps) - (self.skipped_in_epoch if self._skips_shorten else 0)
 
     def _admits(self, member: Member, model: Any, training: bool) -> bool:
         return (
@@ -341,24 +375,39 @@ class Session:
         self.progress.advance(execution.steps, execution.seconds)
 
     def _prepare_to_run_ahead(self, watch: ListWatch) -> None:
-        if self.own_loop is not None or (self.cluster.size > 1 and not self.cluster.has_own_state):
-            return  # Those choose the length of each execution, or wait for each in any case.
+        if self._waits_for_each and self.screen is None:
+            return
         try:
             epoch_iterator_of(self.model, self.call.variables)
         except UnsupportedLoop:
             return
         shared = self.train_meter, watch, self._can_wait
         meet = self.cluster.size > 1 and any(member.meets_workers for member in self._members)
-        run_ahead = (
-            RunAheadTogether(*shared, self.cluster, self.model) if meet else RunAhead(*shared)
-        )
-        self._run_ahead = run_ahead
+        if meet and not self._waits_for_each:
+            run_ahead: RunAhead = RunAheadTogether(*shared, self.cluster, self.model)
+        else:
+            run_ahead = RunAhead(*shared)
+        self._run_ahead, run_ahead.screen = run_ahead, self.screen
+        self._has_batch_hooks = watch.has_batch_hooks(self._is_known_to_have_none)
 
         def catch_up() -> None:
             with aborting_on_error(self.model):
                 run_ahead.catch_up(watch.end_execution)
 
         after_each_loop(self.model, catch_up, self._patches)
+
+    @property
+    def _waits_for_each(self) -> bool:
+        """Whether the loop chooses each execution's length, or waits for each in any case."""
+        return bool(self.own_loop) or (self.cluster.size > 1 and not self.cluster.has_own_state)
+
+    def _may_run_ahead(self, watch: ListWatch) -> bool:
+        if self._waits_for_each or (self.screen is not None and self._has_batch_hooks):
+            return False
+        return not watch.needs_each_execution(self._can_hold_for)
+
+    def _is_known_to_have_none(self, callback: Any) -> bool:
+        return self._can_hold_for(callback) and not callback.has_own_begin_hook
 
     def _can_hold_for(self, callback: Any) -> bool:
         is_idle = getattr(callback, "is_idle", False)
@@ -370,7 +419,7 @@ class Session:
         step = self.progress.step + held
         if meter.steps_in_epoch + held >= (self._expected_steps or math.inf):
             return False
-        if self.progress.outgrows_epoch(step):
+        if self.progress.outgrows_epoch(step) or (self.screen and not self.screen.can_wait(step)):
             return False
         return all(member.can_wait(step) for member in self._members)
 

@@ -7,6 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..backends import device, variables
+from ..backends.saved_state import sync
 from ..compat.layers import recurrent_states
 from ..compat.metrics import all_metrics
 from ..compat.random_state import global_states, restore_global
@@ -30,7 +31,7 @@ class BeforeEvaluation:
 
     def __init__(self, model: Any, callbacks: Sequence[Any] = ()) -> None:
         self._model = model
-        self._sync()
+        sync(model)
         self._random = global_states()
         self._swaps = ema_swaps(callbacks)
         groups = variables.state_variables(model)
@@ -45,7 +46,7 @@ class BeforeEvaluation:
         self._modes = [(m, m.training) for m in getattr(model, "modules", tuple)()]  # PyTorch's.
 
     def restore(self) -> None:
-        self._sync()  # The step's state would otherwise be copied over these values later.
+        sync(self._model)  # The step's state would otherwise be copied over these values later.
         restore_global(self._random)
         for variable, value in self._values:
             variable.assign(value)
@@ -53,6 +54,3 @@ class BeforeEvaluation:
             module.training = is_training
         for callback in self._swaps:
             forget_swap(callback)
-
-    def _sync(self) -> None:
-        getattr(self._model, "jax_state_sync", lambda: None)()

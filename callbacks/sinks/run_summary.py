@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 import time
 from pathlib import Path
 from typing import Any, Mapping
@@ -10,7 +11,9 @@ from typing import Any, Mapping
 from ..backends.environment import describe_environment
 from ..base import Callback
 from ..compat.stock_callbacks import why_stopped
+from ..compat.version import IS_KERAS_2
 from ..core.differences import describe, differences
+from ..core.errors import DivergedError
 from ..core.executions import Execution, Logs
 from ..storage import json_files
 from ..storage.files import write_text
@@ -18,7 +21,8 @@ from ..storage.json_files import parse_row
 from ..storage.run_directory import RunDirectory, is_url, trainer_of
 
 _SECONDS_BETWEEN_UPDATES = 10.0
-_FREE_TO_CHANGE = ("resume", "run_dir", "storage_options", "epochs")
+_FREE_TO_CHANGE = ("resume", "run_dir", "storage_options", "epochs", "on_spike")
+_BATCHING = ("batch_size", "shuffle", "seed", "steps_per_epoch", "validation_split")
 
 
 class RunSummaryCallback(Callback):
@@ -62,6 +66,7 @@ class RunSummaryCallback(Callback):
                 self.directory.move_to(path)
         self._fits = session.fit_number
         session.at_close(self._forget_a_refused_resume)
+        session.at_close(self._say_how_to_replay)
         if self.config is not None and self._fits == 1:
             session.restart_progress()  # A run counts from 1, whatever the model has been through.
 
@@ -84,7 +89,9 @@ class RunSummaryCallback(Callback):
         if config is not None and is_first:
             self._warn_of_changes(config)
         environment = describe_environment(session.model, session.cluster.size)
-        self.directory.update_summary(status="running", stopped_early=None, **environment)
+        self.directory.update_summary(
+            status="running", stopped_early=None, batching=self._batching(), **environment
+        )
         self._updated_at = time.monotonic()
         return str(self.directory.path), trainer_of(self.directory.path)
 
@@ -115,6 +122,12 @@ class RunSummaryCallback(Callback):
             )
         write_text(directory.config_copy, text)
 
+    def _batching(self) -> dict[str, Any]:
+        """Return the arguments of `fit` that decide on its batches, for a replay to repeat."""
+        loop = self.session.own_loop
+        given = self.session.call.variables if loop is None else loop.identity
+        return {"own_loop": loop is not None, **{k: given[k] for k in _BATCHING if k in given}}
+
     def _progress(self) -> dict[str, Any]:
         progress = self.session.progress
         return {"steps": progress.step, "seconds": progress.seconds} if progress.step else {}
@@ -122,6 +135,16 @@ class RunSummaryCallback(Callback):
     def _forget_a_refused_resume(self, error: BaseException | None) -> None:
         if error is not None and self.directory.awaits_resume:
             self._fits = 0
+
+    def _say_how_to_replay(self, error: BaseException | None) -> None:
+        if isinstance(error, DivergedError) and not IS_KERAS_2:
+            run, step = self.directory.name, error.step
+            error.advice = (
+                f" To see why, run: fitrig replay {shlex.quote(run)} {step}"
+                if self.config is None
+                else " To see why, build and compile the model anew, and call "
+                f"fitrig.training.replay(model, {run!r}, {step}, x, y) with the data of `fit`."
+            )
 
     def _close(self, error: BaseException | None) -> None:
         fields = self._progress()

@@ -76,10 +76,19 @@ class CustomWandbCallback(Sink):
                 config.update({k: v for k, v in self._config.items() if k not in known})
 
     def write(self, rows: list[Row]) -> None:
-        # The client takes most of a millisecond for a row, which can pass while the device works.
-        self._wait()
         if not self.session.execution.steps:  # A finished run, resumed, has sent its last row.
             rows = [row for row in rows if not row.training]
+        self._submit(rows)
+
+    def on_incident(self, incident: Logs) -> None:
+        keys = ("key", "value", "expected", "action")
+        values = {f"incident/{key}": incident[key] for key in keys if incident[key] is not None}
+        step = incident["step"]
+        self._submit([Row(step, self.session.progress.epoch_at(step), values, training=True)])
+
+    def _submit(self, rows: list[Row]) -> None:
+        # The client takes most of a millisecond for a row, which can pass while the device works.
+        self._wait()
         if self._shared is not None:
             if self._sender is None:
                 self._sender = ThreadPoolExecutor(1, "fitrig-wandb")

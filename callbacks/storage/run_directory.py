@@ -91,6 +91,8 @@ class RunDirectory:
         self.metrics = self.path / "metrics.jsonl"
         self.steps = self.path / "steps.jsonl"
         self.validation = self.path / "validation.jsonl"
+        self.incidents = self.path / "incidents.jsonl"
+        self.bad_batches = self.path / "incidents"
         self.summary = self.path / "summary.json"
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
@@ -105,7 +107,7 @@ class RunDirectory:
         self.follower = FileLock(self.private / "follower_lock")
         self.history = self.private / "history.jsonl"
         # Those that a resume cuts back to its checkpoint.
-        self.logs = (self.metrics, self.steps, self.history)
+        self.logs = (self.metrics, self.steps, self.incidents, self.history)
         self.as_found: dict[Path, bytes | None] = {}
         self.awaits_resume = self.rebuilt_summary = False
         self._last_summary: Mapping[str, Any] = {}
@@ -128,7 +130,7 @@ class RunDirectory:
         """Raise unless a new run can be written here with nothing overwritten."""
         if self.path.exists() and not self.path.is_dir():
             raise BadInputError(f"The run directory {self.name} is a file. Choose a folder.")
-        written = [self.metrics, self.steps, self.validation]
+        written = [self.metrics, self.steps, self.validation, self.incidents]
         if not self._ended_before_a_step():
             written += [self.config, self.summary]
         found = [path for path in written if path.exists()]

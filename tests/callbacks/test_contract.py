@@ -9,7 +9,8 @@ import fitrig.callbacks as library
 from fitrig.callbacks.base import Callback
 from fitrig.callbacks.core.targets import Criterion
 from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
-from fitrig.callbacks.sinks.mlflow_sink import MlflowCallback  # It has tests of its own.
+from fitrig.callbacks.recovery.replaying import ReplayCallback  # It has tests of its own.
+from fitrig.callbacks.sinks.mlflow_sink import MlflowCallback  # So has this.
 from fitrig.callbacks.validation.periodic import ValidateEveryCallback
 from fitrig.callbacks.validation.recording import RecordOwnLoopCallback, RecordResultsCallback
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
@@ -70,7 +71,11 @@ def test_no_callback_is_left_out():
             __import__(module.name)
     own = (kind for kind in descendants(Callback) if kind.__module__.startswith(library.__name__))
     tested = {type(callback) for name in (*CALLBACKS, RUN) for callback in make(name)}
-    assert {kind for kind in own if not inspect.isabstract(kind)} == {*tested, MlflowCallback}
+    assert {kind for kind in own if not inspect.isabstract(kind)} == {
+        *tested,
+        MlflowCallback,
+        ReplayCallback,
+    }
 
 
 @pytest.mark.parametrize("name", [*CALLBACKS, RUN])

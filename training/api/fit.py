@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import keras
@@ -69,9 +70,49 @@ def fit(
         The history of the whole run, the epochs before a resume included.
 
     Raises:
-        DivergedError: If the loss or a weight stops being finite.
+        DivergedError: If the loss or a weight stops being finite, or `on_spike` gives up.
     """
     check_model(model, "fit")
+    train = training_loop(
+        model,
+        x,
+        y,
+        batch_size=batch_size,
+        epochs=epochs,
+        validation_data=validation_data,
+        validation_split=validation_split,
+        validation_steps=validation_steps,
+        sample_weight=sample_weight,
+        shuffle=shuffle,
+        seed=seed,
+        steps_per_epoch=steps_per_epoch,
+        steps_per_execution=steps_per_execution,
+        verbose=verbose,
+    )
+    callbacks = _with_a_run(list(callbacks), run_dir, hyperparams)
+    run = next(each for each in callbacks if isinstance(each, RunSummaryCallback))
+    with leaving_a_report(run.directory):
+        return train(callbacks=callbacks)
+
+
+def training_loop(
+    model: keras.Model,
+    x: Any,
+    y: Any,
+    *,
+    epochs: int,
+    verbose: int | str,
+    batch_size: int = 32,
+    validation_data: Any = None,
+    validation_split: float = 0.0,
+    validation_steps: int | None = None,
+    sample_weight: Any = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    steps_per_epoch: int | None = None,
+    steps_per_execution: int | Literal["auto"] | None = None,
+) -> Callable[..., keras.callbacks.History]:
+    """Check the arguments of `fit`, and return a function that trains with given `callbacks`."""
     if device.replicas(model) > 1:
         raise BadInputError(
             "fitrig.training.fit runs on one device. Under a strategy, use `model.fit`."
@@ -92,36 +133,37 @@ def fit(
     else:
         make = user_data.from_function if callable(x) else user_data.from_dataset
         data = make(x, steps_per_epoch)
-
-    callbacks = _with_a_run(list(callbacks), run_dir, hyperparams)
-    run = next(each for each in callbacks if isinstance(each, RunSummaryCallback))
     shared = {
         "epochs": epochs,
-        "callbacks": callbacks,
         "validation_data": validation_data,
         "validation_steps": validation_steps,
         "validation_batch_size": batch_size if isinstance(validation_data, list | tuple) else None,
         "verbose": verbose,
     }
-    with leaving_a_report(run.directory):
-        if data is None:
-            if steps_per_execution not in (None, "auto", model.steps_per_execution):
-                raise BadInputError(
-                    f"With a {type(x).__name__} as its data, fit runs as many steps an execution "
-                    "as the model was compiled with. Give steps_per_execution to `compile`."
-                )
-            shuffle = shuffle and isinstance(x, keras.utils.PyDataset)
-            with aborting_on_error(model):
-                return model.fit(x, shuffle=shuffle, steps_per_epoch=steps_per_epoch, **shared)
+    if data is not None:
         steps = steps_per_epoch or data.steps_per_epoch
-        return loop.fit(
+        return functools.partial(
+            loop.fit,
             model,
             data.batches,
             steps_per_epoch=steps,
             steps_per_execution=steps_per_execution or model.steps_per_execution,
             identity={**data.identity, "steps_per_epoch": steps},
+            indices_of=data.indices_of,
             **shared,
         )
+    if steps_per_execution not in (None, "auto", model.steps_per_execution):
+        raise BadInputError(
+            f"With a {type(x).__name__} as its data, fit runs as many steps an execution "
+            "as the model was compiled with. Give steps_per_execution to `compile`."
+        )
+    shared["shuffle"] = shuffle and isinstance(x, keras.utils.PyDataset)
+
+    def train(callbacks: Sequence[Any]) -> keras.callbacks.History:
+        with aborting_on_error(model):
+            return model.fit(x, steps_per_epoch=steps_per_epoch, callbacks=callbacks, **shared)
+
+    return train
 
 
 def _is_read_by_keras(x: Any) -> bool:

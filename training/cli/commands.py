@@ -1,4 +1,4 @@
-"""What `fitrig validate`, `evaluate`, `predict` and `export` do with their arguments."""
+"""What `fitrig validate`, `replay`, `evaluate`, `predict` and `export` do with their arguments."""
 
 from __future__ import annotations
 
@@ -71,6 +71,22 @@ def validate(
             training.validate_one(config, data, directory, open_console(), only)
         else:
             training.validate(config, data, directory, open_console(), follow)
+
+
+@naming_bad_samples()
+def replay(arguments: Sequence[str], attempt: int) -> None:
+    plain, flags = split_arguments(arguments)
+    if len(plain) != 2 or not plain[1].replace(",", "").isdecimal() or not plain[1].strip("0,"):
+        raise BadInputError("Name a run and a step from 1 on, as in `fitrig replay runs/mine 120`.")
+    directory, step = run_directory(plain[0], storage_options_in(flags)), plain[1].replace(",", "")
+    summary = directory.read_summary()
+    call = f"print(fitrig.training.replay(model, {directory.name!r}, {step}, x, y))"
+    config = config_of_run(directory, flags, f"explain the step with\n    {call}")
+    data = data_of_run(config, directory)
+    start_tensorflow(summary.get("hardware", {}).get("threads"))
+    from ..run import training
+
+    print(training.replay(config, data, directory, open_console(), int(step), attempt))
 
 
 def evaluate(arguments: Sequence[str], split: str, checkpoint: str | None) -> None:

@@ -102,6 +102,32 @@ def validate(
     validate(arguments or [], follow, average, checkpoint)
 
 
+@app.command(context_settings=_FREE_FLAGS)
+def replay(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="RUN STEP [--KEY=VALUE ...]",
+            help="A run directory, one of its steps, and keys of its config to override.",
+        ),
+    ] = None,
+    attempt: Annotated[
+        int,
+        typer.Option(
+            metavar="N", help="Of the batches tried as that step: 0 is the first, and -1 the last."
+        ),
+    ] = 0,
+) -> None:
+    """Train up to a step again, and show its worst samples and each layer's gradient.
+
+    \b
+    fitrig replay runs/mine 1204
+    """
+    from .commands import replay
+
+    replay(arguments or [], attempt)
+
+
 @app.command()
 def sweep(
     file: Annotated[

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers import data_adapters
 
@@ -40,6 +41,22 @@ def evaluation_dataset(x: Any) -> Any:
 
 def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
+
+
+def one_sample_of(batch: Any, at: int) -> Any:
+    """Return one sample as a batch. Each tensor keeps its mask, and a softmax its logits."""
+
+    def take(tensor: Any) -> Any:
+        if not getattr(tensor, "shape", ()):
+            return tensor
+        sample = tensor[at : at + 1]
+        if (mask := get_keras_mask(tensor)) is not None:
+            set_keras_mask(sample, mask[at : at + 1])
+        if is_probabilities(tensor):
+            sample._keras_logits = tensor._keras_logits[at : at + 1]
+        return sample
+
+    return keras.tree.map_structure(take, batch)
 
 
 def is_probabilities(tensor: Any) -> bool:

@@ -39,6 +39,7 @@ class MlflowParams(Section):
 
 # The type in a config of each kind of key that the library has.
 _TYPES: dict[str, Any] = {
+    "action": Literal["warn", "skip", "stop", "ignore"],
     "count": Count | None,
     "mode": Literal["max", "min"] | None,
     "name": str | None,

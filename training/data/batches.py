@@ -58,6 +58,10 @@ class BatchOrder:
         whole, rest = divmod(self.count, self.batch_size)
         return whole + bool(rest and self.last_batch != "drop")
 
+    def indices_of(self, steps_done: int) -> NDArray[Any]:
+        epoch, done = divmod(steps_done, self.steps_per_epoch)
+        return self._order(epoch)[done * self.batch_size :][: self.batch_size]
+
     def real_samples(self, steps_done: tf.Tensor) -> tf.Tensor:
         """Return how many of a batch's samples, from its first on, are not filling."""
         before = steps_done % self.steps_per_epoch * self.batch_size
@@ -136,6 +140,11 @@ class TrainingBatches:
     @property
     def steps_per_epoch(self) -> int:
         return self._order.steps_per_epoch
+
+    def indices_of(self, steps_done: int, replicas: int = 1) -> NDArray[Any]:
+        """Return the samples of the batch that follows some steps, one replica after the other."""
+        indices = self._order.indices_of(steps_done)
+        return np.concatenate([indices[replica::replicas] for replica in range(replicas)])
 
     def samples_in(self, steps: int) -> int:
         """Return how many samples the first steps train on. Filling does not count."""

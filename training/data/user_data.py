@@ -28,6 +28,7 @@ class UserData(NamedTuple):
     batches: Callable[[int], Iterable[Any]]
     steps_per_epoch: int
     identity: dict[str, Any]
+    indices_of: Callable[[int], Any] | None = None
 
 
 def as_arrays(*parts: Any) -> tuple[Any, ...]:
@@ -77,7 +78,14 @@ def from_arrays(arrays: tuple[Any, ...], batch_size: int, shuffle: bool, seed: i
         "the data's fingerprint": _fingerprint(_each(lambda array: array[::stride], arrays)),
     }
     make = _in_tf_data if keras.backend.backend() == "tensorflow" else _in_numpy
-    return UserData(make(arrays, batch_size, shuffle, seed), -(-count // batch_size), identity)
+    steps = -(-count // batch_size)
+
+    def indices_of(steps_done: int) -> Any:
+        epoch, done = divmod(steps_done, steps)
+        order = shuffled(count, seed, epoch) if shuffle else np.arange(count)
+        return order[done * batch_size :][:batch_size]
+
+    return UserData(make(arrays, batch_size, shuffle, seed), steps, identity, indices_of)
 
 
 def from_dataset(dataset: Any, steps_per_epoch: int | None) -> UserData:

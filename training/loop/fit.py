@@ -19,6 +19,7 @@ from ...callbacks.harness_api import (
     aborting_on_error,
     device,
     fit_loop,
+    progress_of,
 )
 from ..compat.batches_by_step import RAN_OUT, BatchesByStep, BatchFunction
 from ..compat.private_names import skip_build_in_fit
@@ -34,25 +35,29 @@ def fit(
     callbacks: Sequence[Any],
     steps_per_execution: int | Literal["auto"] = "auto",
     identity: Mapping[str, Any] | None = None,
+    indices_of: Callable[[int], Any] | None = None,
     verbose: int | str = 0,
     **validation: Any,
 ) -> keras.callbacks.History:
     """Train from wherever a resume, in `on_train_begin`, says that the run stands.
 
     An execution ends at each epoch's end, and at the step that any callback's `next_step()` gives.
-    The weights are the same however the steps are grouped.
+    The weights are the same however the steps are grouped. An epoch is `steps_per_epoch` batches,
+    so one that is skipped leaves it a step short.
 
     Args:
         batches: Gives the batches that follow a number of steps.
         identity: What must be the same in a resumed run.
+        indices_of: Gives the samples of the batch that follows a number of steps.
         validation: The arguments of `model.fit` that concern validation.
     """
     pacer = Pacer(steps_per_execution)
-    own = OwnLoop(pacer.most, dict(identity or {}), next_steps=pacer.steps)
+    own = OwnLoop(pacer.most, dict(identity or {}), next_steps=pacer.steps, indices_of=indices_of)
 
     def steps_done() -> int:
         start = own.start
-        return start.epoch * steps_per_epoch + (steps_per_epoch if start.closed else start.steps)
+        in_epoch = steps_per_epoch if start.closed else start.steps + start.skipped
+        return start.epoch * steps_per_epoch + in_epoch
 
     params = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch, OWN_LOOP: own}
     hooks = _PacedHooks(model, callbacks, pacer, params)
@@ -84,7 +89,6 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
         self._trained = model
         self._pacer = pacer
         self._stops = [each.next_step for each in callbacks if hasattr(each, "next_step")]
-        self._steps = 1
         self._epoch = 0
         self._started = 0.0
         self._until_begin, self._until_end, self._epoch_logs = Patches(), Patches(), Patches()
@@ -122,7 +126,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
         self._started = time.perf_counter()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._pacer.observe(self._steps, time.perf_counter() - self._started)
+        self._pacer.observe(self._own.steps, time.perf_counter() - self._started)
         self._own.next_steps = self._pacer.steps
         super().on_train_batch_end(batch, logs)
 
@@ -134,18 +138,18 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
     def _executions(self, iterator: Any) -> fit_loop.Executions:
         own, length, start = self._own, self.params["steps"], self._own.start
-        done = start.steps if start.epoch == self._epoch and not start.closed else 0
+        done = start.steps + start.skipped if start.epoch == self._epoch and not start.closed else 0
         # Under a strategy, to read the metrics again would be one more meeting of the workers.
         fit_loop.end_epoch_with_last_logs(self._trained, self._epoch_logs)
         while done < length and not own.halted:
             batches = fit_loop.current_batches(iterator)
-            step = self._epoch * length + done
+            step = progress_of(self._trained).step
             ahead = [stop - step for stop in (ask() for ask in self._stops) if stop and stop > step]
-            self._steps = min(own.next_steps, length - done, *ahead)
+            own.steps = min(own.next_steps, length - done, *ahead)
             if BACKEND == "torch":
-                iterator.steps_per_execution = self._steps
-            yield done, done + self._steps - 1, batches
-            done += self._steps
+                iterator.steps_per_execution = own.steps
+            yield done, done + own.steps - 1, batches
+            done += own.steps
 
     def _make_train_function(self, force: bool = False) -> None:
         model = self._trained
@@ -153,7 +157,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
         def train_function(*arguments: Any) -> Any:
             try:
-                return run(*arguments, self._steps)
+                return run(*arguments, self._own.steps)
             except device.end_of_data:
                 raise BadInputError(RAN_OUT) from None
 

@@ -36,7 +36,8 @@ def on_one_device(
 ) -> Callable[[Any, int], Any]:
     """Return `run(iterator, steps)`, which raises StopIteration if the data has fewer batches."""
     if model.run_eagerly:
-        return lambda iterator, steps: [model_step(next(iterator)) for _ in range(steps)][-1]
+        eager_step = wrap(model_step)
+        return lambda iterator, steps: [eager_step(next(iterator)) for _ in range(steps)][-1]
     step = tf.function(model_step, jit_compile=model.jit_compile, autograph=False)
     wrapped_step = wrap(step)
 
@@ -88,9 +89,11 @@ def on_replicas(model: keras.Model, step: Step) -> Callable[..., Any]:
             steps_run.add(1)
         return True
 
+    wrapped_step = fit_loop.around_step(model, one_step) if is_training else one_step
+
     def execution(iterator: Any, steps: tf.Tensor) -> tuple[tf.Tensor, dict[str, Any], tf.Tensor]:
         with losses.attached(), updates.attached() if is_training else contextlib.nullcontext():
-            done, _ = _fused_loop(one_step, iterator, steps, blank=False)
+            done, _ = _fused_loop(wrapped_step, iterator, steps, blank=False)
         with strategy.scope():
             results = model.get_metrics_result()  # Each sums its variables over all replicas.
         logs = {

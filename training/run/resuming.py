@@ -136,16 +136,22 @@ def _newest_run_like(config: Config) -> RunDirectory | None:
     return None
 
 
-def config_of_run(directory: RunDirectory, flags: Iterable[tuple[str, Any]] = ()) -> Config:
+def config_of_run(
+    directory: RunDirectory, flags: Iterable[tuple[str, Any]] = (), in_a_script: str = ""
+) -> Config:
+    """Return a run's config. For a script's own run, raise and say what to do `in_a_script`."""
     # A run of the harness has its class names by the time that it knows its hardware.
     has_begun = "hardware" in directory.read_summary() or directory.validation.exists()
     if has_begun and not directory.class_names.exists():
-        raise BadInputError(
-            f"{directory.name} was not made by `fitrig train`, so its model is unknown. "
-            "In your own script, build and compile the model, and then validate the run with\n"
+        in_a_script = in_a_script or (
+            "validate the run with\n"
             f"    fitrig.training.validate(model, {directory.name!r}, x, y)\n"
             "or load its best checkpoint with\n"
             f"    model.load_weights(fitrig.training.find_checkpoint({directory.name!r}))"
+        )
+        raise BadInputError(
+            f"{directory.name} was not made by `fitrig train`, so its model is unknown. "
+            f"In your own script, build and compile the model, and then {in_a_script}"
         )
     return load_config(directory.config, flags).in_run(directory)
 

@@ -7,13 +7,23 @@ import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
 from rich.console import Console
 
-from ...callbacks.harness_api import RunDirectory, cluster_of_strategy, wandb_runs, write_text
+from ...callbacks.harness_api import (
+    ReplayCallback,
+    RunDirectory,
+    cluster_of_strategy,
+    read_incidents,
+    wandb_runs,
+    write_text,
+)
+from ..compression.callback import CompressionCallback
 from ..config.schema import Config
+from ..data.batches import TrainingBatches
 from ..data.feed import Feed
 from ..data.splits import Splits
 from ..distributed.evaluation import SharedEvaluator
@@ -22,6 +32,8 @@ from ..evaluation.during_training import StopRule
 from ..evaluation.folders import until_the_run_ends
 from ..evaluation.results import publish
 from ..evaluation.validator import CheckpointValidator
+from ..explaining.inspection import explain
+from ..explaining.result import Replay
 from ..loop.fit import fit
 from ..models.factory import summary_of
 from ..process.terminal import tracked
@@ -33,7 +45,7 @@ from .building import (
     make_validator,
     plain_training_batches,
 )
-from .feature_cache import HeadStartCallback
+from .feature_cache import FeatureCache, HeadStartCallback
 
 
 def train(
@@ -72,20 +84,10 @@ def train(
         )
         if features is not None:
             callbacks.append(HeadStartCallback())
-            track = partial(tracked, description="computing features", console=console)
-            samples = features.training_samples(directory.private, cluster.is_chief, track)
-            feed = Feed(last_batch=data.feed.last_batch)
-            batches = dataclasses.replace(batches, samples=samples, feed=feed)
-        history = fit(
-            model,
-            partial(batches.for_strategy, strategy),
-            steps_per_epoch=batches.steps_per_epoch,
-            epochs=config.epochs,
-            callbacks=callbacks,
-            steps_per_execution=config.steps_per_execution,
-        )
+            batches = _as_features(batches, features, directory, cluster.is_chief, console)
+        history = _fit(config, model, batches, strategy, callbacks)
         if cluster.is_chief:
-            directory.update_summary(samples=batches.samples_in(directory.read_summary()["steps"]))
+            directory.update_summary(samples=_samples_trained(batches, directory))
         with evaluator.agreeing_on_signals():
             evaluator.led_by_chief(lambda: _judge(config, data, validator, evaluator, console))
     if cluster.is_chief:
@@ -117,6 +119,61 @@ def validate_one(
     if row is None or "error" in row:
         raise OSError(f"Cannot load {path}: {row['error'] if row else 'it has gone'}")
     print_checkpoint(console, row)
+
+
+def replay(
+    config: Config, data: Splits, directory: RunDirectory, console: Console, step: int, attempt: int
+) -> Replay:
+    """Train up to one of a run's steps on one device, and explain it."""
+    replaying = ReplayCallback(directory, step, attempt, lambda at: explain(model, step, at))
+    strategy = tf.distribute.get_strategy()
+    model, batches, features = make_training_setup(config, data, strategy, replaying.checkpoint)
+    if features is not None:
+        batches = _as_features(batches, features, directory, False, console)
+    callbacks = [*([CompressionCallback()] if config.compression else []), replaying]
+    result: Replay = replaying.run(lambda: _fit(config, model, batches, strategy, callbacks))
+    return result
+
+
+def _fit(
+    config: Config,
+    model: keras.Model,
+    batches: TrainingBatches,
+    strategy: tf.distribute.Strategy,
+    callbacks: list[Any],
+) -> keras.callbacks.History:
+    def indices_of(steps_done: int) -> Any:
+        is_chief = cluster_of_strategy(strategy).is_chief  # It gives those of all the workers.
+        return batches.indices_of(steps_done, strategy.num_replicas_in_sync) if is_chief else None
+
+    return fit(
+        model,
+        partial(batches.for_strategy, strategy),
+        steps_per_epoch=batches.steps_per_epoch,
+        epochs=config.epochs,
+        callbacks=callbacks,
+        steps_per_execution=config.steps_per_execution,
+        indices_of=indices_of,
+    )
+
+
+def _as_features(
+    batches: TrainingBatches,
+    features: FeatureCache,
+    directory: RunDirectory,
+    writes: bool,
+    console: Console,
+) -> TrainingBatches:
+    track = partial(tracked, description="computing features", console=console)
+    samples = features.training_samples(directory.private, writes, track)
+    feed = Feed(last_batch=batches.feed.last_batch)
+    return dataclasses.replace(batches, samples=samples, feed=feed)
+
+
+def _samples_trained(batches: TrainingBatches, directory: RunDirectory) -> int:
+    skipped = [row for row in read_incidents(directory) if row.get("action") == "skip"]
+    read = batches.samples_in(directory.read_summary()["steps"] + len(skipped))
+    return int(read - sum(row.get("samples", 0) for row in skipped))
 
 
 @contextlib.contextmanager

@@ -39,6 +39,9 @@ class _Arrays(Source):
     def identity(self) -> dict[str, Any]:
         return identity_of_arrays(self.adapter)
 
+    def _lazy_order(self, index: int) -> LazyOrder:
+        return LazyOrder(lambda: self.noting(self._order_from(index), index))
+
     def _order_from(self, index: int) -> Iterator[Any]:
         """Return the samples of each batch from this one on."""
         twin = copy.copy(self.adapter)
@@ -72,10 +75,12 @@ class JaxArrays(_Arrays):
         patches.set(self.adapter, "_get_iterator", get_iterator)
 
     def open(self, opening: Any = None) -> Any:
+        if self.notes_places:
+            return self.open_at(0, None, opening).batches
         return type(self.adapter)._get_iterator(self.adapter, *self._how_to_slice)
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened:
-        (take, arrays), order = self._how_to_slice, LazyOrder(lambda: self._order_from(index))
+        (take, arrays), order = self._how_to_slice, self._lazy_order(index)
         takes = (functools.partial(take, indices=indices) for indices in order)
         batches = (keras.tree.map_structure(each, arrays, none_is_leaf=False) for each in takes)
         return Opened(batches, order.draw)
@@ -100,10 +105,12 @@ class TorchArrays(_Arrays):
         patches.set(self.adapter, "get_torch_dataloader", lambda: Tap(None, open_pass))
 
     def open(self, opening: Any = None) -> Any:
+        if self.notes_places:
+            return self.open_at(0, None, opening).batches
         return iter(_loader_of(self.adapter))
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened:
-        loader, order = _loader_of(self.adapter), LazyOrder(lambda: self._order_from(index))
+        loader, order = _loader_of(self.adapter), self._lazy_order(index)
         vars(loader)["batch_sampler"] = order  # Its `__setattr__` refuses that.
         return Opened(iter(loader), order.draw)
 

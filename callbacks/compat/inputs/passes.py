@@ -77,7 +77,8 @@ class Pass:
         source: The input.
         generators: Those from which it may draw.
         events: The reader's list of events, whose length tells when something happens.
-        trained: Gives how many of this pass's batches have been trained.
+        trained: Gives how many of this pass's batches have been trained, or else skipped.
+        may_give_back: Gives by how many that number may yet go down.
 
     Attributes:
         at: Its place among the events; None until it is opened.
@@ -86,7 +87,12 @@ class Pass:
     """
 
     def __init__(
-        self, source: Source, generators: Generators, events: list[Any], trained: Callable[[], int]
+        self,
+        source: Source,
+        generators: Generators,
+        events: list[Any],
+        trained: Callable[[], int],
+        may_give_back: Callable[[], int],
     ) -> None:
         self.at: int | None = None
         self.index = 0
@@ -94,7 +100,8 @@ class Pass:
         self._source = source
         self._generators = generators
         self._events = events
-        self._trained = trained
+        self.trained = trained
+        self._may_give_back = may_give_back
         self._watch = DrawWatch(generators)
         self._lock = threading.Lock()
         self._states_in_call: States | None = None
@@ -163,14 +170,17 @@ class Pass:
         with self._lock:
             reads, draws = list(self._reads), dict(self.draws)
             states = self._states_in_call or states_of(self._generators)
-        trained = min(self._trained(), self.index)
+        trained = min(self.trained(), self.index)
         done = [read for read in reads if read.index < trained]
         last = None
+        # After a skip, a read that gave several batches may be trained only in part.
+        is_inside = bool(done) and done[-1].end > trained
         if done:
             read = done[-1]
             if read.random:
                 draws[read.index] = read.random
-            last = {"index": read.index, "at": read.at, "fingerprint": self._fingerprint(read)}
+            checksum = None if is_inside else self._fingerprint(read)
+            last = {"index": read.index, "at": read.at, "fingerprint": checksum}
             with contextlib.suppress(TypeError):  # A resume then reads up to the batch instead.
                 last["state"] = pack(read.state)
         record = {
@@ -180,6 +190,7 @@ class Pass:
             "last": last,
             "ahead": [read.at for read in reads[len(done) :]],
             "draws": self._source_needs(draws, last),
+            **({"is_inside_a_read": True} if is_inside else {}),
         }
         return record, states
 
@@ -194,9 +205,9 @@ class Pass:
 
         Where the graph reads the batches, all that is known of them is the last trained one.
         """
-        if self._source.is_read_in_python or self.index == self._trained():
+        if self._source.is_read_in_python or self.index == self.trained():
             return
-        self.index = self._trained()
+        self.index = self.trained()
         read = _Read(self.index - 1, len(self._events), item=self._source.last_trained_batch())
         self._reads = deque([read])
         self._note_if_first(read)
@@ -222,8 +233,8 @@ class Pass:
 
     def _let_go(self) -> None:
         """Drop the reads before the last trained one, and the batches that end no execution."""
-        reads, trained = self._reads, self._trained()
-        while len(reads) > 1 and reads[1].index < trained:
+        reads, trained = self._reads, self.trained()
+        while len(reads) > 1 and reads[1].index < trained - self._may_give_back():
             reads.popleft()
         if reads and (reads[-1].end - trained) % self._source.epoch_iterator.steps_per_execution:
             reads[-1].item = None

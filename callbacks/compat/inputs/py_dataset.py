@@ -41,6 +41,8 @@ class PyDatasetSource(Source):
         self._rebuild_for_tensorflow(patches)
 
     def open(self, opening: Any = None) -> Any:
+        if self.notes_places and not getattr(self.adapter, "enqueuer", None):
+            return self.open_at(0, None, opening).batches
         return type(self.adapter)._get_iterator(self.adapter)
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened:
@@ -48,12 +50,17 @@ class PyDatasetSource(Source):
             twin = copy.copy(self.adapter)
             twin.py_dataset = _Indices(self._dataset.num_batches)
             twin._standardize_batch = lambda chosen: chosen
-            return after(index, type(twin)._get_iterator(twin))
+            return self.noting(after(index, type(twin)._get_iterator(twin)), index)
 
         order = LazyOrder(indices)
         return Opened(
             (self.adapter._standardize_batch(self._dataset[i]) for i in order), order.draw
         )
+
+    def place_of(self, index: int) -> dict[str, Any]:
+        """Return the `batch_index` for which the data set was asked. It alone knows the samples."""
+        place = super().place_of(index)
+        return place and {"batch_index": place["indices"]}
 
     def generators(self) -> Generators:
         return generators_in({"dataset": self._dataset})

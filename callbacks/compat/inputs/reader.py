@@ -42,12 +42,18 @@ class Reader:
         epoch_iterator: Keras's.
         clock: Gives how many of its batches have been used, counted from any start.
         is_reset: Whether Keras drops its iterator before each use, as it does for validation.
+
+    Attributes:
+        may_give_back: Gives how many of the used batches may yet be given back. If it is set, the
+            methods for skipping and giving back can be used.
     """
 
     def __init__(
         self, epoch_iterator: Any, clock: Callable[[], int], is_reset: bool = False
     ) -> None:
         self.source = source_of(epoch_iterator)
+        self.may_give_back: Callable[[], int] | None = None
+        self._batches: Iterator[Any] = iter(())
         self._iterator = epoch_iterator
         self._clock = clock
         self._is_reset = is_reset
@@ -75,12 +81,51 @@ class Reader:
         self._patches.undo()
         self.source.close()
         self._pass = self._resumed_batches = None
+        self._batches = iter(())
         # Left to the garbage collector, a DataLoader's workers take seconds to end.
         self._iterator._current_iterator = None
 
     def after_execution(self) -> None:
         if self._pass is not None:
             self._pass.after_execution()
+
+    def ends_pass(self, steps_later: int) -> bool:
+        """Return whether Keras will close its pass once it has had this many more steps."""
+        length = self._iterator._num_batches
+        return bool(length and self._iterator._steps_seen + steps_later >= length)
+
+    def read_out_of_turn(self, read: Callable[[Iterator[Any]], list[Any]]) -> list[Any]:
+        """Read one more batch of the pass, if it has any, and have Keras count it."""
+        batches = [] if self.ends_pass(0) else read(self._batches)
+        self._iterator._steps_seen += len(batches)
+        return batches
+
+    def note_end_of_data(self) -> None:
+        """On PyTorch, end the epoch if this execution has used up the data.
+
+        A length that Keras has learnt is rounded up to whole executions. After a skip, the data
+        may run out before that count does, and the loop would fail.
+        """
+        iterator = self._iterator
+        if iterator._current_iterator is None and iterator._num_batches:
+            iterator._steps_seen = max(iterator._steps_seen, iterator._num_batches)
+
+    def give_back(self, count: int) -> None:
+        """Have a checkpoint count the last batches as not yet used. Training cannot go on."""
+        if self._pass is not None:  # Keras has counted a short last execution as whole.
+            self._iterator._steps_seen = self._pass.trained() - count
+            self._iterator._current_iterator = self._batches  # It may have seen the data end.
+
+    def count_skipped(self, skipped: int) -> None:
+        """An epoch has ended. If Keras has just learnt its length from the steps, add the rest."""
+        iterator = self._iterator
+        is_learnt = self._length_at_epoch_begin is None and not iterator.steps_per_epoch
+        if is_learnt and iterator._num_batches:
+            iterator._num_batches += skipped
+
+    def place_of(self, back: int) -> dict[str, Any]:
+        """Return what the input tells of the batch that was used so many steps ago, from 1."""
+        return {} if self._pass is None else self.source.place_of(self._pass.trained() - back)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -157,6 +202,8 @@ class Reader:
         self._records = {at: each for at, each in saved["passes"].items() if at != saved["live"]}
         self._length_at_epoch_begin = saved["keras"]["length_at_epoch_begin"]
         self.source.set_state(saved["source"])
+        if saved["live"] is not None and saved["passes"][saved["live"]].get("is_inside_a_read"):
+            self.source.read_singly()
         replay = Replay(self.source, self._generators, self._hooks, self._events, saved, report)
         live = replay.run(self._new_pass)
         self.source.after_replay()
@@ -172,7 +219,7 @@ class Reader:
             saved["keras"]["has_iterator"] and self._iterator.steps_per_epoch
         )
         # On PyTorch, even an iterator that reads nothing draws a seed.
-        iterator = iter(self._keras_iterable()) if is_wanted else None
+        iterator = iter(self._open_for_keras()) if is_wanted else None
         states = {**outside, **saved["random"]}
         restore(
             self._generators, {k: v for k, v in states.items() if k not in replay.still_drawing}
@@ -188,7 +235,13 @@ class Reader:
         if ended is not None and ended.at is not None:
             self._events[ended.at] = ended.reads_made
             self._keep(ended.at, ended.record()[0])
-        return self._keras_iterable()
+        return self._open_for_keras()
+
+    def _open_for_keras(self) -> Any:
+        if self.may_give_back is None:
+            return self._keras_iterable()
+        self._batches = iter(self._keras_iterable())
+        return self._batches
 
     def _keep(self, at: int, record: Record) -> None:
         if self._records and not record["trained"]:
@@ -200,7 +253,8 @@ class Reader:
 
     def _new_pass(self, trained: int = 0) -> Pass:
         start = self._clock() - trained
-        return Pass(self.source, self._generators, self._events, lambda: self._clock() - start)
+        clocks = (lambda: self._clock() - start), self.may_give_back or int
+        return Pass(self.source, self._generators, self._events, *clocks)
 
     def _open_pass(self) -> Any:
         resumed, self._resumed_batches = self._resumed_batches, None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import zlib
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ..version import BACKEND, keras
 OpenPass = Callable[[], Iterator[Any]]
 
 _MOST_VALUES = 2**16
+_MOST_NOTED_BATCHES = 2**16
 
 
 class Memory(enum.Enum):
@@ -57,6 +59,7 @@ class Source:
         can_show_batches: Whether, if it is not read in Python, the step can keep its batch.
         last_trained_batch: Gives that batch, or None.
         opening: What `open` needs to repeat the pass that it last opened.
+        notes_places: Whether `place_of` will be asked.
     """
 
     needs: tuple[str, ...] = ()
@@ -67,13 +70,14 @@ class Source:
     always_seeks = False
     passes_kept = 1
     group = 1
-    can_show_batches = False
+    can_show_batches = notes_places = False
 
     def __init__(self, epoch_iterator: Any) -> None:
         self.epoch_iterator = epoch_iterator
         self.adapter = epoch_iterator.data_adapter
         self.opening: Any = None
         self.last_trained_batch: Callable[[], Any] = lambda: None
+        self._noted: collections.deque[Any] = collections.deque(maxlen=_MOST_NOTED_BATCHES)
 
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
         """Have Keras get its batches from `open_pass`."""
@@ -107,6 +111,23 @@ class Source:
     def identity(self) -> dict[str, Any]:
         """Return what, by name, should be the same when a run is resumed."""
         return {"the number of batches": self.adapter.num_batches}
+
+    def place_of(self, index: int) -> dict[str, Any]:
+        """Return the `indices` of the samples in a recent batch of this pass, if they are known."""
+        for number, samples in reversed(list(self._noted)):
+            if number == index:
+                return {"indices": np.r_[samples] if isinstance(samples, slice) else samples}
+        return {}
+
+    def noting(self, order: Iterable[Any], first: int) -> Iterator[Any]:
+        """Yield the samples of each batch from the one with this index on, and note them."""
+        for number, samples in enumerate(order, first):
+            if self.notes_places:
+                self._noted.append((number, samples))
+            yield samples
+
+    def read_singly(self) -> None:
+        """Have each read give one batch, where it would have given a group."""
 
     def size_of(self, item: Any) -> int:
         """Return how many batches one read gave."""

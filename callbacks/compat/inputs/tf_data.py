@@ -138,7 +138,10 @@ class DatasetInPython(_Dataset):
 
     def set_state(self, state: Any) -> None:
         if (state or 1) != self.group:  # The saved place may lie inside one of the present groups.
-            self.group, self._refuses_groups = 1, True
+            self.read_singly()
+
+    def read_singly(self) -> None:
+        self.group, self._refuses_groups = 1, True
 
     def _to_read(self) -> Any:
         if self.group == 1:
@@ -215,8 +218,10 @@ class TensorFlowArrays(Source):
         sample = [each[::stride] for each in arrays if each.dtype != tf.variant and each.shape.rank]
         return {**identity_of_arrays(self.adapter), "the fingerprint": fingerprint(sample)}
 
-    def _shuffle_with_own_seed(self) -> None:
+    def place_of(self, index: int) -> dict[str, Any]:
+        return {"indices": next(iter(self._orders.flat_map(self._cut).skip(index))).numpy()}
 
+    def _shuffle_with_own_seed(self) -> None:
         with tf.device("CPU"):  # Not `tf.Variable`, which a strategy would mirror.
             seed = self._seed = ResourceVariable(tf.zeros(2, tf.int64), trainable=False)
         count = self.adapter._num_samples

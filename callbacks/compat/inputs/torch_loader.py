@@ -36,12 +36,17 @@ class DataLoaderSource(Source):
         self._persists = bool(loader.num_workers and loader.persistent_workers)
         self._workers_draw: bool | None = None
         self.always_seeks = self._is_indexed and not loader.num_workers
+        self._shows_indices = self._is_indexed
 
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
         patches.set(self.adapter, "_dataloader", Tap(self._loader, open_pass))
 
     def open(self, opening: Any = None) -> Any:
-        return _apart_from_signals(iter(self._loader))
+        loader, name = self._loader, self._sampler_name
+        with Patches() as patches:
+            if self.notes_places and self._shows_indices:
+                patches.set(loader, name, _Noting(self, getattr(loader, name), 0))
+            return _apart_from_signals(iter(loader))
 
     def prepare_to_seek(self) -> None:
         if self._workers_draw is None:
@@ -52,12 +57,13 @@ class DataLoaderSource(Source):
         if not self._is_indexed or self._workers_draw:
             return None
         loader = self._loader
-        sampler = _SkippingOnce(getattr(loader, self._sampler_name), index)
+        skipping = _SkippingOnce(getattr(loader, self._sampler_name), index)
+        sampler = _Noting(self, skipping, index)
         if self._persists and loader._iterator is not None:
             loader._iterator._index_sampler = sampler
         with Patches() as patches:
             patches.set(loader, self._sampler_name, sampler)
-            return Opened(_apart_from_signals(iter(loader)), sampler.first.draw)
+            return Opened(_apart_from_signals(iter(loader)), skipping.first.draw)
 
     def memory(self) -> Memory:
         self.prepare_to_seek()
@@ -95,7 +101,7 @@ class DataLoaderSource(Source):
 class StatefulLoaderSource(DataLoaderSource):
     def __init__(self, epoch_iterator: Any) -> None:
         super().__init__(epoch_iterator)
-        self.always_seeks = False
+        self.always_seeks = self._shows_indices = False  # It saves the state of its sampler.
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened | None:
         if state is None or self._workers_draw:
@@ -125,6 +131,23 @@ class _SkippingOnce:
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+
+class _Noting:
+    """A sampler whose source notes what it gives. Its first pass may begin at a later batch."""
+
+    def __init__(self, source: Source, sampler: Any, first: int) -> None:
+        self._source, self._sampler, self._first = source, sampler, first
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._noted(iter(self._sampler))
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def _noted(self, order: Iterator[Any]) -> Iterator[Any]:
+        first, self._first = self._first, 0  # PyTorch drops some passes unread.
+        yield from self._source.noting(order, first)
 
 
 def _datasets_in(loader: Any) -> dict[str, Any]:

@@ -97,6 +97,7 @@ TABLE = [
         "_user_metrics _user_weighted_metrics",
     ),
     ("Model", KERAS_3 and BACKEND == "jax", model, "_purge_model_variables"),
+    ("Model after fit", KERAS_3 and BACKEND == "jax", model, "_jax_state"),
     ("LossesContainer", KERAS_2, lambda: model().compiled_loss, "_built _loss_metric"),
     ("BatchNormalization", KERAS_3, lambda: model().layers[0], "_moments"),
     ("Variable", KERAS_3, lambda: model().weights[0], "_initialize _value"),
@@ -181,6 +182,7 @@ TABLE = [
     *(
         (f"keras.src.{path}", KERAS_3, module(f"keras.src.{path}"), names)
         for path, names in {
+            "backend.common.masking": "get_keras_mask set_keras_mask",
             "backend.common.global_state": "get_global_attribute set_global_attribute",
             "backend.common.symbolic_scope": "in_symbolic_scope",
             "models.functional": "Functional unpack_singleton",

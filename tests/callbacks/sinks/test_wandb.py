@@ -98,3 +98,12 @@ def test_with_no_key_and_no_terminal_it_goes_offline(tmp_path):
 def test_an_unknown_setting_is_named():
     with pytest.raises(ValueError, match=r"'name' in wandb_params.*Did you mean 'run_name'"):
         CustomWandbCallback(1, {"wandb_params": {"name": "x"}}, None)
+
+
+@on_one_backend
+def test_an_incident_is_a_row_at_its_step():
+    callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "wandb": True})
+    fit(constant_model(4), [1] * 14 + [9] + [1] * 5, callbacks)
+    (row,) = (row for row in finished_run().history if "incident/value" in row)
+    keys = ("step", "incident/value", "incident/expected", "incident/action")
+    assert [row[key] for key in keys] == [15, 9, 1, "warn"]

@@ -199,6 +199,33 @@ def a_loss_that_is_not_finite_on_one_worker_stops_all():
     assert (steps_saved("diverged"), len(read_rows("diverged/steps.jsonl"))) == ([10], 13)
 
 
+def a_batch_that_is_bad_on_one_worker_is_skipped_by_all():
+    def run(batches, callbacks):
+        model = new_model(fused=4)
+        keras.utils.set_random_seed(10 + RANK)
+        x = np.random.normal(size=(26, 4, 12)).astype("float32")
+        y = x[..., :1].copy()
+        y[[14, 25], 0] = 1000 if IS_LAST else 0
+        data = (each[batches].reshape(-1, each.shape[-1]) for each in (x, y))
+        model.fit(*data, batch_size=4, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+        return [variables.view(each).tolist() for each in model.weights]
+
+    distribute(sharded=True)
+    expected = run([*range(14), *range(15, 25)], [])
+    settings = {"on_spike": "skip", "resume": True}
+    with pytest.raises(SystemExit):
+        run(slice(None), [*listed("skipped", **settings), stopper(5)])
+    assert run(slice(None), listed("skipped", **settings)) == expected
+    rows = read_rows("skipped/incidents.jsonl")
+    assert [(row["step"], row["samples"]) for row in rows] == [(n, 8) for n in (15, 25, 39, 49)]
+    saved = np.load(f"skipped/{rows[0]['batch']}")
+    assert (saved["y"][4].item(), saved["indices"].tolist()) == (1000, [56, 57, 58, 59] * 2)
+
+    with pytest.raises(DivergedError, match="step 15"):
+        run(slice(None), listed("spiked", on_spike="stop"))
+    assert steps_saved("spiked") == [14]
+
+
 def a_failed_write_is_raised_on_all():
     distribute()
     full = mock.patch.object(FileImage, "write", side_effect=OSError(28, "No space left"))

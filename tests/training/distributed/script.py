@@ -195,6 +195,18 @@ def stopping(strategy, rank):
     }
 
 
+def skipping(strategy, name):
+    """One sample of the 14th batch is bad, and so only one replica sees it."""
+    x, y = blobs(161)
+    x[13 * 8, 0] = np.nan
+    with strategy.scope():
+        model = classifier("scaled")
+    callbacks = CallbackFactory.from_hyperparams({"run_dir": f"{name}_skip", "on_spike": "skip"})
+    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(8)
+    model.fit(data, verbose=0, shuffle=False, callbacks=callbacks)
+    return np.concatenate([w.ravel() for w in model.get_weights()]).tolist()
+
+
 if __name__ == "__main__":
     gc.freeze()  # Tracing would search all that was imported for garbage, again and again.
     name = sys.argv[1]
@@ -206,6 +218,7 @@ if __name__ == "__main__":
     strategy = make_strategy(timeout_seconds=120)
     rank = cluster_of_strategy(strategy).rank
     results = {"replicas": strategy.num_replicas_in_sync, "training": training(strategy, name)}
+    results["skipping"] = skipping(strategy, name)
     if "TF_CONFIG" in os.environ:
         results.update(combining=combining(strategy, rank), stopping=stopping(strategy, rank))
     Path(f"{name}_{rank}.json").write_text(json.dumps(results))

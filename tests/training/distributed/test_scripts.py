@@ -98,3 +98,12 @@ def test_one_workers_reason_to_stop_stops_all_at_one_step(folder):
     }
     assert [row["step"] for row in read_rows(folder / "signal/steps.jsonl")] == list(range(1, 13))
     assert read_json(folder / "diverged/summary.json")["status"] == "diverged"
+
+
+@pytest.mark.parametrize("name", ["workers", "devices"])
+def test_a_bad_batch_is_skipped_as_in_one_process(folder, name):
+    alone, many = (read_json(folder / f"{each}_0.json")["skipping"] for each in ("alone", name))
+    np.testing.assert_allclose(many, alone, atol=1e-4, equal_nan=False)
+    (incident,) = read_rows(folder / f"{name}_skip/incidents.jsonl")
+    saved = np.load(folder / f"{name}_skip" / incident["batch"])["x"]
+    assert (incident["step"], saved.shape, np.isnan(saved).sum()) == (14, (8, 4), 1)

@@ -173,3 +173,19 @@ def test_rounding_carries_into_the_next_unit():
         "1,234,567",
         "0.0001235",
     ]
+
+
+def test_incidents_are_marks_and_a_table():
+    run = write_run("a", steps=losses([1, 1, 9, 1, 1]), batching={})
+    (run / "incidents.jsonl").write_text(
+        '{"step": 3, "key": "loss", "value": 9, "expected": 1, "action": "warn", "loss": 9}\n'
+        '{"step": 5, "key": "<b>", "value": "NaN", "action": "skip", "batch": "incidents/5.npz"}\n'
+        '{"step": 6, "key": "lo'
+    )
+    page = page_of(run)
+    assert page.trace("Loss", "spike") == ([3], [9])
+    assert [(each["x0"], each["name"]) for each in shapes(page, "Loss")] == [(5, "batch skipped")]
+    assert page.tables["Incidents"][1:] == [
+        ["3", "loss", "9", "1", "trained on", ABSENT],
+        ["5", "<b>", "NaN", ABSENT, "batch skipped", "incidents/5.npz"],
+    ]

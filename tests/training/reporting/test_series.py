@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.training.reporting.page.series import Series, means, read_series, spikes, thinned
+from fitrig.training.reporting.page.series import Series, means, read_series, thinned
 
 
 def series(values):
@@ -54,25 +54,3 @@ def test_a_value_that_is_not_finite_is_kept_and_hides_no_extreme():
 def test_means_stand_in_the_middle_of_their_steps():
     trend = means(series([1, 3, 10, 20, 7, math.nan]), 2)
     assert (trend.steps.tolist(), trend.values.tolist()) == ([1.5, 3.5, 5], [2, 15, 7])
-
-
-def test_a_spike_is_the_peak_of_its_burst_and_the_highest_comes_first():
-    values = np.tile([1.0, 1.1], 200)  # The median is 1.05 and the spread 0.1: the bar is 1.45.
-    values[[20, 120, 220, 221, 222, 320]] = 2, 1.4, 3, 8, 4, 1.5
-    found = spikes(series(values))
-    assert (found.steps.tolist(), found.values.tolist()) == ([222, 21, 321], [8, 2, 1.5])
-
-
-@pytest.mark.parametrize(
-    "values",
-    [
-        np.random.default_rng(0).normal(5, 1, 100_000),
-        np.linspace(3, 0, 1000),
-        [1.0] * 99 + [1.0001],
-        [math.nan] * 100,
-        [1, 100],
-    ],
-    ids=["noise", "descent", "flat", "nan", "too short"],
-)
-def test_these_have_no_spike(values):
-    assert len(spikes(series(values))) == 0

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .charts import BAD, MUTED, WARNING, Chart, color_of, literal, spans_decades
+from .charts import BAD, MUTED, Chart, color_of, literal, spans_decades
 from .formats import DOT, counted, figure
+from .incidents import mark_incidents
 from .markup import Html, card
 from .runs import Run
-from .series import Series, means, spikes, thinned
+from .series import Series, means, thinned
 
 # A few points for each pixel, shared among the runs, so that the file's size has a bound.
 _LOSS_POINTS, _CURVE_POINTS, _FEWEST_POINTS = 8000, 2000, 200
 _TREND_FROM, _TREND_POINTS, _SHORTEST_TREND = 100, 250, 5
-_MOST_SPIKES = 10
 _MOST_OTHER_KEYS = 24
 _DOTS_UP_TO = 40
 
@@ -32,7 +32,7 @@ _SHOWN_ELSEWHERE_OR_DULL = (
 
 
 def loss_card(runs: Sequence[Run], size: str = "wide") -> Html | None:
-    """Return every step's loss, faint under its trend, with the largest spikes ringed."""
+    """Return every step's loss, faint under its trend, with the incidents marked."""
     chart, notes, alone = Chart("loss", "step"), [], len(runs) == 1
     most = max(_LOSS_POINTS // len(runs), _FEWEST_POINTS)
     for index, run, series in _having(runs, "loss"):
@@ -44,11 +44,9 @@ def loss_card(runs: Sequence[Run], size: str = "wide") -> Html | None:
         notes.append("every step" if "loss" in run.per_step else "mean of each window")
         if len(series) > most:
             notes.append("thinned to the lows and highs")
-        if "loss" in run.per_step and len(found := spikes(series)):
-            _ring(chart, index, found.at(np.arange(min(len(found), _MOST_SPIKES))), hover, alone)
-            if alone:
-                some = f", the {_MOST_SPIKES} largest ringed" if len(found) > _MOST_SPIKES else ""
-                notes.append(counted(len(found), "spike") + some)
+        mark_incidents(chart, index, run, alone)
+        if alone and run.incidents:
+            notes.append(counted(len(run.incidents), "incident"))
         if (step := first_not_finite(run)) is not None:
             label = f"not finite at step {figure(step)}" if alone else "not finite"
             chart.rules([step], label, BAD if alone else color)
@@ -143,16 +141,3 @@ def _add_with_trend(
     if alone:
         style["name"] = f"mean of {width:,} steps"
     chart.add(trend.steps, trend.values, f"{hover} (mean of {width:,})", line=bold, **style)
-
-
-def _ring(chart: Chart, index: int, peaks: Series, hover: str, alone: bool) -> None:
-    color = WARNING if alone else color_of(index)
-    chart.add(
-        peaks.steps,
-        peaks.values,
-        f"{hover} (a spike)",
-        mode="markers",
-        marker={"symbol": "circle-open", "size": 9, "color": color, "line": {"width": 1.5}},
-        meta=index,
-        **({"name": "spike"} if alone else {}),
-    )

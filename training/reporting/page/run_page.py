@@ -10,6 +10,7 @@ from .charts import color_of
 from .curves import learning_rate_card, loss_card, machine_cards, other_cards
 from .formats import DOT, counted, figure, metric, moment, setting, shortened
 from .headlines import run_notices, run_tiles, runs_table
+from .incidents import incidents_card
 from .markup import Html, badge, card, document, header, joined, pairs, part, swatch, table, tag
 from .runs import Run, numbers_in, section
 from .time_spent import time_card
@@ -90,7 +91,7 @@ def legend(runs: Sequence[Run]) -> Html:
 
 def _charts(runs: Sequence[Run]) -> list[Html | None]:
     return [
-        part("Training", loss_card(runs), learning_rate_card(runs)),
+        part("Training", loss_card(runs), learning_rate_card(runs), incidents_card(runs)),
         part("Validation", *validation_cards(runs)),
         part("Speed and memory", *machine_cards(runs), time_card(runs)),
         part("Also logged in training", *other_cards(runs)),

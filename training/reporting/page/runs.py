@@ -10,15 +10,20 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ....callbacks.harness_api import (
+    STEPS_BETWEEN_INCIDENTS,
     BadInputError,
+    Baseline,
     Ledger,
+    Rule,
     RunDirectory,
+    RunSettings,
     ValidationRow,
     best_first,
     flattened,
     infer_mode,
     is_url,
     json_files,
+    read_incidents,
     without_secrets,
 )
 from ...fields.yaml_files import read_yaml
@@ -29,6 +34,18 @@ from .series import Series, number, read_series
 class Resume:
     step: float
     time: str
+
+
+@dataclass(frozen=True)
+class Incident:
+    step: float
+    key: str
+    value: float | None
+    expected: float | None
+    action: str
+    batch: str = ""
+    loss: float | None = None
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,7 @@ class Run:
     criterion: Criterion
     best: Evaluation | None
     resumes: list[Resume]
+    incidents: list[Incident]
 
     def series(self, key: str) -> Series | None:
         """Return a key's values at the finest grain that was recorded."""
@@ -77,6 +95,7 @@ def read_run(directory: RunDirectory, name: str) -> Run:
     status = str(summary.get("status"))
     try:
         rows = Ledger(directory).rows()
+        incidents = list(map(_incident, read_incidents(directory)))
         per_step, windows = read_series(directory.steps), read_series(directory.metrics)
     except OSError as error:
         raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
@@ -97,7 +116,31 @@ def read_run(directory: RunDirectory, name: str) -> Run:
         criterion=criterion,
         best=best_of(summary, evaluations, criterion),
         resumes=_resumes(summary.get("resumes")),
+        incidents=incidents if incidents or "batching" in summary else _spikes_of(per_step),
     )
+
+
+def _incident(row: Mapping[str, Any]) -> Incident:
+    key, action, batch = (str(row.get(name) or "") for name in ("key", "action", "batch"))
+    value, expected = number(row.get("value")), finite(row.get("expected"))
+    loss, seconds = finite(row.get("loss")), finite(row.get("seconds")) or 0.0
+    return Incident(row["step"], key, value, expected, action, batch, loss, seconds)
+
+
+def _spikes_of(per_step: Mapping[str, Series]) -> list[Incident]:
+    """Return the incidents of a run from a version that recorded none."""
+    if "loss" not in per_step:
+        return []
+    loss, settings = per_step["loss"].finite(), RunSettings.read({})
+    baseline = Baseline(Rule(settings.spike_factor, settings.spike_window))
+    spikes = baseline.judge(loss.values.tolist(), [1.0] * len(loss))
+    return [
+        Incident(
+            loss.steps[e.at], "loss", e.value, e.limit and e.limit.expected, "warn", loss=e.value
+        )
+        for before, e in zip([None, *spikes], spikes, strict=False)
+        if before is None or e.at - before.at > STEPS_BETWEEN_INCIDENTS
+    ]
 
 
 def _read_config(path: Path) -> dict[str, Any] | None:

@@ -18,11 +18,6 @@ Floats = NDArray[np.float64]
 _BYTES_AT_ONCE = 2**18
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
-SPIKE_BLOCK = 50
-_SPIKE_SPREADS = 4
-# Where the loss hardly varies, its spread alone would make a spike of a rounding error.
-_LEAST_RISE = 0.1
-
 
 @dataclass(frozen=True)
 class Series:
@@ -124,29 +119,6 @@ def means(series: Series, width: int) -> Series:
     counts = np.diff(starts, append=len(series))
     with np.errstate(over="ignore", invalid="ignore"):
         return Series(*(np.add.reduceat(a, starts) / counts for a in (series.steps, series.values)))
-
-
-def spikes(series: Series) -> Series:
-    """Return the peak of each run of steps that stand far above those before, highest rise first.
-
-    Steps are taken in blocks of 50, each judged by the block before and the first by itself. Far
-    above is over the median by 4 times the distance from the 10th to the 90th percentile.
-    """
-    series = series.finite()
-    if len(series) < SPIKE_BLOCK // 2:
-        return series.at(np.arange(0))
-    width = min(SPIKE_BLOCK, len(series))
-    whole = series.values[: len(series) // width * width].reshape(-1, width)
-    before = np.maximum(np.arange(len(series)) // width - 1, 0)
-    with np.errstate(over="ignore", invalid="ignore"):
-        low, median, high = np.percentile(whole, (10, 50, 90), axis=1)
-        allowed = np.maximum(_SPIKE_SPREADS * (high - low), _LEAST_RISE * abs(median))
-        rise = series.values - median[before]
-    above = np.flatnonzero(rise > allowed[before])
-    burst = np.cumsum(np.diff(above, prepend=-2) > 1)
-    highest_first = np.argsort(-rise[above], kind="stable")
-    _, peaks = np.unique(burst[highest_first], return_index=True)
-    return series.at(above[highest_first[np.sort(peaks)]])
 
 
 def _blocks(values: Floats, width: int) -> Floats:

@@ -1,0 +1,1 @@
+"""Finding bad steps, and training on without them."""
