@@ -33,6 +33,10 @@ _OF_THE_ITERATOR = (
     *(("_distributed_dataset", "_distribute_strategy") if BACKEND == "tensorflow" else ()),
 )
 _OF_THE_MODEL = ("_get_metrics_result_or_logs", "_should_eval")
+_JAX_STATE = (
+    *("trainable_variables", "non_trainable_variables"),
+    *("optimizer_variables", "metrics_variables"),
+)
 
 # Keras 3 passes each step through this method, outside the part that XLA compiles.
 STEP_WRAPPER = "_autoconvert_optionals"
@@ -103,7 +107,8 @@ def rest_of_epoch(iterator: Any, done: int, batches: Any, saved: Mapping[str, An
     length = iterator.steps_per_epoch or iterator._num_batches
     past, shift = math.ceil(done / size), 0
     # Unless it goes on where an execution ends, leave just enough of them for the steps left.
-    if size != saved["steps_per_execution"] or done % size:
+    is_inside = done % size and saved["steps_seen"] < (iterator._num_batches or math.inf)
+    if size != saved["steps_per_execution"] or is_inside:
         if length:
             past = math.ceil(length / size) - math.ceil(max(length - done, 0) / size)
         shift = done - past * size
@@ -116,7 +121,8 @@ def rest_of_epoch(iterator: Any, done: int, batches: Any, saved: Mapping[str, An
             patches.set(iterator, "_get_iterator", lambda: batches)
         started = [] if past else list(itertools.islice(executions, 1))
         after(past, executions)
-    iterator._steps_seen = saved["steps_seen"] + size * len(started)  # With any skipped batches.
+    if past or started:  # Keras may have counted from 0 again, and so left out skipped batches.
+        iterator._steps_seen = saved["steps_seen"] + size * len(started)
     if learns_length:
         iterator._num_batches = saved["length"]
     if not saved["has_iterator"]:
@@ -187,8 +193,7 @@ def set_jax_state(model: Any, groups: Sequence[Sequence[Any]], state: Sequence[A
         for variable, value in zip(variables, values):
             variable.assign(value)
     if getattr(model, "_jax_state", None):
-        kinds = ("trainable", "non_trainable", "optimizer", "metrics")
-        model._jax_state = {f"{kind}_variables": list(each) for kind, each in zip(kinds, state)}
+        model._jax_state = dict(zip(_JAX_STATE, map(list, state)))
 
 
 def before_each_validation(model: Any, action: Callable[[], None], patches: Patches) -> None:

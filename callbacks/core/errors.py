@@ -17,11 +17,10 @@ class DivergedError(FloatingPointError):
         step: The step at which that was first seen.
     """
 
-    advice = ""
-
     def __init__(self, step: int, problem: str) -> None:
         super().__init__(step, problem)
         self.step = step
+        self.advice = ""  # How to find out more. Whoever knows the run adds it.
 
     def __str__(self) -> str:
         return f"The run diverged at step {self.step}: {self.args[1]}.{self.advice}"

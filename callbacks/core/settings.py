@@ -209,7 +209,7 @@ class RunSettings(Switches):
         "before it saved; or `ignore` it.",
     )
     spike_factor: float = _key(
-        "positive", 8.0, "By how many spreads a spike exceeds the median. More is stricter."
+        "positive", 8.0, "By how many spreads a spike exceeds the median. Lower finds more."
     )
     spike_window: int = _key("count", 100, "Of how many steps that median and spread are taken.")
     spike_max_skips: int = _key("count", 10, "How many batches in a row `skip` may leave out.")

@@ -197,7 +197,9 @@ def test_the_step_is_traced_once_and_the_data_is_decoded_once():
         for number in range(4):
             decoded.append(1)
             x[:] = number  # The same array again, as a reader with one buffer gives.
-            yield x if number > 1 else x.copy(), np.zeros((3, 1), "float32")
+            # tf.data reads ahead without copying, so there that would mislead stock Keras too.
+            is_reused = number > 1 and BACKEND != "tensorflow"
+            yield x if is_reused else x.copy(), np.zeros((3, 1), "float32")
 
     write_lines({1: 1, 2: 2, 3: 3})
     model = Counting([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
