@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .outfeed.debug import DebugCallback as DebugCallback
     from .outfeed.mean import OutFeedQueueCallback as OutFeedQueueCallback
     from .outfeed.queue import OutfeedQueue as OutfeedQueue
-    from .sinks.console import LoggingCallback as LoggingCallback
+    from .sinks.logging_lines import LoggingCallback as LoggingCallback
     from .sinks.wandb_sink import CustomWandbCallback as CustomWandbCallback
     from .validation.checkpoint_epoch import EpochFromCkptNameCallback as EpochFromCkptNameCallback
     from .validation.epochs_to_target import EpochsToTargetCallback as EpochsToTargetCallback

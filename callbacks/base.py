@@ -195,6 +195,12 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         return session
 
 
+def measured_keys(callbacks: Sequence[Any]) -> set[str]:
+    """Return the keys that measure the run and not the model, such as `throughput`."""
+    measuring = (e for e in callbacks if isinstance(e, Callback) and not e.provides_metrics)
+    return {key for each in measuring for key in set(each.provides) - set(each.requires)}
+
+
 class Sink(Callback, abc.ABC):
     """Writes a row for each window, one for what is left at the end, and one for each validation.
 

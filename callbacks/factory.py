@@ -43,8 +43,9 @@ from .outfeed.step_values import StepValuesCallback
 from .recording.taps import LOSS_SCALE
 from .recovery.spikes import SpikeCallback
 from .sinks import wandb_runs
-from .sinks.console import LoggingCallback, RunLoggingCallback
+from .sinks.console import RunLoggingCallback
 from .sinks.json_lines import JsonLinesCallback
+from .sinks.logging_lines import LoggingCallback
 from .sinks.mlflow_sink import MlflowCallback
 from .sinks.run_summary import RunSummaryCallback
 from .sinks.steps_file import StepsFileCallback

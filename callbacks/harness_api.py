@@ -54,7 +54,8 @@ if TYPE_CHECKING:
     from .core.differences import describe, differences, flattened
     from .core.errors import BadInputError, WorkerLostError, did_you_mean
     from .core.executions import Execution, Logs
-    from .core.messages import Notices, logger
+    from .core.installation import installed_version, needs_extra
+    from .core.messages import Notices, console, logger, show
     from .core.periods import Period
     from .core.process import StopHandler, available_cores, error_for
     from .core.progress import OWN_LOOP, OwnLoop, ceil_steps

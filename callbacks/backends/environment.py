@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import platform
 import sys
-from importlib import metadata
 from typing import Any
 
 import psutil
 
 from ..compat.version import BACKEND, IS_KERAS_2, KERAS_VERSION, keras
+from ..core.installation import installed_version
 from . import device
 
 
@@ -20,8 +19,8 @@ def describe_environment(model: Any, workers: int) -> dict[str, Any]:
     """Return the `versions` and `hardware` of summary.json."""
     versions = {"python": platform.python_version(), "keras": KERAS_VERSION}
     versions.update({name: str(sys.modules[name].__version__) for name in (BACKEND, "numpy")})
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        versions["fitrig"] = metadata.version("fitrig")
+    if version := installed_version():
+        versions["fitrig"] = version
     mesh = _mesh()
     hardware = {
         "system": f"{platform.system()} {platform.machine()}",

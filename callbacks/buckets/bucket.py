@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 from urllib.parse import unquote
 
 from ..core.errors import BadInputError
+from ..core.installation import needs_extra
 from ..core.secrets import secrets_in, without_secrets
 
 _REQUESTS_AT_ONCE = 8
@@ -43,9 +44,10 @@ class Bucket:
 
             self._root = fsspec.core.url_to_fs(url, **options)[1].rstrip("/")
         except ImportError as error:
-            extra = _EXTRAS.get(url.partition(":")[0])
-            advice = f"'fitrig[{extra}]'" if extra else "fsspec, and its package for this store"
-            raise BadInputError(f"{self.name} needs pip install {advice} ({error}).") from None
+            if extra := _EXTRAS.get(url.partition(":")[0]):
+                raise needs_extra(self.name, extra, error) from None
+            advice = "pip install fsspec, and its package for this store"
+            raise BadInputError(f"{self.name} needs {advice} ({error}).") from None
         except Exception as error:
             raise BadInputError(f"Cannot open {self.name}: {self._described(error)}") from None
         if not self._root:

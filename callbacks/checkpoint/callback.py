@@ -106,7 +106,8 @@ class CheckpointCallback(Callback):
             # Validation may have failed, with the epoch's checkpoint still waiting for it.
             if self.is_due and not isinstance(error, (KeyboardInterrupt, DivergedError)):
                 self._save(resumable=error is None or self._is_between_hooks())
-            self._writer.wait()
+            with self.session.time_spent.on("checkpoints"):
+                self._writer.wait()
             self._announce()
         finally:
             self._snapshots = Snapshots()  # Give the memory back.
@@ -198,7 +199,8 @@ class CheckpointCallback(Callback):
         """Get the first file ready, now that the first execution has built all the variables."""
         if self._trigger.period and self._takes_part() and not self.is_due:
             started = time.perf_counter()
-            self._writer.start(self._snapshots.prepare(self.model))
+            with self.session.time_spent.on("checkpoints"):
+                self._writer.start(self._snapshots.prepare(self.model))
             self.session.train_meter.leave_out(time.perf_counter() - started)
 
     def _save_at_epoch_end(self) -> None:
@@ -209,6 +211,10 @@ class CheckpointCallback(Callback):
             self._save()
 
     def _save(self, resumable: bool = True) -> None:
+        with self.session.time_spent.on("checkpoints"):
+            self._take_and_write(resumable)
+
+    def _take_and_write(self, resumable: bool) -> None:
         session, progress = self.session, self.session.progress
         if session.is_behind:  # A period in seconds has come due. The next execution will not wait.
             return

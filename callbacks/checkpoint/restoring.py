@@ -15,6 +15,7 @@ from ..compat.saving import load_weights
 from ..compat.version import BACKEND, IS_KERAS_2, keras
 from ..core.cluster import Cluster
 from ..core.errors import BadInputError
+from ..core.installation import needs_extra
 from ..storage.checksums import FOLDER_SUFFIX, index_of
 from ..storage.hdf5 import open_hdf5
 from .format import decode
@@ -63,8 +64,7 @@ def orbax_format() -> Any:
     try:
         return importlib.import_module(".orbax_format", __package__)
     except ImportError as error:
-        message = f"The checkpoint format 'orbax' needs pip install 'fitrig[orbax]' ({error})."
-        raise BadInputError(message) from error
+        raise needs_extra("The checkpoint format 'orbax'", "orbax", error) from error
 
 
 def restore_variables(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import time
 from pathlib import Path
 from typing import Any, Callable
 
@@ -11,7 +11,7 @@ from ..compat.version import IS_KERAS_2, KERAS_VERSION
 from ..core.differences import describe, differences
 from ..core.errors import BadInputError
 from ..core.executions import Logs
-from ..core.messages import logger, show
+from ..core.messages import console, logger, show
 from ..core.progress import Position
 from ..storage.checksums import FOLDER_SUFFIX, is_placeholder
 from ..storage.run_directory import RunDirectory
@@ -23,8 +23,6 @@ from .restoring import decoded
 from .rewinding import rewind, start_again
 from .run_checkpoints import RunCheckpointCallback
 from .stopping import StopSignalsCallback
-
-_console = logging.getLogger("logging_callback")
 
 
 class ResumeCallback(Callback):
@@ -98,6 +96,11 @@ class ResumeCallback(Callback):
             )
 
     def _resume(self) -> None:
+        started = time.perf_counter()
+        if self._resume_if_saved():
+            self.session.time_spent.add("restarts", time.perf_counter() - started)
+
+    def _resume_if_saved(self) -> bool:
         cluster = self.session.cluster
         self._damaged = {}
         name = cluster.from_chief(self._choose)
@@ -107,7 +110,7 @@ class ResumeCallback(Callback):
         restorer = self._restorer = Restorer(self.session, self._checkpoints.data, self._warn)
         if found is not None and self._is_of_a_later_fit(found[1]):
             self._skip_this_fit(restorer)
-            return
+            return False
         for reason in self._choice.passed_over.values():
             self._warn(reason)
         directory, passed_over = self._directory, list(self._choice.passed_over)
@@ -125,6 +128,7 @@ class ResumeCallback(Callback):
         if found is not None and cluster.is_chief:
             for listener in self.on_resumed:
                 listener(*found)
+        return found is not None
 
     def _choose(self) -> str | None:
         inside_epochs = self._checkpoints.data.why_unsupported is None
@@ -181,7 +185,7 @@ class ResumeCallback(Callback):
         """
         if self.session.cluster.is_chief:
             number = self.session.fit_number
-            show(_console, f"Skipping fit number {number}: the run has got to a later one")
+            show(console, f"Skipping fit number {number}: the run has got to a later one")
         restorer.skip_all_epochs()
 
     def _read(self, name: str) -> tuple[Path, Logs]:
@@ -202,7 +206,7 @@ class ResumeCallback(Callback):
         if restorer.restore(path, metadata, records, aside.add, check_for_signal):
             self._checkpoints.resumed_from(path, Position(**metadata["position"]))
         if self.session.cluster.is_chief:
-            show(_console, f"Resuming from {path.name}")
+            show(console, f"Resuming from {path.name}")
 
     def _records(self, metadata: Logs) -> dict[str, Any]:
         size = metadata.get("log_sizes", {}).get(self._directory.history.name, 0)

@@ -24,6 +24,7 @@ def rewind(
     if directory.rebuilt_summary and found:
         aside.add(directory.summary.name, found)
     Ledger(directory).set_aside_after(step, aside)
+    reached = max(_last_step_in(log) for log in (directory.steps, directory.metrics))
     for log in directory.logs:
         size = metadata.get("log_sizes", {}).get(log.name, 0)
         # A batch that was skipped just before the checkpoint has the number of the next step.
@@ -32,11 +33,16 @@ def rewind(
             _warn_of_a_gap(log, last_step, step)
     summary = directory.read_summary()
     now = datetime.now().astimezone().isoformat(timespec="seconds")
+    resume = {
+        "step": step,
+        "time": now,
+        "lost_steps": max(reached, summary.get("steps") or 0, step) - step,
+    }
     is_best_gone = ((summary.get("best") or {}).get("step") or 0) > step
     directory.update_summary(
         steps=step,
         seconds=metadata["seconds"],
-        resumes=[*summary.get("resumes", []), {"step": step, "time": now}],
+        resumes=[*summary.get("resumes", []), resume],
         run_id=summary.get("run_id") or metadata.get("run_id") or directory.new_run_id(),
         **({"best": None, "test": None} if is_best_gone else {}),
     )
@@ -73,6 +79,14 @@ def _clear_checkpoints(directory: RunDirectory, passed_over: Iterable[Path]) -> 
     for path in passed_over:
         path.replace(unused_place(directory.checkpoints / "set_aside", path.name))
     remove_partials(directory.path, directory.private, directory.checkpoints)
+
+
+def _last_step_in(log: Path) -> int:
+    if not log.exists():
+        return 0
+    with log.open("rb") as file:
+        steps = ((parse_row(line) or {}).get("step") for _, line in lines_backwards(file))
+        return next((step for step in steps if isinstance(step, int)), 0)
 
 
 def _cut(log: Path, step: int, size: int, aside: SetAside) -> tuple[int, int]:

@@ -42,6 +42,7 @@ class ListWatch:
         is_inside_a_hook: Whether the hooks are being called from within one; see `inside_a_hook`.
         hidden_keys: Keys of the logs that Keras's progress bar is not shown.
         seconds: Time spent in the hooks of training's epochs and batches, once they return.
+        is_timing: Whether one of those hooks is under way.
         step_logs: What the train function last returned, before any callback changed it.
         epoch_keys: The keys that the latest epoch's logs had before any callback saw them.
         hooks_called: How many hooks have begun.
@@ -65,7 +66,7 @@ class ListWatch:
         self.on_execution_end: Callable[..., None] | None = None
         self.afterwards: list[Callable[[], None]] = []
         self.failed_hook: str | None = None
-        self.is_inside_a_hook = False
+        self.is_inside_a_hook = self.is_timing = False
         self.hidden_keys: set[str] = set()
         self.seconds = 0.0
         self.gap_seconds = self.execution_seconds = 0.0
@@ -155,6 +156,7 @@ class ListWatch:
                 self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
             elif name == "on_epoch_end":
                 self.epoch_keys = set((args[1] if len(args) > 1 else kwargs.get("logs")) or ())
+            was_timing, self.is_timing = self.is_timing, self.is_timing or timed
             try:
                 ((ends_execution and self.on_execution_end) or hook)(*args, **kwargs)
                 self._act()
@@ -164,6 +166,8 @@ class ListWatch:
                 if self.on_error is not None:
                     self.on_error(error)
                 raise
+            finally:
+                self.is_timing = was_timing
             self._left_at = time.perf_counter()
             if timed:
                 self.seconds += self._left_at - entered - self._left_out

@@ -20,6 +20,11 @@ class CallFrame:
         self._frame = next((f for f in callers if f.f_code.co_name in _NAMES), None)
 
     @property
+    def is_found(self) -> bool:
+        """Whether there is such a call, and not only hooks that are called by hand."""
+        return self._frame is not None
+
+    @property
     def has_returned(self) -> bool:
         stack = stack_of(sys._current_frames().get(self.thread))
         return self._frame is not None and not any(frame is self._frame for frame in stack)

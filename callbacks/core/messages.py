@@ -8,6 +8,8 @@ import sys
 # Warnings are logged, not raised through `warnings`: a filter that turns warnings into errors
 # must not end a run. With no logging set-up, Python prints them to standard error.
 logger = logging.getLogger("fitrig")
+# Rows, and what else a run says as it goes.
+console = logging.getLogger("logging_callback")
 
 
 class Notices:
@@ -28,6 +30,13 @@ def show(target: logging.Logger, line: str, below_progress_bar: bool = False) ->
     if target.isEnabledFor(logging.INFO) and target.hasHandlers():
         target.info("%s", line)
     elif target.level <= logging.INFO:
-        # Keras's progress bar leaves the cursor at the end of its line.
-        start = "" if not below_progress_bar else "\r\033[K" if sys.stdout.isatty() else "\n"
-        print(start + line, flush=True)
+        print(_over_the_progress_bar() * below_progress_bar + line, flush=True)
+
+
+def _over_the_progress_bar() -> str:
+    """Return what clears Keras's bar, which leaves the cursor at the end of its line."""
+    if type(sys.stdout).__module__.startswith("ipykernel"):
+        return (
+            "\b" * 500 + "\r"
+        )  # A notebook knows no code for it, but erases back to a line's start.
+    return "\r\033[K" if sys.stdout.isatty() else "\n"

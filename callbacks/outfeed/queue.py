@@ -106,7 +106,8 @@ class OutfeedQueue:
 
     def _connect(self, session: Session) -> None:
         """For callbacks: drop what is left from before a call, such as from `predict`."""
-        self._ring.drain()
+        if _no_step_has_run(session):
+            self._ring.drain()
 
     def _count_dropped(self, dropped: int) -> None:
         self.dropped += dropped
@@ -214,8 +215,13 @@ def connect(queue: Queue, session: Session) -> None:
                 "which OutFeedQueueCallback and DebugCallback take in its place."
             )
         queue._connect(session)
-    elif poplar.keeps_all(queue) and queue.enqueued:
+    elif poplar.keeps_all(queue) and queue.enqueued and _no_step_has_run(session):
         queue.dequeue()  # What a call without this callback has left, such as a warm-up.
+
+
+def _no_step_has_run(session: Session) -> bool:
+    """Keras begins a call before its first step. A loop written by hand may not."""
+    return session.call.is_found and session.watch is not None
 
 
 def is_read_in_tests(queue: Queue, session: Session) -> bool:

@@ -167,7 +167,8 @@ class SpikeCallback(Callback):
         if self._action == "stop" or tries > self._most_tries:
             taken = self._rollback.stop_before(step, stop)
             return
-        taken = self._rollback.skip(step)
+        with self.session.time_spent.on("rollbacks"):
+            taken = self._rollback.skip(step)
         self._last_spike, self._tries, self._skips_of_last_step = step, tries, number
         self._skips += 1
         record("skip")

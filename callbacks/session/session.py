@@ -7,6 +7,7 @@ import contextlib
 import math
 import sys
 import threading
+import time
 import weakref
 from typing import Any, Callable, Iterator, Mapping, Protocol
 
@@ -26,6 +27,7 @@ from ..core.progress import OWN_LOOP, OwnLoop, Position, Progress
 from ..recording.meter import Meter
 from .ordering import check_order
 from .run_ahead import RunAhead, RunAheadTogether, Screen
+from .time_spent import TimeSpent
 
 _progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
 _open: list[Session] = []
@@ -113,6 +115,8 @@ class Session:
         self.is_open, self.has_finished = True, False
         self.progress = progress_of(model)
         self.notices = Notices()
+        self.time_spent = TimeSpent(watch)
+        self._validated_until = 0.0
         self.execution = Execution(0)
         self.fit_number = 1
         self.keras_epoch = 0
@@ -308,7 +312,7 @@ class Session:
 
     def begin_validation(self) -> None:
         self._report_unreported()
-        self.evaluated_steps = 0
+        self.evaluated_steps, self._validated_until = 0, time.perf_counter()
         self.test_meter.begin_epoch(None)
 
     def end_validation(self, logs: Logs) -> None:
@@ -326,6 +330,9 @@ class Session:
         self.execution = self.test_meter.end_execution(batch, logs)
         self.evaluated_steps += self.execution.steps
         self.steps_tested += self.execution.steps
+        before, self._validated_until = self._validated_until, time.perf_counter()
+        if self.training:
+            self.time_spent.add("validation", self._validated_until - before)
 
     def leave(self, member: Member) -> None:
         """End a member's part. The last to leave closes the session."""
@@ -373,6 +380,7 @@ class Session:
     def _count(self, execution: Execution) -> None:
         self.execution, self.validated = execution, {}
         self.progress.advance(execution.steps, execution.seconds)
+        self.time_spent.count(execution)
 
     def _prepare_to_run_ahead(self, watch: ListWatch) -> None:
         if self._waits_for_each and self.screen is None:

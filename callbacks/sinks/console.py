@@ -1,58 +1,123 @@
-"""Rows as lines of text."""
+"""Rows as short lines for a person to read."""
 
 from __future__ import annotations
 
 import logging
-from typing import Any
+import re
+from typing import Any, Iterator
 
-from ..base import Sink
-from ..core.messages import show
+from ..base import TARGET_RESULTS, Sink, measured_keys
+from ..core.executions import is_among
+from ..core.messages import console, show
 from ..core.rows import Row
 
-logger = logging.getLogger("logging_callback")
-
-_UNITS = {
-    "throughput": " samples/sec",
-    "val_throughput": " samples/sec",
-    "Compilation Time": " sec",
-}
+_COLUMNS = 100
+_MOST_LINES = 3
+_GAP = "  "
+# Keras names an accuracy for the form of the labels, which takes a quarter of the line.
+_FORM_OF_LABELS = re.compile(r"(sparse_)?categorical_(?=accuracy)|binary_(?=accuracy)")
 
 
-class LoggingCallback(Sink):
-    """Logs each row as a line, at level INFO, to the logger `logging_callback`.
+class RunLoggingCallback(Sink):
+    """Shows each row's step, epoch, metrics, learning rate, throughput and time left.
 
-        batch 200: epoch: 1.5, loss: 0.421875, throughput: 812.4 samples/sec
+        step  120  epoch  1.50  loss 0.4219  accuracy 0.8750  lr 1.00e-03  9,464 samples/s  12s left
 
-    The number is the step or, in a call to `evaluate`, the batches evaluated.
-
-    Args:
-        log_period: Steps in a window, or a period such as `"1ep"` or `"30s"`.
+    The lines go to the logger `logging_callback` or, if logging would drop them, are printed.
     """
-
-    def write(self, rows: list[Row]) -> None:
-        if logger.isEnabledFor(logging.INFO):
-            for row in rows:
-                logger.info("%s", self._line(row))
-
-    def _line(self, row: Row) -> str:
-        values = row.values if row.epoch is None else {"epoch": row.epoch, **row.values}
-        batch = row.step if self.session.training else self.session.evaluated_steps
-        return f"batch {batch}: " + ", ".join(_field(*item) for item in values.items())
-
-
-class RunLoggingCallback(LoggingCallback):
-    """Prints the lines if logging has not been set up to show them."""
 
     evaluation_prefix = "val_"
 
     def write(self, rows: list[Row]) -> None:
-        if logger.level <= logging.INFO:
-            watch = self.session.watch
-            for row in rows:
-                show(logger, self._line(row), watch is not None and watch.draws_progress_bar)
+        if console.level > logging.INFO:
+            return
+        watch, measured = self.session.watch, measured_keys(self.session.callbacks)
+        for row in rows:
+            for line in lines_for(row, measured, self._step_digits()):
+                show(console, line, watch is not None and watch.draws_progress_bar)
+
+    def begin(self) -> None:
+        super().begin()
+        self._first_step = self.session.progress.step
+
+    def _step_digits(self) -> int:
+        params = self.params or {}
+        last = self._first_step + (params.get("steps") or 0) * (params.get("epochs") or 0)
+        return min(max(len(str(last)), 4), 7)
 
 
-def _field(key: str, value: Any) -> str:
-    if isinstance(value, float):
-        value = f"{value:.1f}" if key.endswith("throughput") and value >= 10 else f"{value:.6g}"
-    return f"{key}: {value}{_UNITS.get(key, '')}"
+def lines_for(row: Row, measured: set[str], step_digits: int) -> list[str]:
+    """Return a row's line, and up to two more for metrics that do not fit in it."""
+    metrics, ending = list(_metrics(row, measured)), list(_ending(row))
+    if not metrics and not ending:
+        return []
+    step = "-" if row.step is None else row.step
+    epoch = "-" if row.epoch is None else f"{row.epoch:.2f}"
+    start = f"step {step:>{step_digits}}{_GAP}epoch {epoch:>5}"
+    room = _COLUMNS - len(start) - sum(len(_GAP + field) for field in ending)
+    lines = [_GAP.join([start, *_fitting(metrics, room), *ending]).rstrip()]
+    while metrics and len(lines) < _MOST_LINES:
+        more = f"{_GAP}+{len(metrics)} more" if len(lines) == _MOST_LINES - 1 else ""
+        fields = _fitting(metrics, _COLUMNS - len(start) - len(more))
+        left_out = [f"+{len(metrics)} more"] if metrics and more else []
+        lines.append(_GAP.join([" " * len(start), *fields, *left_out]).rstrip())
+    return lines
+
+
+def _fitting(fields: list[str], room: int) -> list[str]:
+    """Take as many from the list's start as there is room for."""
+    taken = []
+    while fields and (room := room - len(_GAP + fields[0])) >= 0:
+        taken.append(fields.pop(0))
+    return taken
+
+
+def _metrics(row: Row, measured: set[str]) -> Iterator[str]:
+    names = {key: str(key) for key in row.values}
+    for key in sorted(names, key=lambda key: (key not in ("loss", "val_loss"), names[key])):
+        value, name = row.values[key], names[key]
+        is_hidden = key in TARGET_RESULTS or is_among(re.sub("^val_", "", name), measured)
+        if isinstance(value, (int, float)) and not is_hidden:
+            short = _FORM_OF_LABELS.sub("", name)
+            shown = "".join(filter(str.isprintable, name if short in names else short))
+            yield f"{shown if len(shown) <= 40 else shown[:37] + '...'} {_number(value):>6}"
+
+
+def _ending(row: Row) -> Iterator[str]:
+    """Yield the fields that follow a window's metrics. One that has no value yet stays blank."""
+    if not row.training:
+        return
+    values = row.values
+    if isinstance(values.get("lr"), float):
+        yield f"lr {values['lr']:.2e}"
+    unit, key = ("tokens", "tokens_per_second") if "tokens" in values else ("samples", "throughput")
+    rate, seconds = values.get(key), values.get("eta_seconds")
+    yield ("" if rate is None else f"{_rate(rate)} {unit}/s").rjust(8 + len(unit) + 2)
+    yield ("" if seconds is None else f"{_duration(seconds)} left").rjust(8)
+
+
+def _number(value: Any) -> str:
+    size = abs(value)
+    if isinstance(value, int) or not 0 < size < float("inf"):
+        return f"{value:.4f}" if isinstance(value, float) else str(value)
+    if not 0.001 <= size < 1e6:
+        return f"{value:.1e}"
+    return f"{value:.{max(5 - len(str(int(round(size, 4)))), 0)}f}"
+
+
+def _rate(rate: float) -> str:
+    return (
+        f"{rate / 1e6:.2f}M"
+        if rate >= 999_999
+        else f"{rate:,.0f}"
+        if rate >= 100
+        else f"{rate:.3g}"
+    )
+
+
+def _duration(seconds: float) -> str:
+    """Return two digits and a unit, since the estimate is no better than that."""
+    for unit, length in (("s", 1), ("m", 60), ("h", 3600)):
+        if round(seconds / length) < 100:
+            return f"{seconds / length:.0f}{unit}"
+    return f"{seconds / 86400:.0f}d"

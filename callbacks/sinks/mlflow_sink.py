@@ -12,6 +12,7 @@ import time
 from typing import Any, Callable, Iterator, Mapping
 
 from ..core.errors import BadInputError, did_you_mean
+from ..core.installation import needs_extra
 from ..core.rows import Row
 from ..extension import Sink
 
@@ -55,7 +56,7 @@ class MlflowCallback(Sink):
         if not isinstance(settings.get("tags") or {}, Mapping):
             raise BadInputError("The tags of mlflow_params must be a mapping of names to values.")
         if importlib.util.find_spec("mlflow") is None:
-            raise BadInputError("mlflow is true, so it needs pip install 'fitrig[mlflow]'.")
+            raise needs_extra("mlflow: true", "mlflow")
         self._settings, self._config, self._run_id = settings, config, run_id
         self._rows: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sender: threading.Thread | None = None

@@ -15,6 +15,7 @@ from ..compat.version import IS_KERAS_2
 from ..core.differences import describe, differences
 from ..core.errors import DivergedError
 from ..core.executions import Execution, Logs
+from ..core.messages import console, show
 from ..storage import json_files
 from ..storage.files import write_text
 from ..storage.json_files import parse_row
@@ -38,6 +39,9 @@ class RunSummaryCallback(Callback):
         config: The run's config. With None the caller opens and closes the folder, because its
             run goes on after `fit`.
         resume: Whether to take up a run that the folder holds.
+
+    Attributes:
+        says_where: Whether `fit` ends by saying where the run is, and how to see its report.
     """
 
     def __init__(
@@ -46,9 +50,11 @@ class RunSummaryCallback(Callback):
         super().__init__()
         self.directory = directory
         self.config = config
+        self.says_where = True
         self._resume = resume
         self._fits = 0
         self._updated_at = 0.0
+        self._earlier_seconds: Mapping[str, float] = {}
 
     def begin(self) -> None:
         session = self.session
@@ -65,10 +71,22 @@ class RunSummaryCallback(Callback):
             if session.cluster.has_own_state and (is_local or trainer_of(Path(path)) == token):
                 self.directory.move_to(path)
         self._fits = session.fit_number
+        if self._fits == 1:
+            self._earlier_seconds = {}
         session.at_close(self._forget_a_refused_resume)
         session.at_close(self._say_how_to_replay)
         if self.config is not None and self._fits == 1:
             session.restart_progress()  # A run counts from 1, whatever the model has been through.
+
+    def before_training(self) -> None:
+        if not self._earlier_seconds and self.session.progress.seconds:  # An older checkpoint.
+            self._earlier_seconds = {"steps": self.session.progress.seconds}
+
+    def get_state(self) -> dict[str, Any]:
+        return {"time_spent": self.session.time_spent.totals(self._earlier_seconds)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._earlier_seconds = state["time_spent"]
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         is_due = time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES
@@ -130,7 +148,8 @@ class RunSummaryCallback(Callback):
 
     def _progress(self) -> dict[str, Any]:
         progress = self.session.progress
-        return {"steps": progress.step, "seconds": progress.seconds} if progress.step else {}
+        fields = {"steps": progress.step, "seconds": progress.seconds, **self.get_state()}
+        return fields if progress.step else {}
 
     def _forget_a_refused_resume(self, error: BaseException | None) -> None:
         if error is not None and self.directory.awaits_resume:
@@ -148,6 +167,7 @@ class RunSummaryCallback(Callback):
 
     def _close(self, error: BaseException | None) -> None:
         fields = self._progress()
+        self._earlier_seconds = fields.get("time_spent", {})  # For the next call to `fit`.
         if error is None and self.session.has_stopped_early:
             fields["stopped_early"] = why_stopped(self.session.callbacks)
         if self.config is None:
@@ -157,3 +177,11 @@ class RunSummaryCallback(Callback):
             self.directory.back_out()
         else:
             self.directory.close(error, **fields)
+            if error is None and self.says_where:
+                self._say_where()
+
+    def _say_where(self) -> None:
+        name = self.directory.name
+        show(console, f"The run is in {name}")
+        if not IS_KERAS_2:  # That stack has no command line.
+            show(console, f"To see its report: fitrig report {shlex.quote(name)}")

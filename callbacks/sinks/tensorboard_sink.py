@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from ..base import Sink
-from ..core.errors import BadInputError
+from ..core.installation import needs_extra
 from ..core.periods import PeriodLike
 from ..core.rows import Row
 from ..storage.run_directory import RunDirectory
@@ -23,7 +23,7 @@ class TensorBoardCallback(Sink):
     def __init__(self, log_period: PeriodLike, directory: RunDirectory) -> None:
         super().__init__(log_period)
         if importlib.util.find_spec("tensorboard") is None:
-            raise BadInputError("tensorboard is true, but the package `tensorboard` is missing.")
+            raise needs_extra("tensorboard: true", "tensorboard")
         self._directory = directory
         self._writer: Any = None
         self._started_at: int | None = None

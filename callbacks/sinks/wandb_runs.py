@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import shlex
 import sys
 from pathlib import Path
 from typing import Any, Mapping
 
 from ..core.errors import BadInputError, did_you_mean
+from ..core.installation import needs_extra
 from ..core.messages import logger
-from ..core.process import at_fork
+from ..core.process import STOP_SIGNALS, at_fork
 from ..core.secrets import arguments_without_secrets
 from ..storage.files import write_text
 
@@ -75,6 +77,7 @@ def acquire(
         id_file: Where a run directory keeps the id of its W&B run, which is then continued.
     """
     global _shared
+    atexit.unregister(_finish)  # The script has caught a stop, and goes on.
     run_id = None if id_file is None else _read_id(id_file)
     if _shared is not None and _shared.is_ours and _shared.run is active_run():
         taken = trainer is not None and _shared.trainer not in (None, trainer)
@@ -97,11 +100,30 @@ def acquire(
 
 def finish_own_run(error: BaseException | None = None) -> None:
     """Finish the active run if fitrig opened it. W&B does this by itself when the process exits."""
-    if _shared is not None and _shared.is_ours and _shared.run is active_run():
-        try:
-            _shared.run.finish(exit_code=0 if error is None else 1)
-        except Exception as failure:
-            logger.warning("fitrig: could not finish the W&B run: %s", failure)
+    mark_if_preempted(error)
+    if _shared is not None and _shared.is_ours:
+        _finish(_shared.run, 0 if error is None else 1)
+
+
+def mark_if_preempted(error: BaseException | None) -> None:
+    """Tell W&B that a signal has stopped the run. A sweep requeues only a run that is so marked."""
+    run, code = active_run(), error.code if isinstance(error, SystemExit) else None
+    if run is None or not isinstance(code, int) or code - 128 not in STOP_SIGNALS:
+        return
+    try:
+        run.mark_preempting()
+    except Exception as failure:
+        logger.warning("fitrig: could not mark the W&B run as preempted: %s", failure)
+    # The client learns the exit code only from `sys.exit`, and would call this run finished.
+    atexit.register(_finish, run, code)
+
+
+def _finish(run: Any, exit_code: int) -> None:
+    try:
+        if run is active_run():
+            run.finish(exit_code=exit_code)
+    except Exception as failure:
+        logger.warning("fitrig: could not finish the W&B run: %s", failure)
 
 
 def set_summary(values: Mapping[str, Any], history: bool = False) -> None:
@@ -144,13 +166,15 @@ def _start(arguments: Mapping[str, Any]) -> Any:
             )
             return run
     except Exception as error:
-        logger.warning("fitrig: W&B could not start, so nothing is sent to it: %s", error)
+        cause = needs_extra("It", "wandb", error) if isinstance(error, ImportError) else error
+        logger.warning("fitrig: W&B could not start, so nothing is sent to it: %s", cause)
         return None
     finally:
         sys.argv = command_line
 
 
 def _leave_to_the_parent() -> None:
+    atexit.unregister(_finish)
     if _shared is not None:
         _shared.is_ours = False
 

@@ -116,6 +116,8 @@ class CustomWandbCallback(Sink):
             self._sender = None
         if self._shared is not None and isinstance(error, DivergedError):
             wandb_runs.set_summary({"optimization_metric": 0.0}, history=True)
+        if self._shared is not None:
+            wandb_runs.mark_if_preempted(error)
         model = self.session.model if self._counted_model is None else self._counted_model
         if self._shared is not None and self.session.training and getattr(model, "built", False):
             with self._surviving():

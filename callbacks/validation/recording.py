@@ -6,7 +6,7 @@ import time
 from typing import Any, Mapping
 
 from ..backends.logs import plain_logs
-from ..base import Callback
+from ..base import Callback, measured_keys
 from ..checkpoint.results import Checkpoint, Results
 from ..core.executions import Logs, is_among
 from ..core.targets import Criterion
@@ -46,12 +46,7 @@ class RecordResultsCallback(Callback):
 
     def _metrics(self, logs: Logs) -> Logs:
         """Return the values without fitrig's own measurements, such as `throughput`."""
-        measured = {
-            key
-            for each in self.session.callbacks
-            if isinstance(each, Callback) and not each.provides_metrics
-            for key in set(each.provides) - set(each.requires)
-        }
+        measured = measured_keys(self.session.callbacks)
         return {k: v for k, v in sorted(plain_logs(logs).items()) if not is_among(k, measured)}
 
 

@@ -76,11 +76,11 @@ def test_the_list_works_in_fit_in_evaluate_and_again(caplog):
         history = fit(model, [1, 2, 3, 6], callbacks).history
         evaluate(model, [5, 7], callbacks)
     lines = [r.getMessage() for r in caplog.records if r.name == "logging_callback"]
-    assert [line.split(", throughput")[0] for line in lines] == [
-        "batch 4: epoch: 1, loss: 3",
-        "batch 2: epoch: 1, loss: 6",
-        "batch 8: epoch: 2, loss: 3",
-        "batch 2: epoch: 2, loss: 6",
+    assert [line.split(", throughput")[0] for line in lines if line.startswith("batch")] == [
+        "batch 4: epoch: 1, loss: 3.0",
+        "batch 2: epoch: 1, loss: 6.0",
+        "batch 8: epoch: 2, loss: 3.0",
+        "batch 2: epoch: 2, loss: 6.0",
     ]
     assert set(history) == {"loss", "lr", "throughput"}
 

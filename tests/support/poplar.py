@@ -2,12 +2,14 @@
 
 import enum
 import importlib.machinery
+import re
 import sys
 import types
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.one_device_strategy import OneDeviceExtended
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from fitrig.callbacks.compat.version import keras
 
@@ -236,6 +238,16 @@ def install_popdist(rank, connection):
         assert other.shape == value.shape
         return value + other
 
+    # Under the SDK's strategy, the host reads a metric's variable by an all-reduce. The double
+    # makes the exchange, so that an instance which reads alone falls out of step.
+    read = BaseResourceVariable._read_variable_op
+
+    def read_with_the_other(variable, *arguments, **named):
+        if tf.executing_eagerly() and re.search(r"\b(total|count)(_\d+)?:0$", variable.name):
+            allreduce(tf.zeros([1, 1, 1]), tf.distribute.ReduceOp.SUM)
+        return read(variable, *arguments, **named)
+
+    BaseResourceVariable._read_variable_op = read_with_the_other
     add_module("popdist", getInstanceIndex=lambda: rank, getNumInstances=lambda: 2)
     if "tensorflow.python.ipu" not in sys.modules:
         add_module("tensorflow.python.ipu")

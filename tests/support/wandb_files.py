@@ -12,6 +12,7 @@ class OfflineRun:
     def __init__(self, path):
         self.history, self.summary, self.config, self.axes = [], {}, {}, {}
         self.run, self.exit_code, self.artifacts = None, None, []
+        self.is_preempted = False
         for record in _records(path):
             kind = record.WhichOneof("record_type")
             if kind == "history":
@@ -28,6 +29,8 @@ class OfflineRun:
                 self.axes[record.metric.name] = record.metric.step_metric
             elif kind == "exit":
                 self.exit_code = record.exit.exit_code
+            elif kind == "preempting":
+                self.is_preempted = True
             elif kind == "artifact":
                 self.artifacts.append(record.artifact)
 

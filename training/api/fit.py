@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 import os
 from collections.abc import Callable, Sequence
@@ -13,10 +14,14 @@ import keras
 from ...callbacks import Callback, CallbackFactory
 from ...callbacks.harness_api import (
     BadInputError,
+    Patches,
     RunSummaryCallback,
     aborting_on_error,
     as_dict,
+    cluster_of,
+    console,
     device,
+    show,
 )
 from ..compat.private_names import is_tf_dataset, is_torch_or_grain_loader
 from ..data import user_data
@@ -91,8 +96,14 @@ def fit(
     )
     callbacks = _with_a_run(list(callbacks), run_dir, hyperparams)
     run = next(each for each in callbacks if isinstance(each, RunSummaryCallback))
-    with leaving_a_report(run.directory):
+    if not importlib.util.find_spec("plotly"):
         return train(callbacks=callbacks)
+    with Patches() as patches, leaving_a_report(run.directory):
+        patches.set(run, "says_where", False)
+        history = train(callbacks=callbacks)
+    if cluster_of(model).is_chief:
+        show(console, f"The run is in {run.directory.name}, and its report is report.html there")
+    return history
 
 
 def training_loop(

@@ -113,7 +113,8 @@ def evaluate(arguments: Sequence[str], split: str, checkpoint: str | None) -> No
     )
     if path is not None:
         names = (getattr(config.data, f"{key}_column", key) for key in Columns._fields)
-        samples = read_with_labels(path, signature, Columns(*names))
+        encoding = getattr(config.data, "encoding", None)
+        samples = read_with_labels(path, signature, Columns(*names), encoding)
     else:
         assert data is not None
         samples = split_named(data, split, signature)
@@ -121,13 +122,18 @@ def evaluate(arguments: Sequence[str], split: str, checkpoint: str | None) -> No
 
 
 def predict(
-    source: str, arguments: Sequence[str], output: str | None, checkpoint: str | None, column: str
+    source: str,
+    arguments: Sequence[str],
+    output: str | None,
+    checkpoint: str | None,
+    column: str,
+    encoding: str | None,
 ) -> None:
     target = None if output is None else Path(output).expanduser()
     if target and any(str(target.absolute()) == str(Path(each).absolute()) for each in arguments):
         raise BadInputError(f"{output} is an input, and would be overwritten.")
     runner, signature = load(source, checkpoint)
-    given = [read_argument(argument, signature, column) for argument in arguments]
+    given = [read_argument(argument, signature, column, encoding) for argument in arguments]
     predictor = Predictor(runner, signature)
     with _opened(target) as file:
         for inputs, names in given:

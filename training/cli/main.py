@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ...callbacks.harness_api import installed_version
 from ..process.exits import exiting
 
 _FREE_FLAGS = {"ignore_unknown_options": True}
@@ -25,9 +26,7 @@ app = typer.Typer(
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        from importlib.metadata import version
-
-        print(f"fitrig {version('fitrig')}")
+        print(f"fitrig {installed_version()}")
         raise typer.Exit
 
 
@@ -215,6 +214,9 @@ def predict(
     ] = None,
     checkpoint: _Checkpoint = None,
     text_column: Annotated[str, typer.Option(help="The column or key with the texts.")] = "text",
+    encoding: Annotated[
+        str | None, typer.Option(help="That of text files, such as cp1251. By default, detected.")
+    ] = None,
 ) -> None:
     """Write each input's label and probabilities, as JSON Lines.
 
@@ -224,7 +226,7 @@ def predict(
     """
     from .commands import predict
 
-    predict(run, inputs, output, checkpoint, text_column)
+    predict(run, inputs, output, checkpoint, text_column, encoding)
 
 
 @app.command(context_settings=_FREE_FLAGS)

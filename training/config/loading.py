@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -30,7 +31,7 @@ def load_config(source: str | Path, flags: Iterable[tuple[str, Any]] = ()) -> Co
         BadInputError: With the file and line, or the flag, that is wrong.
     """
     layer = _read(_find(str(source), Path()), chain=())
-    layer.cover_with(flag_layer(flags), SHARED_KEYS)
+    _cover(layer, flag_layer(flags))
     try:
         return Config.model_validate(layer.values)
     except ValidationError as error:
@@ -67,8 +68,25 @@ def _read(path: Path, chain: tuple[Path, ...]) -> ConfigLayer:
     if len(chain) > MAX_DEPTH:
         raise BadInputError(f"{where}'extends' goes more than {MAX_DEPTH} files deep.")
     lower = _read(parent_path, chain)
-    lower.cover_with(layer, SHARED_KEYS)
+    _cover(lower, layer)
     return lower
+
+
+def _cover(lower: ConfigLayer, upper: ConfigLayer) -> None:
+    """Lay one layer over another. A recipe's target holds for that recipe's data and metric."""
+    origin = lower.origins.get(("validation", "target"), "")
+    if origin.rpartition(", line ")[0] in map(str, recipes().values()):
+        for section, key in (("data", "name"), ("validation", "metric")):
+            old, new = (_value(layer, section, key) for layer in (lower, upper))
+            if new is not None and str(new).removeprefix("val_") != old:
+                with contextlib.suppress(AttributeError):  # It is no section, and will be refused.
+                    lower.values["validation"].pop("target", None)
+    lower.cover_with(upper, SHARED_KEYS)
+
+
+def _value(layer: ConfigLayer, section: str, key: str) -> Any:
+    keys = layer.values.get(section)
+    return keys.get(key) if isinstance(keys, dict) else None
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:

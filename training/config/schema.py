@@ -102,7 +102,8 @@ class Config(Section):
         """Return this config for a run that may have begun, and so has its own assets."""
         if not list_checkpoints(directory.checkpoints):
             return self
-        return self.model_copy(update={"model": self.model.with_assets(directory.assets)})
+        model, data = (each.with_assets(directory.assets) for each in (self.model, self.data))
+        return self.model_copy(update={"model": model, "data": data})
 
     def resolved(self) -> dict[str, Any]:
         """Return every key with its value, but not where and how this run was started."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.harness_api import BadInputError, logger
 
 _SETS = {
     "train": ("train", "training"),
@@ -25,32 +27,60 @@ def set_roots(path: Path) -> dict[str, Path]:
     return roots if "train" in roots and any(_subfolders(roots["train"])) else {"train": path}
 
 
-def files_by_class(root: Path, endings: tuple[str, ...]) -> dict[str, list[str]]:
-    """Return each class's files, sorted and relative to the root. An empty folder is no class."""
-    classes = {
-        folder.name: [f"{folder.name}/{name}" for name in files_below(folder, endings)]
-        for folder in _subfolders(root)
-    }
-    return {name: files for name, files in classes.items() if files}
+class Listing(NamedTuple):
+    """Which files are samples. One warning says what else there is, apart from hidden files."""
 
+    endings: tuple[str, ...]
+    follows_links: bool = True
 
-def files_below(folder: Path, endings: tuple[str, ...]) -> list[str]:
-    """Return the files at any depth that are not hidden, sorted and relative to the folder."""
-    return sorted(_walk(folder, endings))
+    def by_class(self, root: Path) -> dict[str, list[str]]:
+        """Return each class's files, sorted and relative to the root. An empty folder is none."""
+        found = {folder.name: sorted(self._walk(folder)) for folder in _subfolders(root)}
+        classes = {
+            name: [f"{name}/{file}" for file in files if self._takes(file)]
+            for name, files in found.items()
+        }
+        lost = [name for name in found if found[name] and not classes[name]]
+        if any(classes.values()):
+            self._say_what_is_left_out(root, [e for files in found.values() for e in files], lost)
+        return {name: files for name, files in classes.items() if files}
+
+    def below(self, folder: Path) -> list[str]:
+        """Return the files at any depth, sorted and relative to the folder."""
+        found = sorted(self._walk(folder))
+        self._say_what_is_left_out(folder, found, [])
+        return list(filter(self._takes, found))
+
+    def _takes(self, name: str) -> bool:
+        return name.lower().endswith(self.endings)
+
+    def _walk(self, folder: Path) -> Iterator[str]:
+        def unreadable(error: OSError) -> None:
+            logger.warning("fitrig: %s is left out: %s.", error.filename, error.strerror)
+
+        # A link may lead back up, or to a folder that has been listed already.
+        seen = set(folder.resolve().parents)
+        for inside, folders, files in os.walk(folder, True, unreadable, self.follows_links):
+            real = Path(inside).resolve()
+            folders[:] = [] if real in seen else sorted(e for e in folders if not _is_hidden(e))
+            prefix = "".join(f"{part}/" for part in Path(inside).relative_to(folder).parts)
+            if real not in seen:
+                yield from (prefix + name for name in files if not _is_hidden(name))
+            seen.add(real)
+
+    def _say_what_is_left_out(self, root: Path, found: list[str], classes: list[str]) -> None:
+        others = (Path(name).suffix.lower() for name in found if not self._takes(name))
+        counts = collections.Counter(others).most_common()
+        if counts:
+            kinds = ", ".join(f"{n:,} {ending or 'with no ending'}" for ending, n in counts[:5])
+            lost = f" No class is made of {', '.join(classes)}." if classes else ""
+            message = "fitrig: some files under %s are left out, for their endings: %s.%s"
+            logger.warning(message, root, kinds + ", ..." * (len(counts) > 5), lost)
 
 
 def _subfolders(path: Path) -> list[Path]:
     return sorted(each for each in path.iterdir() if each.is_dir() and not _is_hidden(each.name))
 
 
-def _walk(folder: Path, endings: tuple[str, ...]) -> Iterator[str]:
-    for inside, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not _is_hidden(name)]
-        prefix = "".join(f"{part}/" for part in Path(inside).relative_to(folder).parts)
-        for name in files:
-            if name.lower().endswith(endings) and not _is_hidden(name):
-                yield prefix + name
-
-
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")

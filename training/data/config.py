@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from ...callbacks.harness_api import BadInputError
 from ..fields.sections import Choice, Counts, Number, Section, Seed, key_error, listed
 from .feed import Feed
 from .images import ImageFormat
+from .pixels import PixelRule
+from .signature import pixel_rule_in
 from .splits import Source, Splits, split, split_by_shares
-from .stores import streamed
+from .stores import StreamedSamples, streamed
 
 _Share = Annotated[Number, Field(gt=0, lt=1)]
 
@@ -59,6 +62,18 @@ class DataConfig(Choice, Feed, abc.ABC):
     larger."""
     resize: Literal["crop", "stretch"] = "crop"
     """Whether another aspect ratio is cut to its middle, or stretched."""
+    pixel_range: Annotated[list[Number], BeforeValidator(listed)] | None = None
+    """The values of black and white in image files of more than 8 bits, such as `[0, 4095]`. By
+    default they are [found from the files](data.md#images)."""
+    _rule: PixelRule | None = PrivateAttr(PixelRule())
+    _is_of_a_run: bool = PrivateAttr(False)
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _black_then_white(cls, values: list[float] | None) -> list[float] | None:
+        if values is not None and (len(values) != 2 or values[0] >= values[1]):
+            raise ValueError(f"must be a number and a higher one, such as [0, 4095], not {values}")
+        return values
 
     @abc.abstractmethod
     def read(self) -> Source: ...
@@ -76,11 +91,22 @@ class DataConfig(Choice, Feed, abc.ABC):
             raise BadInputError(
                 f"data.image_size needs images, not the shape {splits.input_shape}."
             )
-        return dataclasses.replace(splits, feed=self, crops=self.resize == "crop")
+        train = splits.train
+        rule = train.store.format.rule if isinstance(train, StreamedSamples) else self._rule
+        return dataclasses.replace(splits, feed=self, crops=self.resize == "crop", pixels=rule)
+
+    def with_assets(self, folder: Path) -> DataConfig:
+        """Return this section for a run that has begun, and must go on reading files as it has."""
+        copy = self.model_copy()
+        with contextlib.suppress(BadInputError):  # If they are lost, the files give the rule again.
+            copy._rule, copy._is_of_a_run = pixel_rule_in(folder), True
+        return copy
 
     def save_assets(self, folder: Path) -> None:
         """Keep with the run what could not be read again otherwise."""
 
     def image_format(self, channels: int | None = None) -> ImageFormat:
         size = None if self.image_size is None else (self.image_size[0], self.image_size[-1])
-        return ImageFormat(size, channels, crops=self.resize == "crop")
+        given = None if self.pixel_range is None else (self.pixel_range[0], self.pixel_range[1])
+        crops = self.resize == "crop"
+        return ImageFormat(size, channels, crops, self._rule, not self._is_of_a_run, given)

@@ -32,7 +32,11 @@ class DaliReader:
             raise BadInputError(f"DALI cannot start on the {device}: {problem}") from None
 
     def __call__(self, positions: NDArray[Any]) -> NDArray[Any]:
-        raws = map(self._store.raw, positions.tolist())
+        store = self._store
+        raws = [store.raw(position) for position in positions.tolist()]
+        files = ((raw, at) for raw, at in zip(raws, positions, strict=True) if type(raw) is bytes)
+        if not all(store.format.suits_any_decoder(raw, store.name(at)) for raw, at in files):
+            return store.read_batch(positions)
         samples = [np.frombuffer(r, np.uint8) if isinstance(r, bytes) else r for r in raws]
         with self._lock:
             try:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.harness_api import BadInputError, needs_extra
 from ..fields.sections import Count, Number, Positive, Section, Whole, listed
 
 _NotNegative = Annotated[Number, Field(ge=0)]
@@ -70,4 +70,4 @@ class Feed(Section):
             raise BadInputError("data.device is gpu, which only data.engine dali can use.")
         has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
         if self.engine == "dali" and not has_dali:
-            raise BadInputError("data.engine dali needs the extra: pip install '.[dali]'")
+            raise needs_extra("data.engine dali", "dali")

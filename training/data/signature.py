@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ...callbacks.harness_api import BadInputError, json_files, write_text
 from . import tokens as tokenizers
+from .pixels import PixelRule
 
 Shape = tuple[int | None, ...]
 
@@ -26,6 +27,7 @@ class Signature:
 
     Attributes:
         crops: Whether an image of another aspect ratio is cut to its middle, or else stretched.
+        pixels: How image files become bytes. It is None for the runs of fitrig 0.1.
     """
 
     shape: Shape
@@ -33,22 +35,20 @@ class Signature:
     class_names: list[str]
     crops: bool = True
     tokenizer: tokenizers.Tokenizer | None = None
+    pixels: PixelRule | None = PixelRule()  # noqa: RUF009
 
     @classmethod
     def read(cls, folder: Path) -> Signature:
-        try:
-            names, inputs = (
-                json.loads((folder / name).read_text("utf-8")) for name in (_CLASS_NAMES, _INPUTS)
-            )
-        except (OSError, ValueError) as error:
-            raise BadInputError(f"Cannot read what the model in {folder} takes: {error}.") from None
+        names, inputs = (_read(folder, name) for name in (_CLASS_NAMES, _INPUTS))
         shape = tuple(inputs["shape"])
         is_text = shape == TOKEN_IDS
         tokenizer = tokenizers.Tokenizer.read(folder / tokenizers.FILE) if is_text else None
-        return cls(shape, inputs["dtype"], names, inputs["crops"], tokenizer)
+        return cls(shape, inputs["dtype"], names, inputs["crops"], tokenizer, _rule_in(inputs))
 
     def save(self, folder: Path) -> None:
         inputs = {"shape": list(self.shape), "dtype": self.dtype, "crops": self.crops}
+        if self.pixels is not None:
+            inputs["pixels"] = self.pixels._asdict()
         if self.tokenizer is not None:
             self.tokenizer.save(folder)
         write_text(folder / _INPUTS, json_files.dumps(inputs))
@@ -57,3 +57,22 @@ class Signature:
     def blank(self, count: int) -> NDArray[Any]:
         """Return a batch to try a model with."""
         return np.ones((count, *(size or 2 for size in self.shape)), self.dtype)
+
+
+def pixel_rule_in(folder: Path) -> PixelRule | None:
+    """Return the rule in a run's assets, without reading its tokenizer."""
+    return _rule_in(_read(folder, _INPUTS))
+
+
+def _rule_in(inputs: dict[str, Any]) -> PixelRule | None:
+    if "pixels" not in inputs:
+        return None
+    integers, floats, background = (inputs["pixels"][key] for key in PixelRule._fields)
+    return PixelRule(integers and tuple(integers), floats and tuple(floats), background)
+
+
+def _read(folder: Path, name: str) -> Any:
+    try:
+        return json.loads((folder / name).read_text("utf-8"))
+    except (OSError, ValueError) as error:
+        raise BadInputError(f"Cannot read what the model in {folder} takes: {error}.") from None

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ...callbacks.harness_api import BadInputError
 from .feed import Feed
+from .pixels import PixelRule
 from .signature import TOKEN_IDS, Shape, Signature
 from .stores import StreamedSamples
 from .tokens import Tokenizer, Tokens
@@ -72,6 +73,7 @@ class Splits:
     feed: Feed = field(default_factory=Feed)
     crops: bool = True
     tokenizer: Tokenizer | None = None
+    pixels: PixelRule | None = PixelRule()  # noqa: RUF009
 
     @property
     def fingerprint(self) -> str:
@@ -85,7 +87,8 @@ class Splits:
     @property
     def signature(self) -> Signature:
         dtype = self.train.first.dtype.name
-        return Signature(self.input_shape, dtype, self.class_names, self.crops, self.tokenizer)
+        shape, names = self.input_shape, self.class_names
+        return Signature(shape, dtype, names, self.crops, self.tokenizer, self.pixels)
 
 
 def in_batches(samples: SampleSet, indices: NDArray[Any], size: int) -> list[NDArray[Any]]:

@@ -7,19 +7,29 @@ import os
 import re
 import socket
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.harness_api import BadInputError, available_cores, needs_extra
+from . import slurm
 
 LOOPBACK = "127.0.0.1"
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# Open MPI's and MPICH's launchers set these, and srun does not.
+_MARKS_OF_MPIEXEC = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS")
 
 
 class Placement(NamedTuple):
-    """Each worker's `host:port`, the chief's first, and which of them this process is."""
+    """Each worker's `host:port`, the chief's first, and which of them this process is.
+
+    Attributes:
+        cores: How many are meant for this worker, if its launcher says. It may see only those.
+        gpus: The same for GPUs.
+    """
 
     addresses: tuple[str, ...] = ()
     rank: int = 0
+    cores: int | None = None
+    gpus: int | None = None
 
     @property
     def size(self) -> int:
@@ -31,11 +41,25 @@ class Placement(NamedTuple):
         hosts = [address.rpartition(":")[0] for address in self.addresses] or [""]
         return [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
 
+    @property
+    def threads(self) -> int:
+        """This worker's share of the cores."""
+        visible = available_cores()
+        return max(1, min(visible, self.cores or visible // len(self.neighbours)))
+
+    def own_gpus(self, visible: list[Any]) -> list[Any]:
+        """Return this worker's share of the GPUs that it sees."""
+        neighbours = self.neighbours
+        if len(visible) < len(neighbours) or len(visible) <= (self.gpus or 0):
+            return visible  # It has been shown only its own.
+        each, place = len(visible) // len(neighbours), neighbours.index(self.rank)
+        return visible[place * each : (place + 1) * each]
+
 
 def is_in_a_cluster() -> bool:
     if "TF_CONFIG" in os.environ:
         return _from_tf_config().size > 1
-    return max(_count("SLURM_STEP_NUM_TASKS"), *map(_count, _MPI_SIZES)) > 1
+    return max(map(_count, _MPI_SIZES if _is_under_mpiexec() else ["SLURM_STEP_NUM_TASKS"])) > 1
 
 
 def find_placement() -> Placement:
@@ -44,9 +68,14 @@ def find_placement() -> Placement:
         return Placement()
     if "TF_CONFIG" in os.environ:
         return _from_tf_config()
-    # srun may set MPI's variables too, and mpiexec may be started inside a Slurm step.
-    by_mpi = max(map(_count, _MPI_SIZES))
-    return _from_slurm() if by_mpi in (1, _count("SLURM_STEP_NUM_TASKS")) else _from_mpi()
+    return _from_mpi() if _is_under_mpiexec() else _from_slurm()
+
+
+def _is_under_mpiexec() -> bool:
+    """srun may set MPI's variables too, and mpiexec may be started inside a step of srun."""
+    pairs = ("PMI_SIZE", "SLURM_STEP_NUM_TASKS"), ("PMI_RANK", "SLURM_PROCID")
+    differs = any(os.environ.get(a) not in (None, os.environ.get(b)) for a, b in pairs)
+    return differs or any(name in os.environ for name in _MARKS_OF_MPIEXEC)
 
 
 def without_a_cluster(environment: Mapping[str, str]) -> dict[str, str]:
@@ -97,30 +126,21 @@ def _from_tf_config() -> Placement:
 
 
 def _from_slurm() -> Placement:
-    from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver as slurm
-
     try:
-        most = max(slurm.expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"]))
-        # Jobs that share a node must not share ports.
-        first_port = 20_000 + _count("SLURM_JOB_ID") % 190 * 64
-        resolver = slurm.SlurmClusterResolver(
-            port_base=first_port, gpus_per_node=most, gpus_per_task=1, auto_set_gpu=False
-        )
-        addresses = tuple(resolver.cluster_spec().job_tasks("worker"))
-    except (KeyError, RuntimeError, ValueError) as error:
+        placement = Placement(*slurm.addresses_and_rank())
+    except (KeyError, ValueError) as error:
         raise BadInputError(f"Cannot form a cluster from Slurm's variables: {error}") from None
-    # The resolver takes tasks to be dealt out in blocks, to nodes in alphabetical order.
-    own = f"{os.environ.get('SLURMD_NODENAME')}:{first_port + _count('SLURM_LOCALID')}"
-    return Placement(addresses, addresses.index(own) if own in addresses else resolver.task_id)
+    tasks = len(placement.neighbours)
+    return placement._replace(
+        cores=slurm.share_of("CPUS", tasks), gpus=slurm.share_of("GPUS", tasks)
+    )
 
 
 def _from_mpi() -> Placement:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise BadInputError(
-            f"Under mpiexec, fitrig needs mpi4py ({error}). Install the extra: pip install '.[mpi]'"
-        ) from None
+        raise needs_extra("Under mpiexec, fitrig", "mpi", error) from None
     world = MPI.COMM_WORLD
     if world.size == 1:
         raise BadInputError("mpi4py sees one process: it uses another MPI than this mpiexec does.")
@@ -132,4 +152,8 @@ def _from_mpi() -> Placement:
         f"{LOOPBACK if len(set(hosts)) == 1 else host}:{ports[hosts.index(host)].pop()}"
         for host in hosts
     )
-    return Placement(tuple(addresses), world.rank)
+    # mpiexec may have bound each worker to a core, or several of them to one socket.
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    bindings = zip(hosts, world.allgather(own), strict=True)
+    sharing = sum(host == hosts[world.rank] and bool(cores & own) for host, cores in bindings)
+    return Placement(tuple(addresses), world.rank, max(1, available_cores() // sharing))

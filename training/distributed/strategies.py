@@ -80,10 +80,8 @@ def _join(placement: Placement, timeout_seconds: float) -> ManyWorkers:
             "TensorFlow has been used already, and can no longer join a cluster. Call "
             "make_strategy before you make a model, a tensor or a data set."
         )
-    gpus, neighbours = tf.config.get_visible_devices("GPU"), placement.neighbours
-    if len(gpus) >= len(neighbours):  # With fewer, each worker has been shown its own.
-        each, place = len(gpus) // len(neighbours), neighbours.index(placement.rank)
-        tf.config.set_visible_devices(gpus[place * each : (place + 1) * each], "GPU")
+    if gpus := tf.config.get_visible_devices("GPU"):
+        tf.config.set_visible_devices(placement.own_gpus(gpus), "GPU")
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(placement.addresses)}),
         task_type="worker",

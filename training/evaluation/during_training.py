@@ -60,7 +60,8 @@ class ValidateDuringTrainingCallback(Callback):
     def _validate(self) -> None:
         loop = self.session.own_loop
         if self.session.progress.step and loop is not None:
-            loop.halted = self._led_by_chief(self._should_halt)
+            with self.session.time_spent.on("sweep"):
+                loop.halted = self._led_by_chief(self._should_halt)
 
     def _should_halt(self) -> bool:
         self._checkpoints.wait()

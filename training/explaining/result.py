@@ -79,7 +79,7 @@ def worst_first(value: float) -> float:
 def _table(title: str, noun: str, rows: list[tuple[str, float]]) -> list[str]:
     if not rows:
         return []
-    shown, median = rows[:_ROWS_SHOWN], (rows[len(rows) // 2][1] + rows[(len(rows) - 1) // 2][1]) / 2
+    shown, median = rows[:_ROWS_SHOWN], sum(rows[n // 2][1] for n in (len(rows) - 1, len(rows))) / 2
     width = max(len(name) for name, _ in shown)
     heading = f"{title}, of {len(rows):,} {noun} with a median of {median:.4g}"
     return ["", heading, *(f"  {name:<{width}}  {value:>10.4g}" for name, value in shown)]

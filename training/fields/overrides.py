@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...callbacks.harness_api import BadInputError
-from .yaml_files import KeyPath, Unquoted, parse_value
+from .yaml_files import MAX_DEPTH, KeyPath, Unquoted, parse_value
 
 COMMAND_LINE = "command line"
 
@@ -30,6 +30,11 @@ class ConfigLayer:
     def set(self, key: KeyPath, value: Any, origin: str) -> None:
         """Set a value. A mapping sets each of its keys, and leaves the others."""
         *sections, last = key = _spelled_out(key)
+        if len(key) > MAX_DEPTH:
+            raise BadInputError(
+                f"{origin}: the key {'.'.join(key[:3]):.60}... has {len(key):,} parts, and a "
+                f"config may be nested {MAX_DEPTH} deep."
+            )
         target = self.values
         for section in sections:
             if not isinstance(target.get(section), dict):
@@ -102,9 +107,11 @@ def _without_path_objects(value: Any) -> Any:
 def _spelled_out(key: KeyPath) -> KeyPath:
     """Return a key with `a.b` as two parts and hyphens as underscores, except within `params`."""
     parts: list[str] = []
+    is_within_params = False
     for written in key:
-        for part in [written] if "params" in parts else written.split("."):
-            parts.append(part if "params" in parts else part.strip().replace("-", "_"))
+        for part in [written] if is_within_params else written.split("."):
+            parts.append(part if is_within_params else part.strip().replace("-", "_"))
+            is_within_params = is_within_params or parts[-1] == "params"
     return tuple(parts)
 
 

@@ -16,7 +16,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from ...callbacks.harness_api import BadInputError
-from .encodings import decode_text
+from .encodings import Decoder
 
 KeyPath = tuple[str, ...]
 
@@ -105,7 +105,7 @@ def _read_text(path: Path) -> str:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise BadInputError(f"{path} is larger than a config may be ({MAX_BYTES // 1024} KiB).")
-    return decode_text(raw, path)
+    return Decoder().decode(raw, path)
 
 
 def _walk(

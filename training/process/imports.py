@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
+import importlib.util
 import os
 import platform
 import sys
@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...callbacks.harness_api import BadInputError, did_you_mean
+from ...callbacks.harness_api import BadInputError, did_you_mean, needs_extra
 
 # A variable that the user has set stays as it is, even when it is empty.
 _NO_TELEMETRY = {
@@ -30,6 +30,8 @@ def start_tensorflow(threads: int | None = None) -> None:
         threads: Among how many threads to divide an operation. Another number adds up sums in
             another order, so a resumed run must keep it.
     """
+    if importlib.util.find_spec("tensorflow") is None:
+        raise needs_extra("This command or function runs on TensorFlow, and so", "harness")
     _import_quietly()
     if threads is not None:
         import tensorflow as tf
@@ -95,10 +97,7 @@ def import_extra(module: str, extra: str, who: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, AttributeError) as error:  # keras-hub on another Keras fails either way.
-        raise BadInputError(
-            f"{who} needs {module}, which cannot be imported: {error}. "
-            f"Install the extra: pip install '.[{extra}]'"
-        ) from None
+        raise needs_extra(who, extra, f"{module} cannot be imported: {error}") from None
 
 
 def import_function(name: str, key: str) -> Callable[..., Any]:

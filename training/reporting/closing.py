@@ -12,7 +12,10 @@ from rich.table import Table
 
 from ...callbacks.harness_api import BadInputError, RunDirectory, ValidationRow, logger
 from ..evaluation.config import ValidationConfig
+from .page.formats import figure
 from .page.report import write_report
+from .page.runs import read_run
+from .page.time_spent import mean_throughput
 
 
 @contextlib.contextmanager
@@ -46,16 +49,17 @@ def print_results(
         if "error" in row:
             console.print(f"Could not load {row['checkpoint']}: {row['error']}")
     lines = {"Stopped early": summary.get("stopped_early")}
-    if summary.get("samples") and summary["seconds"]:
-        speed = summary["samples"] / summary["seconds"]
-        lines["Training"] = f"{summary['seconds']:,.1f} s, {speed:,.1f} samples a second"
+    if summary["seconds"]:
+        lines["Training time"] = f"{summary['seconds']:,.1f} s"
+    if speed := mean_throughput(read_run(directory, run)):
+        lines["Throughput"] = f"{figure(speed)} samples a second"
     lines["Best checkpoint"] = f"none has a finite {config.metric}"
     if best is not None:
         lines["Best checkpoint"] = f"{run}/{best['checkpoint']}"
         for name, value in (summary["test"] or {}).items():
             lines[f"Test {name}"] = _shown(name, value)
     if config.target is not None:
-        lines.update(_to_target(summary, config.metric, config.target))
+        lines.update(_to_target(summary, config, config.target))
     lines["Run directory"] = directory.name
     lines["Report"] = f"{run}/{directory.report.name}" if directory.report.exists() else None
     print_labelled(console, lines)
@@ -74,11 +78,14 @@ def print_labelled(console: Console, lines: Mapping[str, Any]) -> None:
             console.print(f"{label + ':':<{width}} {text}")
 
 
-def _to_target(summary: Mapping[str, Any], metric: str, target: float) -> dict[str, Any]:
+def _to_target(
+    summary: Mapping[str, Any], config: ValidationConfig, target: float
+) -> dict[str, Any]:
     epoch, steps, seconds = (summary[f"{unit}_to_target"] for unit in ("epoch", "steps", "time"))
-    reached = "not reached" if epoch is None else f"{epoch:g}"
+    bound = "at least" if config.direction == "max" else "at most"
     return {
-        "Epochs to target": f"{reached} (validation {metric} {_shown(metric, target)})",
+        "Target": f"a validation {config.metric} of {bound} {_shown(config.metric, target)}",
+        "Epochs to target": "not reached" if epoch is None else f"{epoch:g}",
         "Steps to target": None if steps is None else f"{steps:,}",
         "Time to target": None if seconds is None else f"{seconds:,.1f} s of training",
     }

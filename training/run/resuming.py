@@ -41,6 +41,7 @@ _FREE_TO_CHANGE = (
     "data.validation_path",
     "data.test_path",
     "data.threads",
+    "data.encoding",
     *(f"model.{key}" for key in HOW_IT_RUNS),
 )
 

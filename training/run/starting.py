@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...callbacks.harness_api import RunDirectory, available_cores, is_url
+from ...callbacks.harness_api import RunDirectory, is_url
 from ..config.schema import Config
 from ..data.splits import Splits
 from ..data.stores import naming_bad_samples
@@ -120,4 +120,4 @@ def _threads(
     before = (summary or {}).get("hardware", {})
     if before.get("workers") == placement.size:
         return int(before["threads"])
-    return given or max(1, available_cores() // len(placement.neighbours))
+    return given or placement.threads

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...callbacks.harness_api import BadInputError, without_secrets
+from ...callbacks.harness_api import needs_extra, without_secrets
 from ..process.exits import FAILED
 from ..process.terminal import open_console
 from ..reporting.closing import print_labelled
@@ -28,7 +28,7 @@ _LEADERS_SHOWN = 20
 def run_sweep(source: str, count: int | None, jobs: int, storage: str | None) -> None:
     plan = load_plan(source)
     if importlib.util.find_spec("optuna") is None:
-        raise BadInputError("fitrig sweep needs Optuna. Install the extra: pip install '.[sweep]'")
+        raise needs_extra("fitrig sweep", "sweep")
     from .runner import Runner
     from .study import Study
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from ...callbacks.harness_api import (
     did_you_mean,
     infer_mode,
     json_files,
+    scored,
     summarize,
     value_of,
 )
@@ -63,10 +63,7 @@ class Objective(NamedTuple):
         return cls(name, goal)
 
     def values_in(self, run: RunDirectory) -> list[float | None]:
-        """Return a script's score after each time that its run has recorded the metric.
-
-        For a `val_` key that is the best so far, and for any other the latest.
-        """
+        """Return the metric's value each time that a script's run has recorded it."""
         if self.name in _OF_THE_TARGET:
             summary = run.read_summary() if run.holds_run else {}
             has_target = (summary.get("judged_by") or {}).get("target") is not None
@@ -75,10 +72,16 @@ class Objective(NamedTuple):
         logged = [{f"val_{name}": value for name, value in row.items()} for row in rows]
         if not any(self.name in row for row in logged):
             logged = [json_files.parse_row(e) or {} for e in json_files.read_lines(run.metrics)]
-        values = [finite(row[self.name]) for row in logged if self.name in row]
-        if not self.name.startswith("val_"):
-            return values
-        return list(itertools.accumulate(values, lambda *two: min(two, key=self.cost)))
+        return [finite(row[self.name]) for row in logged if self.name in row]
+
+    def score_of(self, values: Sequence[float | None]) -> float | None:
+        """Return a script's score: for a `val_` key its best value, and for any other its last."""
+        counted = values if self.name.startswith("val_") else values[-1:]
+        return min(counted, key=self.cost, default=None)
+
+    def latest(self, rows: Sequence[ValidationRow], validation: ValidationConfig) -> float | None:
+        """Return the metric's value as of the last checkpoint, which early termination judges."""
+        return self.value(rows if self.name in _OF_THE_TARGET else scored(rows)[-1:], validation)
 
     def value(self, rows: Sequence[ValidationRow], validation: ValidationConfig) -> float | None:
         """Return a trial's score so far. For a `val_` key it is the best checkpoint's."""

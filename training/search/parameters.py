@@ -99,9 +99,10 @@ class Parameter(Section):
             return [self.value]
         if self.distribution == "int_uniform":
             return list(range(int(self.min), int(self.max) + 1))
-        if self.distribution == "q_uniform":
-            multiples = range(round(self.min / self.q), round(self.max / self.q) + 1)
-            return [self._rounded(multiple * self.q) for multiple in multiples]
+        if self.distribution == "q_uniform":  # As at W&B: from min in steps of q, without max.
+            count = max(math.ceil((self.max - self.min) / self.q), 1)
+            points = [float(f"{self.min + step * self.q:.12g}") for step in range(count)]
+            return points if self.min % 1 or self.q % 1 else list(map(int, points))
         return self.values or None
 
     def at(self, quantile: float) -> Any:

@@ -33,6 +33,7 @@ _NAMING_KEYS = (
     *("per_step", "flops_per_sample", "peak_flops", "tensorboard", "wandb", "wandb_params"),
     "compile_only",
 )
+_LATER_DATA_KEYS = ("encoding", "pixel_range")
 _SET_BY_THE_SWEEP = ("run_dir", "run-dir", "resume", "callbacks.resume")
 
 
@@ -75,6 +76,11 @@ def load_plan(source: str) -> Plan:
     for name in file.parameters.keys() & set(_SET_BY_THE_SWEEP):
         raise BadInputError(f"{layer.origin(('parameters', name))}: {name} cannot be swept.")
     where = layer.origin(("metric", "name")) or str(path)
+    if file.job and not (file.program or file.command):
+        raise BadInputError(
+            f"{layer.origin(('job',))}: only W&B Launch can run a job. For `fitrig sweep`, name a "
+            "program or a command too."
+        )
     command = script_command(file, path)
     if command is not None:
         file = file.model_copy(update={"parameters": as_written(file, path)})
@@ -99,6 +105,8 @@ def load_plan(source: str) -> Plan:
     section, defaults = config["callbacks"], CallbacksConfig().model_dump(mode="json")
     others = (key for key in section if section[key] != defaults[key])
     config["callbacks"] = {key: section[key] for key in (*_NAMING_KEYS, *others)}
+    data = config["data"].items()
+    config["data"] = {k: v for k, v in data if v is not None or k not in _LATER_DATA_KEYS}
     return Plan(_name(file, path, objective, config), file, base, objective)
 
 

@@ -146,7 +146,7 @@ class Runner:
             return {"state": "failed", "error": error}
         if self._plan.runs_script:
             by_us = run.read_summary()["stopped_early"] == objective.why_stopped
-            value = objective.values_in(run)[-1]
+            value = objective.score_of(objective.values_in(run))
             return {"state": "stopped" if by_us else "finished", "value": value}
         rows, validation = Ledger(run).rows(), self._plan.config(trial.parameters).validation
         by_us = run.read_summary()["stopped_early"] and not reason_to_stop(rows, validation)

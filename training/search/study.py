@@ -110,8 +110,10 @@ class Study:
         if hyperband is None or not hyperband.is_bracket(iteration):
             return False
         others = (each.intermediate_values for each in self._frozen() if each.number != number)
+        own = sorted(self._get(number).intermediate_values.items())
         return hyperband.is_behind(
-            cost, [costs[iteration] for costs in others if iteration in costs]
+            [cost for at, cost in own if at <= iteration],
+            [costs[iteration] for costs in others if iteration in costs],
         )
 
     def finish(self, trial: Trial) -> None:

@@ -45,10 +45,15 @@ class Hyperband(Section):
             bracket *= self.eta
         return int(bracket) == iteration
 
-    def is_behind(self, cost: float, others: Sequence[float]) -> bool:
-        """Return whether a trial falls outside the best 1 / eta of those that got as far."""
-        ranked = sorted([cost, *others])
-        return cost > ranked[int(len(ranked) / self.eta)]
+    def is_behind(self, costs: Sequence[float], others: Sequence[float]) -> bool:
+        """Return whether a trial falls outside the best 1 / eta of those that got as far.
+
+        Args:
+            costs: Its cost after each iteration. Its best one counts or, if `strict`, its last.
+            others: The other trials' costs after as many iterations.
+        """
+        ranked = sorted([costs[-1], *others])
+        return (costs[-1] if self.strict else min(costs)) > ranked[int(len(ranked) / self.eta)]
 
 
 class Metric(Section):
@@ -74,6 +79,11 @@ class SweepFile(Section):
     project: str | None = None
     entity: str | None = None
     controller: Any = None
+    scheduler: Any = None
+    job: str | None = None
+    image_uri: str | None = None
+    kind: str | None = None
+    apiVersion: str | None = None
 
     @field_validator("command", mode="before")
     @classmethod

@@ -49,7 +49,7 @@ def main() -> None:
         return bool(answers.get())
 
     def stop_rule(rows: Sequence[ValidationRow]) -> str | None:
-        value = objective.value(rows, load_config(directory.config).validation)
+        value = objective.latest(rows, load_config(directory.config).validation)
         return objective.why_stopped if should_stop(len(scored(rows)), value) else None
 
     with exiting():

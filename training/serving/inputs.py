@@ -14,14 +14,14 @@ import numpy as np
 
 from ...callbacks.harness_api import BadInputError
 from ..data.arrays import as_inputs, class_numbers
-from ..data.class_folders import files_below
+from ..data.class_folders import Listing
 from ..data.images import ENDINGS, ImageFormat
 from ..data.signature import Signature
 from ..data.sources.image_folder import ImageFiles, read_image_folder
 from ..data.splits import Samples, SampleSet, Splits
 from ..data.stores import StreamedSamples, streamed
-from ..data.text.reading import Columns, from_lists, read_labelled, read_texts
-from ..fields.encodings import decode_text
+from ..data.text.reading import TEXT_FILES, Columns, from_lists, read_labelled, read_texts
+from ..fields.encodings import Decoder
 
 
 def as_samples(inputs: Any, signature: Signature) -> SampleSet:
@@ -50,10 +50,12 @@ def with_labels(inputs: Any, labels: Sequence[Any], signature: Signature) -> Sam
     return dataclasses.replace(samples, y=class_numbers(names, signature.class_names, "given"))
 
 
-def read_with_labels(path: str, signature: Signature, columns: Columns) -> SampleSet:
+def read_with_labels(
+    path: str, signature: Signature, columns: Columns, encoding: str | None
+) -> SampleSet:
     """Return all of a file or a folder; of one with several sets, the last that is held out."""
     if signature.tokenizer is not None:
-        sets = read_labelled(path, columns)
+        sets = read_labelled(path, columns, encoding)
         chosen = sets.get("test") or sets.get("validation") or sets["train"]
         return with_labels(chosen.texts, chosen.labels, signature)
     source = read_image_folder(Path(path).expanduser(), _image_format(signature))
@@ -81,11 +83,13 @@ def _renumbered(samples: SampleSet, class_names: Sequence[str], signature: Signa
     return dataclasses.replace(samples, y=class_numbers(names, signature.class_names, "given"))
 
 
-def read_argument(argument: str, signature: Signature, text_column: str) -> tuple[Any, list[Any]]:
+def read_argument(
+    argument: str, signature: Signature, text_column: str, encoding: str | None
+) -> tuple[Any, list[Any]]:
     """Return the inputs that an argument of `fitrig predict` stands for, and a name for each."""
     path = Path(os.path.expanduser(argument))
     if signature.tokenizer is not None:
-        texts = _texts(argument, path, text_column)
+        texts = _texts(argument, path, text_column, Decoder(encoding, "pass --encoding"))
         return texts, texts
     if path.suffix.lower() == ".npy":
         try:
@@ -95,24 +99,26 @@ def read_argument(argument: str, signature: Signature, text_column: str) -> tupl
         array = _as_array(array, signature)
         return array, [f"{argument}[{index}]" for index in range(len(array))]
     files = (
-        [str(path / name) for name in files_below(path, ENDINGS)] if path.is_dir() else [str(path)]
+        [str(path / name) for name in Listing(ENDINGS).below(path)]
+        if path.is_dir()
+        else [str(path)]
     )
     if not files:
         raise BadInputError(f"{path} holds no images. They end in {', '.join(ENDINGS)}.")
     return files, files
 
 
-def _texts(argument: str, path: Path, text_column: str) -> list[str]:
+def _texts(argument: str, path: Path, text_column: str, decoder: Decoder) -> list[str]:
     if argument == "-":
-        lines = decode_text(sys.stdin.buffer.read(), "The standard input").splitlines()
+        lines = decoder.decode(sys.stdin.buffer.read(), "The standard input").splitlines()
         return [line for line in lines if line.strip()]
     if os.path.isdir(path):
-        files = (path / name for name in files_below(path, (".txt",)))
-        return [decode_text(file.read_bytes(), file) for file in files]
+        files = (path / name for name in TEXT_FILES.below(path))
+        return [decoder.decode(file.read_bytes(), file) for file in files]
     # A file's name that is mistyped must not be classified as a text.
     looks_like_a_file = re.search(r"\.(csv|tsv|tab|txt|\w*json\w*)$|^\S*/\S*$", argument, re.I)
     is_a_file = os.path.exists(path) or looks_like_a_file
-    return read_texts(str(path), text_column) if is_a_file else [argument]
+    return read_texts(str(path), text_column, decoder) if is_a_file else [argument]
 
 
 def _as_array(inputs: Any, signature: Signature) -> Any:
@@ -152,4 +158,4 @@ def _image_format(signature: Signature) -> ImageFormat:
 
 def _sized(signature: Signature) -> ImageFormat:
     height, width, channels = (size or 0 for size in signature.shape)
-    return ImageFormat((height, width), channels, signature.crops)
+    return ImageFormat((height, width), channels, signature.crops, signature.pixels)

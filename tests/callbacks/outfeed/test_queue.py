@@ -144,3 +144,13 @@ print(queue.dequeue().tolist())
 """
     )
     assert result.stdout.strip() == "[[1.0, 2.0], [3.0, 4.0]]", result.stderr
+
+
+def test_values_that_wait_when_a_hook_is_first_called_by_hand_are_kept():
+    queue, logs = OutfeedQueue(), {}
+    callback = OutFeedQueueCallback(queue, "q")
+    for value in (1.0, 3.0):
+        queue.enqueue(value)
+    callback.on_train_batch_end(1, logs)
+    callback.on_train_end()
+    assert logs["q"] == 2

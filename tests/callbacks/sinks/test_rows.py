@@ -102,7 +102,7 @@ def test_the_console_line(caplog):
     model = learning_model()
     callbacks = CallbackFactory.get_callbacks(4, 10, model, 4)
     history = model.fit(*blobs(), batch_size=10, verbose=0, callbacks=callbacks).history
-    (line,) = [r.getMessage() for r in caplog.records if r.name == "logging_callback"]
+    *_, line = [r.getMessage() for r in caplog.records if r.name == "logging_callback"]
     assert line.startswith("batch 4: epoch: 1, ")
     assert float(re.search(r"loss: ([\d.]+),", line)[1]) == pytest.approx(history["loss"][0], 1e-5)
     rate = float(re.search(r"throughput: ([\d.]+) samples/sec", line)[1])

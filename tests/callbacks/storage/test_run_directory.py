@@ -36,7 +36,7 @@ def test_the_files_of_a_run(capsys, caplog):
     assert (summary["format_version"], summary["status"], summary["steps"]) == (1, "finished", 6)
     assert BACKEND in summary["versions"]
     assert yaml.safe_load(Path("run/config.yml").read_text())["depth"] == 3
-    assert "batch 6: epoch: 2, loss: 3, " in capsys.readouterr().out + caplog.text
+    assert "step    6  epoch  2.00  loss 3.0000" in capsys.readouterr().out + caplog.text
 
 
 def test_by_default_each_list_gets_a_new_folder_and_counts_from_1():

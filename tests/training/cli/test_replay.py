@@ -15,7 +15,13 @@ def test_a_recipe_skips_a_bad_sample_and_replay_names_it(capsys):
     x[:, 0] = np.arange(200) / 200
     x[57, 1:] = [3e7, -3e7, 3e7, -3e7, 3e7]
     np.savez("data.npz", x_train=x, y_train=np.arange(200) % 5, x_test=x[:5], y_test=np.arange(5))
-    data = ["--data.name=npz", "--data.path=data.npz", "--model.name=mlp", "--batch_size=4", "--epochs=3"]
+    data = [
+        "--data.name=npz",
+        "--data.path=data.npz",
+        "--model.name=mlp",
+        "--batch_size=4",
+        "--epochs=3",
+    ]
     assert run_here("train", *data, "--run_dir=run", "--callbacks.on_spike=skip") == 0
     incidents, before = read_rows("run/incidents.jsonl"), snapshot(Path("run"))
     summary, last = read_json("run/summary.json"), incidents[-1]

@@ -34,11 +34,16 @@ def test_the_default_recipe_in_a_process_of_its_own():
     result = fitrig("train")
     assert (result.returncode, result.stderr) == (0, "")
     assert "\x1b" not in result.stdout
-    assert "batch 41: epoch: 1, " in result.stdout
+    lines = result.stdout.splitlines()
+    assert lines[1].startswith("step   41  epoch  1.00  loss ")
+    assert (len(lines) <= 50, max(map(len, lines)) <= 100) == (True, True)
+    (page,) = Path("runs").glob("*/report.html")
+    speed = re.search(r"Throughput: +(\S+) samples a second", result.stdout)[1]
+    assert f">{speed}<" in page.read_text("utf-8")
     (summary,) = map(read_json, Path("runs").glob("*/summary.json"))
     assert summary["test"]["accuracy"] >= 0.96
     assert re.search(rf"Test accuracy: +{summary['test']['accuracy']:.2%}", result.stdout)
-    assert re.search(rf"Epochs to target: {summary['epoch_to_target']:g} ", result.stdout)
+    assert re.search(rf"Epochs to target: +{summary['epoch_to_target']:g}\n", result.stdout)
 
 
 def test_every_number_of_a_run(tiny_config, capsys):
@@ -106,7 +111,7 @@ def test_a_terminal_gets_a_live_bar(tiny_config):
             pass
     assert process.wait() == 0
     assert "epoch 3.0/3" in shown.decode()
-    assert "batch 5:" not in shown.decode()
+    assert "step    5" not in shown.decode()
 
 
 def test_a_metric_that_the_model_lacks_is_refused_before_anything_is_written(tiny_config, capsys):

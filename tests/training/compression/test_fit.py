@@ -190,7 +190,7 @@ def test_what_would_fail_is_named_before_the_first_step(monkeypatch):
     Path("file").touch()
     refuses(model, "is no folder to write in", "file/out")
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
-    refuses(model, r"needs tf2onnx.*pip install '.\[export\]'")
+    refuses(model, r"tf2onnx.*pip install 'fitrig\[export\]'")
 
 
 def test_a_failed_export_does_not_cost_the_training(caplog):

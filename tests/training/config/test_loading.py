@@ -163,3 +163,27 @@ def test_a_bad_file_gets_its_line_and_the_cause(text, message):
 def test_a_bad_flag_is_blamed_on_the_command_line():
     with pytest.raises(BadInputError, match="command line: 'epochs' must be a whole number"):
         load("epochs: 1", "--epochs=1.5")
+
+
+def test_a_key_of_too_many_parts_is_refused():
+    key = "a." * 50_000 + "a"
+    with pytest.raises(BadInputError, match=r"mine\.yml: the key a\.a\.a\.\.\. has 50,001 parts"):
+        load(f"? {key}\n: 1")
+    with pytest.raises(BadInputError, match="command line: the key"):
+        load_config("digits", [(key, "1")])
+
+
+def test_a_recipes_target_stays_with_its_data_and_its_metric():
+    own = [("data.name", "images"), ("data.path", "pets")]
+
+    def target(source, *flags):
+        return load_config(source, flags).validation.target
+
+    assert target("digits", *own) is None
+    assert target("digits", ("validation.metric", "loss")) is None
+    assert target("digits", *own, ("validation.target", "0.8")) == 0.8
+    assert target("digits", ("data.name", "digits"), ("epochs", "1")) == 0.97
+    assert target("mnist") == 0.99
+    assert load("extends: fashion_mnist_long\ndata: {name: digits}").validation.target is None
+    load("extends: digits\nvalidation: {target: 0.5}")
+    assert target("mine.yml", *own) == 0.5

@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -94,6 +95,31 @@ def test_where_time_went():
         ["compilation", "10.0 s", "12.5%"],
         ["validation", "30.0 s", "37.5%"],
     ]
+
+
+def test_where_time_went_in_a_run_that_recorded_it():
+    spent = {"steps": 50, "input": 10, "validation": 5, "sweep": 2, "checkpoints": 4}
+    spent |= {"restarts": 3, "rollbacks": 6}
+    resumes = [{"step": 10, "time": "", "lost_steps": 5}]  # At 60 s for 20 steps, 15 s.
+    rows = [checkpoint(1, 0.5, evaluation_seconds=7)]
+    summary = write_run("a", validation=rows, time_spent=spent, resumes=resumes) / "summary.json"
+    summary.write_text(json.dumps({**json.loads(summary.read_text()), "steps": 20}))
+    assert [row[:2] for row in page_of("a").tables["Where time went"]] == [
+        ["training steps", "50.0 s"],
+        ["waiting for input", "10.0 s"],
+        ["validation", "12.0 s"],
+        ["checkpoints", "4.0 s"],
+        ["lost to restarts", "18.0 s"],
+        ["lost to rollbacks", "6.0 s"],
+    ]
+    assert "50% in steps that were kept" in page_of("a").source
+
+
+@pytest.mark.parametrize("key", ["accuracy", "acc", "top_5_accuracy", "accuracy/cats"])
+def test_an_accuracy_has_no_log_axis(key):
+    windows = [{"step": step, key: value} for step, value in enumerate((0.1, 1, 99), 1)]
+    chart = page_of(write_run("a", metrics=windows)).charts[key]
+    assert chart["layout"]["yaxis"].get("type") != "log"
 
 
 def test_resumes_are_drawn_and_listed():

@@ -177,3 +177,26 @@ def test_mistakes(lines, message):
     with pytest.raises(BadInputError) as error:
         plan_of(f"method: grid\nparameters:\n{lines}\n")
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "expected"),
+    [
+        ((16, 128, 32), [16, 48, 80, 112]),
+        ((32, 128, 32), [32, 64, 96]),
+        ((0.1, 0.5, 0.2), [0.1, 0.3]),
+    ],
+)
+def test_the_grid_of_q_uniform_is_that_of_wandb(bounds, expected):
+    keys = dict(zip(("min", "max", "q"), bounds, strict=True))
+    choices = Parameter(distribution="q_uniform", **keys).choices
+    assert (choices, type(choices[0])) == (expected, type(expected[0]))
+
+
+def test_keys_for_wandb_launch_are_let_through():
+    keys = "apiVersion: v1\nkind: Sweep\nimage_uri: x\nscheduler: {num_workers: 2}\njob: a/b/c:v1\n"
+    Path("mine.yml").write_text(keys + "method: grid\nparameters: {epochs: {values: [1]}}\n")
+    with pytest.raises(BadInputError, match="line 5: only W&B Launch can run a job"):
+        load_plan("mine.yml")
+    Path("mine.yml").write_text(Path("mine.yml").read_text() + "command: [fitrig, train]")
+    assert load_plan("mine.yml").trial_count(None) == 1

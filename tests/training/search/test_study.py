@@ -82,3 +82,15 @@ def test_hyperband_keeps_the_best_share_at_each_bracket(open_study):
         assert not study.should_stop(number, 1, loss)
         verdicts.append(study.should_stop(number, 2, loss))
     assert verdicts == [False, True, False, False, True, True]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_strict_hyperband_judges_the_last_value_and_not_the_best(open_study, strict):
+    study = open_study(
+        "method: grid\nparameters: {seed: {min: 0, max: 9}}\nmetric: {name: val_loss}\n"
+        f"early_terminate: {{type: hyperband, min_iter: 2, strict: {strict}}}"
+    )
+    for losses in ((0.9, 0.5), (0.4, 0.6)):
+        number = study.claim(10).number
+        verdicts = [study.should_stop(number, at, loss) for at, loss in enumerate(losses, 1)]
+    assert verdicts == [False, strict]

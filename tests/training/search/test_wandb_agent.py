@@ -1,5 +1,7 @@
 """Trials as `wandb agent` starts them, with the client's own flags, files and variables."""
 
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from fitrig.training.config.loading import load_config
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows
 from tests.support.models import constant_model, fit
+from tests.support.processes import environment
 from tests.support.wandb_files import offline_runs
 
 
@@ -52,6 +55,7 @@ def test_the_command_as_a_trial(tiny_config, begin_trial):
     assert order == [True, False] * 3  # Early termination sees each value as training goes.
     assert one.summary["optimization_metric"] == summary["optimization_metric"]
     assert one.summary["val_loss"] == min(one.column("val_loss"))
+    assert not two.is_preempted
     assert two.summary["optimization_metric"] == 0
     diverged = read_json("runs/abc_two/summary.json")
     assert (diverged["optimization_metric"], diverged["diverged_at"]) == (0, 2)
@@ -77,3 +81,21 @@ def test_three_trials_in_a_row_on_one_thread(begin_trial):
         2,
         3,
     ]
+
+
+STOPPED = """
+import signal, wandb, keras
+from fitrig.callbacks import CallbackFactory
+from tests.support.models import constant_model, fit
+wandb.init()
+stop = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: signal.raise_signal(signal.SIGTERM))
+fit(constant_model(), [1] * 4, [*CallbackFactory.from_hyperparams(), stop])
+"""
+
+
+@pytest.mark.slow
+def test_a_stopped_trial_is_marked_for_the_agent_to_requeue(begin_trial):
+    begin_trial("one", {"level": 1})
+    stopped = subprocess.run([sys.executable, "-c", STOPPED], env=environment(), timeout=200)
+    (run,) = offline_runs()
+    assert (stopped.returncode, run.is_preempted, run.exit_code) == (143, True, 143)

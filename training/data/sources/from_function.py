@@ -52,9 +52,9 @@ class FromFunction(DataConfig):
                 f"{self.name} must return an object with a length and (input, label) items; a dict "
                 f"of those under {', '.join(_SETS)}; or a dict of {', '.join(KEYS)}."
             )
-        stores = {
-            name: _Items(part, self.name, self.image_format()) for name, part in parts.items()
-        }
+        stores = {"train": _Items(parts["train"], self.name, self.image_format())}
+        for name in sorted(parts.keys() - {"train"}):
+            stores[name] = _Items(parts[name], self.name, stores["train"].format)
         labels, class_names = numbered([store.labels for store in stores.values()], self.name)
         sets = dict(zip(stores, map(StreamedSamples.all_of, stores.values(), labels), strict=True))
         names = _attribute(parts["train"], "class_names", "classes")
@@ -71,8 +71,8 @@ class _Items(Store):
         if labels is None or len(labels) != count:
             labels = [self._item(position)[1] for position in range(count)]
         self.labels = as_labels(np.asarray(labels), f"{name}'s labels")
-        if isinstance(first := self.raw(0), bytes):
-            self.format = image_format.sized_like(first, self.name(0))
+        if isinstance(self.raw(0), bytes):
+            self.format = image_format.suited_to(self, count)
         some = range(0, count, max(count // _SAMPLES_HASHED, 1))
         self.identity = hashlib.sha256(b"".join(self.read(n).tobytes() for n in some)).hexdigest()
 

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator
 
 from ....callbacks.harness_api import BadInputError
 from ...fields.sections import FullPath
-from ..class_folders import files_by_class, set_roots
+from ..class_folders import set_roots
 from ..config import DataConfig
 from ..images import ENDINGS, ImageFormat
 from ..splits import Source
@@ -36,7 +36,7 @@ class ImageFolder(DataConfig):
 
 def read_image_folder(path: Path, image_format: ImageFormat) -> Source:
     roots = set_roots(path)
-    found = {name: files_by_class(root, ENDINGS) for name, root in roots.items()}
+    found = {name: image_format.listing.by_class(root) for name, root in roots.items()}
     class_names, sets = list(found["train"]), {}
     if not class_names:
         raise _too_few_classes(roots["train"], 0)
@@ -65,7 +65,7 @@ class ImageFiles(Store):
         self._root, self._files = root, files
         # Names alone, so that a run can be resumed once a corrupt file has been replaced.
         self.identity = hashlib.sha256(os.fsencode("\n".join(files))).hexdigest()
-        self.format = image_format.sized_like(self.raw(0), self.name(0))
+        self.format = image_format.suited_to(self, len(files))
 
     def name(self, position: int) -> str:
         return str(self._root / self._files[position])

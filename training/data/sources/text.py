@@ -8,15 +8,24 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from ....callbacks.harness_api import BadInputError, logger, write_text
+from ...fields.encodings import known_encoding
 from ...fields.sections import Count, FullPath, key_error
 from ..arrays import class_numbers
 from ..config import DataConfig
 from ..feed import Feed
 from ..splits import Samples, SampleSet, Source, Splits
-from ..text.reading import Columns, Labelled, class_order, from_lists, read_dataset, read_labelled
+from ..text.reading import (
+    TEXT_FILES,
+    Columns,
+    Labelled,
+    class_order,
+    from_lists,
+    read_dataset,
+    read_labelled,
+)
 from ..tokens import Tokenizer, Tokens
 
 _LISTS_FILE = "texts.jsonl"
@@ -51,8 +60,15 @@ class Text(DataConfig):
     """The column or key that holds the texts."""
     label_column: str = "label"
     """The column or key that holds the labels."""
+    encoding: str | None = None
+    """That of the files, such as `cp1251` or `gbk`. By default it is detected."""
     max_length: Annotated[Count, Field(ge=3)] = 128
     """Tokens to keep of a text."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str | None) -> str | None:
+        return encoding and known_encoding(encoding)
 
     @model_validator(mode="after")
     def _consistent(self) -> Text:
@@ -65,7 +81,7 @@ class Text(DataConfig):
             if getattr(self, key) and not self.dataset:
                 raise key_error(key, "needs a data.dataset")
         plain = Feed()
-        for key in ("augment", "normalize", "engine", "image_size"):
+        for key in ("augment", "normalize", "engine", "image_size", "pixel_range"):
             if getattr(self, key) != getattr(plain, key, None):
                 raise key_error(key, "is for images, and cannot be used with text")
         return self
@@ -112,6 +128,8 @@ class Text(DataConfig):
 
     def _read_sets(self) -> dict[str, Labelled]:
         columns = Columns(self.text_column, self.label_column)
+        # The runs of fitrig 0.1, which have no pixel rule, did not follow links.
+        how = columns, self.encoding, TEXT_FILES._replace(follows_links=self._rule is not None)
         if self.texts is not None:
             sets = {"train": from_lists(self.texts, self.labels)}
         elif self.dataset is not None:
@@ -119,10 +137,10 @@ class Text(DataConfig):
             wanted = {key: name for key, name in {"train": self.split, **splits}.items() if name}
             sets = {key: read_dataset(self.dataset, name, columns) for key, name in wanted.items()}
         elif self.path is not None:
-            sets = read_labelled(self.path, columns)
+            sets = read_labelled(self.path, *how)
         else:
             raise BadInputError("Say where the texts are, as in --data.path=reviews.csv.")
         for key, path in (("validation", self.validation_path), ("test", self.test_path)):
             if path is not None:
-                sets[key] = read_labelled(path, columns)["train"]
+                sets[key] = read_labelled(path, *how)["train"]
         return sets

@@ -74,7 +74,7 @@ class _Records(Store):
             raise BadInputError(f"{files[0]} holds no records.")
         self._places, self.identity = np.array(places), digest.hexdigest()
         self.labels = np.array([v.decode() if isinstance(v, bytes) else int(v) for v in labels])
-        self.format = image_format.sized_like(self.raw(0), self.name(0))
+        self.format = image_format.suited_to(self, len(places))
 
     def name(self, position: int) -> str:
         number, offset, _ = self._places[position]

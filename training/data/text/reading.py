@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ....callbacks.harness_api import BadInputError
-from ...fields.encodings import decode_text
-from ..class_folders import files_by_class, set_roots
+from ...fields.encodings import SAVE_AS, Decoder
+from ..class_folders import Listing, set_roots
 from . import json_lines
 from .hub import read_dataset
 from .samples import Columns, Labelled, Record, as_text, class_order, collect
 from .tables import starts_with_header, table_rows
 
 __all__ = [
+    "TEXT_FILES",
     "Columns",
     "Labelled",
     "class_order",
@@ -24,24 +25,27 @@ __all__ = [
     "read_texts",
 ]
 
+TEXT_FILES = Listing((".txt",))
 _UNLABELLED = "unsup"  # As in aclImdb.
 
 
-def read_labelled(path: str, columns: Columns) -> dict[str, Labelled]:
+def read_labelled(
+    path: str, columns: Columns, encoding: str | None = None, listing: Listing = TEXT_FILES
+) -> dict[str, Labelled]:
     """Read a table, JSON Lines, or a folder with a folder of .txt files for each class.
 
     The result has "train", and "validation" and "test" only if a folder has them.
     """
-    file = Path(path)
+    file, decoder = Path(path), Decoder(encoding, "set data.encoding")
     if file.is_dir():
-        return read_folder(file)
-    return {"train": collect(_rows(read_file(file), columns, file), file)}
+        return _read_folder(file, decoder, listing)
+    return {"train": collect(_rows(read_file(file, decoder), columns, file), file)}
 
 
-def read_texts(path: str, text_column: str = "text") -> list[str]:
+def read_texts(path: str, text_column: str = "text", decoder: Decoder | None = None) -> list[str]:
     """Read texts that need no labels: a table, JSON Lines, or a .txt file with one on each line."""
     file = Path(path)
-    text = read_file(file)
+    text = read_file(file, decoder or Decoder())
     if file.suffix.lower() == ".txt" and not starts_with_header(text, text_column):
         texts = [line.strip() for line in text.split("\n") if line.strip()]
     else:
@@ -67,30 +71,26 @@ def _rows(text: str, wanted: Sequence[str], path: Path) -> Iterator[Record]:
     return (json_lines.json_rows if is_json else table_rows)(text, wanted, path)
 
 
-def read_file(path: Path, save_as: str = "CSV") -> str:
+def read_file(path: Path, decoder: Decoder) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.") from None
-    advice = f"Save it as {save_as}, in UTF-8."
-    try:
-        text = decode_text(raw, path).replace("\r\n", "\n").replace("\r", "\n")
-    except BadInputError:
-        raise BadInputError(f"{path} is not plain text. {advice}") from None
-    if "\0" in text:  # Windows-1252 decodes nearly any bytes, a workbook's among them.
+    text = decoder.decode(raw, path).replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise BadInputError(f"{path} is not plain text: line {line} holds a NUL byte. {advice}")
+        raise BadInputError(f"{path} is not plain text: line {line} holds a NUL byte. {SAVE_AS}")
     return text
 
 
-def read_folder(path: Path) -> dict[str, Labelled]:
+def _read_folder(path: Path, decoder: Decoder, listing: Listing) -> dict[str, Labelled]:
     sets = {}
     for name, root in set_roots(path).items():
-        classes = files_by_class(root, (".txt",))
+        classes = listing.by_class(root)
         classes.pop(_UNLABELLED, None)
         if classes:  # A contest's test texts have no labels, and so no folders.
             rows = (
-                (str(root / file), [read_file(root / file, "text"), label])
+                (str(root / file), [read_file(root / file, decoder), label])
                 for label, files in classes.items()
                 for file in files
             )

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....callbacks.harness_api import BadInputError, did_you_mean
-from ...fields.encodings import decode_text
+from ...fields.encodings import Decoder
 
 MAX_SHOWN = 12
+_BYTES = Decoder(advice="decode it first")
 
 # Where a sample is, as a message names it, and then its text and perhaps its label.
 Record = tuple[str, Sequence[Any]]
@@ -114,7 +115,7 @@ def as_label(value: Any, where: str) -> str:
 
 def _written(value: Any, where: str, what: str) -> str:
     if isinstance(value, bytes):
-        value = decode_text(value, where)
+        value = _BYTES.decode(value, where)
     elif _is_missing(value):
         value = ""
     elif not isinstance(value, str | int | float | np.number):

@@ -156,12 +156,16 @@ class Preset:
                 raise BadInputError(f"model.name is {self.name}, and there is no such folder.")
             return Path(self.name, name) if Path(self.name, name).is_file() else None
         hub = import_extra("huggingface_hub", "transfer", self.name)
+        repository = self.name.removeprefix(HUB)
         try:
-            return Path(hub.hf_hub_download(self.name.removeprefix(HUB), name))
+            return Path(hub.hf_hub_download(repository, name))
         except Exception as error:  # The hub's client and its HTTP library each have their own.
-            if name == "config.json":
-                raise self._failure(error) from error
-            self.file("config.json")  # It fails too if the fault is not with this one file.
+            is_404 = getattr(getattr(error, "response", None), "status_code", None) == 404
+            # Offline, the cache may hold a mark of an earlier 404.
+            was_404 = not isinstance(hub.try_to_load_from_cache(repository, name), str | None)
+            if name == "config.json" or not (is_404 or was_404):
+                raise self._failure(error, name) from error
+            self.file("config.json")  # It fails too if the whole model is missing.
             return None
 
     def load(self, kind: str, **options: Any) -> Any:
@@ -181,6 +185,7 @@ class Preset:
                 with replacing(folder / name) as partial:
                     shutil.copyfile(source, partial)
 
-    def _failure(self, error: Exception) -> BadInputError:
-        problem = " ".join(str(error).split())
-        return BadInputError(f"{self.name} could not be loaded: {type(error).__name__}: {problem}")
+    def _failure(self, error: Exception, file: str = "") -> BadInputError:
+        cause = f" ({error.__cause__})" if file and error.__cause__ else ""
+        problem = " ".join(f"{file and f'{file}: '}{type(error).__name__}: {error}{cause}".split())
+        return BadInputError(f"{self.name} could not be loaded: {problem}")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ....callbacks.harness_api import infer_mode
 from .formats import is_share
 from .markup import Html, card, tag
 
@@ -80,6 +81,7 @@ class Chart:
         if is_share(self._key) and all(0 <= value <= 1 for value in values):
             y_axis |= {"tickformat": ".2~%", "hoverformat": ".2%"}
             may_log = False
+        may_log = may_log and infer_mode(self._key) != "max"  # Such as `acc`, or one in percent.
         switch = None
         if may_log and min(values, default=0) >= 0 and spans_decades(filter(None, values), 2):
             is_log = "type" not in y_axis and spans_decades(values, 50)

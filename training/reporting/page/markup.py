@@ -6,10 +6,12 @@ import base64
 import functools
 import hashlib
 import html
+import importlib.util
 import time
 from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
 
+from ....callbacks.harness_api import needs_extra
 from .formats import shortened
 
 _LONGEST_CELL = 2000
@@ -127,6 +129,8 @@ def header(title: str, subtitle: str, badge: Html | None = None) -> Html:
 def _scripts() -> tuple[Html, str]:
     """Return the script elements, and the hashes by which the policy knows them."""
     # Read as a file, since importing plotly's own figure classes takes longer than a whole report.
+    if importlib.util.find_spec("plotly") is None:
+        raise needs_extra("The report", "report")
     bundle = resources.files("plotly") / "package_data" / "plotly.min.js"
     sources = (Html(bundle.read_text(encoding="utf-8")), _asset("page.js"))
     digests = (base64.b64encode(hashlib.sha256(text.encode()).digest()) for text in sources)

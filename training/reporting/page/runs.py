@@ -34,6 +34,7 @@ from .series import Series, number, read_series
 class Resume:
     step: float
     time: str
+    lost_steps: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def _read_config(path: Path) -> dict[str, Any] | None:
 
 def _resumes(listed: Any) -> list[Resume]:
     return [
-        Resume(step, str(entry.get("time") or ""))
+        Resume(step, str(entry.get("time") or ""), finite(entry.get("lost_steps")) or 0.0)
         for entry in (listed if isinstance(listed, list) else ())
         if isinstance(entry, dict) and (step := finite(entry.get("step"))) is not None
     ]

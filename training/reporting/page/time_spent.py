@@ -8,7 +8,7 @@ import numpy as np
 
 from .formats import duration
 from .markup import Html, card, joined, swatch, table, tag
-from .runs import Run
+from .runs import Run, finite, numbers_in, section
 from .series import Floats, Series
 
 _COLORS = {
@@ -17,12 +17,39 @@ _COLORS = {
     "callbacks": "#a357d6",
     "compilation": "#a9b3c1",
     "validation": "#1fa187",
+    "checkpoints": "#d9b229",
+    "lost to restarts": "#d1495b",
+    "lost to rollbacks": "#8c5a3c",
+}
+# The names in the summary's `time_spent`.
+_RECORDED = {
+    "training steps": "steps",
+    "waiting for input": "input",
+    "lost to restarts": "restarts",
+    "lost to rollbacks": "rollbacks",
 }
 _SHARES = {"waiting for input": "input_wait_share", "callbacks": "callback_time_share"}
 
 
 def seconds_by_activity(run: Run) -> dict[str, float]:
     """Return the parts that were measured. Training steps get what the others leave."""
+    recorded = numbers_in(section(run.summary, "time_spent"))
+    parts = _as_recorded(run, recorded) if recorded else _from_the_rows(run)
+    return {activity: parts[activity] for activity in _COLORS if parts.get(activity)}
+
+
+def _as_recorded(run: Run, recorded: dict[str, float]) -> dict[str, float]:
+    parts = {name: recorded.get(_RECORDED.get(name, name), 0.0) for name in _COLORS}
+    # Saved checkpoints may have been validated during training, after it, or both.
+    parts["validation"] += max(recorded.get("sweep", 0.0), run.validation_seconds)
+    steady = sum(parts[name] for name in ("training steps", "waiting for input", "callbacks"))
+    lost_steps = sum(resume.lost_steps for resume in run.resumes)
+    parts["lost to restarts"] += lost_steps * steady / (finite(run.summary.get("steps")) or 1)
+    return parts
+
+
+def _from_the_rows(run: Run) -> dict[str, float]:
+    """For a run of fitrig 0.1, or one that was killed before it could record its time."""
     if not run.seconds:
         return {}
     parts = {}
@@ -33,9 +60,7 @@ def seconds_by_activity(run: Run) -> dict[str, float]:
         if (share := _mean_over_time(run, key)) is not None:
             parts[activity] = steady * share
     parts["training steps"] = max(run.seconds - sum(parts.values()), 0)
-    if run.validation_seconds:
-        parts["validation"] = run.validation_seconds
-    return {activity: parts[activity] for activity in _COLORS if activity in parts}
+    return {**parts, "validation": run.validation_seconds}
 
 
 def mean_throughput(run: Run) -> float | None:
@@ -55,17 +80,30 @@ def time_card(runs: Sequence[Run]) -> Html | None:
             for activity, seconds in parts.items()
         ]
         content = (_bar(parts, longest), table((), rows, numeric=(1, 2)))
-        return card("Where time went", *content, note=f"{duration(longest)} in all")
+        return card(
+            "Where time went",
+            *content,
+            note=f"{duration(longest)} in all, {_kept(parts)} in steps that were kept",
+        )
     activities = [a for a in _COLORS if any(a in parts for _, parts in timed)]
     shown = table(
-        ("run", *map(_label, activities), ""),
+        ("run", *map(_label, activities), "in kept steps", ""),
         [
-            (run.name, *(duration(parts.get(a)) for a in activities), _bar(parts, longest))
+            (
+                run.name,
+                *(duration(parts.get(a)) for a in activities),
+                _kept(parts),
+                _bar(parts, longest),
+            )
             for run, parts in timed
         ],
-        numeric=range(1, len(activities) + 1),
+        numeric=range(1, len(activities) + 2),
     )
     return card("Where time went", shown, size="whole")
+
+
+def _kept(parts: dict[str, float]) -> str:
+    return f"{parts.get('training steps', 0) / sum(parts.values()):.0%}"
 
 
 def _label(activity: str) -> Html:

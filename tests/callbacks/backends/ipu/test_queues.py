@@ -72,3 +72,16 @@ def test_a_last_queue_that_only_training_fills_is_not_read_in_validation(callbac
     )
     assert tf.reduce_mean(spy.column("q")) == 2
     assert "val_q" not in history.history
+
+
+@pytest.mark.parametrize("begins", [False, True])
+def test_values_that_wait_when_a_hook_is_first_called_by_hand_are_kept(begins):
+    queue, logs = IPUOutfeedQueue(), {}
+    callback = OutFeedQueueCallback(queue, "q")
+    for value in (1.0, 3.0):
+        queue.enqueue(value)
+    if begins:
+        callback.on_train_begin()
+    callback.on_train_batch_end(1, logs)
+    callback.on_train_end()
+    assert logs["q"] == 2

@@ -251,4 +251,4 @@ def test_a_data_set_of_plain_files(datasets):
 
 def test_without_the_library(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    assert "pip install '.[transfer]'" in message(read_dataset, "d", "train", Columns())
+    assert "pip install 'fitrig[transfer]'" in message(read_dataset, "d", "train", Columns())

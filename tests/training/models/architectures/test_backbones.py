@@ -95,7 +95,7 @@ def test_bad_input_is_refused(keys, message):
 
 def test_a_missing_keras_hub_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "keras_hub", None)
-    with pytest.raises(BadInputError, match=r"pip install '\.\[transfer\]'"):
+    with pytest.raises(BadInputError, match=r"pip install 'fitrig\[transfer\]'"):
         made("hf://timm/resnet18.a1_in1k")
 
 
