@@ -9,7 +9,7 @@ NEWEST_KERAS := 3.16.0
 ON_NEWEST_KERAS := PYTHONPATH="$(CURDIR)/.venv/newest-keras"
 ON_EVERY_BACKEND := tests/callbacks tests/training/api/test_fit_on_every_backend.py \
 	tests/training/api/test_validate.py tests/training/api/test_replay.py \
-	tests/training/search/test_script.py
+	tests/training/search/test_script.py tests/test_examples.py
 # The older Keras shuffles arrays and a PyDataset in another way, so their resumes run on it too.
 INPUTS := tests/callbacks/compat/test_inputs.py
 
@@ -25,11 +25,12 @@ test: .venv/.installed ## The quick tests, on Keras 3 with TensorFlow.
 test-slow: .venv/.newest-keras ## Workers, sweeps, kills and other tests that take long.
 	$(ON_NEWEST_KERAS) $(BIN)/pytest $(PYTEST_ARGS) -m slow
 
-test-backends: .venv/.backends .venv/.newest-keras ## The library's tests on JAX and on PyTorch.
-	$(ON_NEWEST_KERAS) KERAS_BACKEND=jax $(BIN)/pytest $(PYTEST_ARGS) $(ON_EVERY_BACKEND)
-	$(ON_NEWEST_KERAS) KERAS_BACKEND=torch $(BIN)/pytest $(PYTEST_ARGS) $(ON_EVERY_BACKEND)
-	KERAS_BACKEND=jax $(BIN)/pytest $(PYTEST_ARGS) $(INPUTS) -k "arrays or PyDataset"
-	KERAS_BACKEND=torch $(BIN)/pytest $(PYTEST_ARGS) $(INPUTS) -k "arrays or PyDataset"
+test-backends: .venv-light/.installed .venv/.backends .venv/.newest-keras ## JAX and PyTorch.
+	for backend in jax torch; do export KERAS_BACKEND=$$backend; \
+		$(ON_NEWEST_KERAS) .venv-light/bin/pytest $(PYTEST_ARGS) $(ON_EVERY_BACKEND) -m "not tf_data" && \
+		$(ON_NEWEST_KERAS) $(BIN)/pytest $(PYTEST_ARGS) $(ON_EVERY_BACKEND) -m tf_data && \
+		$(BIN)/pytest $(PYTEST_ARGS) $(INPUTS) -k "arrays or PyDataset" || exit; \
+	done
 	$(BIN)/pytest $(PYTEST_ARGS) $(INPUTS) -k DataLoader
 
 test-poplar: .venv-poplar/.installed ## The library's tests on Python 3.8 with TensorFlow 2.6.
@@ -47,17 +48,18 @@ lint: .venv/.installed ## ruff on all code, and mypy on the source.
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/mypy && ln -sfn ../.. .venv/mypy/fitrig
 	cd .venv/mypy && ../bin/mypy --config-file fitrig/pyproject.toml -p fitrig.callbacks -p fitrig.training \
-		-m fitrig.examples.ipu_resnet
+		-p fitrig.examples
 
 format: .venv/.installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-docs: .venv/.core ## Write the config reference from the schema.
+docs: .venv/.installed ## Write the references of the config and of the API.
+	$(BIN)/python docs/make_api_reference.py
 	$(BIN)/python docs/make_config_reference.py
 
 clean:
-	rm -rf .venv .venv-poplar .venv-python38 build dist *.egg-info
+	rm -rf .venv .venv-* build dist *.egg-info light/build light/*.egg-info
 
 .venv/.core: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
@@ -79,7 +81,14 @@ clean:
 	touch $@
 
 .venv/.backends: .venv/.installed
-	$(INSTALL) -p .venv -c constraints.txt jax torch torchdata orbax-checkpoint
+	$(INSTALL) -p .venv -c constraints.txt jax torch torchdata
+	touch $@
+
+# fitrig-light, and so no TensorFlow. One example takes its data from scikit-learn.
+.venv-light/.installed: .venv/.uv setup.cfg light/setup.py constraints.txt
+	$(PYTHON) -m venv --without-pip .venv-light
+	$(INSTALL) -p .venv-light -c constraints.txt scikit-learn torchdata \
+		-e './light[jax,torch,orbax,report,tensorboard,sweep,test]'
 	touch $@
 
 # The stock TensorFlow 2.6 stands in for the Poplar SDK's, which is built on it.

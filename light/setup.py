@@ -39,6 +39,6 @@ setup(
     install_requires=[
         each for each in lines("options", "install_requires") if package_in(each) not in left_out
     ],
-    extras_require={name: listed for name, listed in extras.items() if name not in ("test", "dev")},
+    extras_require=extras,
     entry_points={"console_scripts": lines("options.entry_points", "console_scripts")},
 )

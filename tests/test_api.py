@@ -5,15 +5,13 @@ To write the file anew: `python -m tests.test_api`.
 """
 
 import dataclasses
-import inspect
-import re
 from pathlib import Path
 
 import typer
 
+from docs.make_api_reference import EXTENSION, NOT_MADE_BY_USERS, arguments, public_members
 from docs.make_config_reference import tables
 from fitrig import callbacks, training
-from fitrig.callbacks.base import Callback
 from fitrig.callbacks.core.settings import RunSettings
 from fitrig.training.cli.main import app
 from fitrig.training.config.loading import recipes
@@ -22,22 +20,6 @@ from fitrig.training.search.sweep_file import Hyperband, Metric, SweepFile
 from fitrig.training.serving.formats import FORMATS
 
 PINNED = Path(__file__).with_name("api.txt")
-# Keras's hooks, and those through which fitrig's callbacks, sinks and loop talk to one another.
-HOOKS = {*dir(Callback), "write", "next_step", "get_state", "set_state", "evaluation_prefix"}
-HOOKS.add("pass_on")
-# What docs/extending.md promises.
-EXTENSION = {
-    "Callback": "begin before_training after_execution after_validation after_epoch "
-    "after_evaluation flush on_checkpoint end progress step_values provides requires can_wait",
-    "Sink": "__init__ write get_state set_state evaluation_prefix",
-    "Row": "step epoch values training as_dict",
-}
-
-
-def arguments(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
-    return re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", str(inspect.Signature(bare)))
 
 
 def signature_of(kind, member):
@@ -49,19 +31,12 @@ def names():
     for package in (callbacks, training):
         for name in package.__all__:
             export, full = getattr(package, name), f"{package.__name__}.{name}"
-            is_a_class = inspect.isclass(export)
-            is_made_by_users = name not in ("CallbackFactory", "DivergedError", "Predictor")
             if dataclasses.is_dataclass(export):
-                yield from (f"{full}.{field.name}" for field in dataclasses.fields(export))
+                yield from (f"{full}.{field}" for field in public_members(export))
                 continue
-            if name in EXTENSION:
-                yield from (f"{full}.{e}{signature_of(export, e)}" for e in EXTENSION[name].split())
-                continue
-            yield full + (arguments(export) if is_made_by_users else "")
-            for member in dir(export) if is_a_class else ():
-                if member[0] != "_" and member not in {*HOOKS, *dir(Exception)}:
-                    value = getattr(export, member)
-                    yield f"{full}.{member}{arguments(value) if callable(value) else ''}"
+            if name not in EXTENSION:
+                yield full + ("" if name in NOT_MADE_BY_USERS else arguments(export))
+            yield from (f"{full}.{e}{signature_of(export, e)}" for e in public_members(export))
 
 
 def keys():

@@ -4,6 +4,8 @@ import ast
 import re
 from collections import defaultdict
 
+import pytest
+
 from tests.callbacks.compat.test_private_names import OPTIONAL, TABLE
 from tests.support.processes import run_python
 from tests.test_imports import imports, nodes
@@ -59,6 +61,7 @@ def test_each_private_name_in_compat_is_in_the_table():
     assert used - LOOKS_AT_FRAMES - set(listed) == set()
 
 
+@pytest.mark.slow
 def test_training_on_one_device_leaves_the_class_keras_model_as_it_is():
     result = run_python(
         "import keras, fitrig.training\n"

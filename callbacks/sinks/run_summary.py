@@ -21,6 +21,8 @@ from ..storage.files import write_text
 from ..storage.json_files import parse_row
 from ..storage.run_directory import RunDirectory, is_url, trainer_of
 
+# A resume cuts these back with the steps, whose loss it records as `lost_steps`.
+_OF_STEPS = {"steps", "input", "callbacks"}
 _SECONDS_BETWEEN_UPDATES = 10.0
 _FREE_TO_CHANGE = ("resume", "run_dir", "storage_options", "epochs", "on_spike")
 _BATCHING = ("batch_size", "shuffle", "seed", "steps_per_epoch", "validation_split")
@@ -86,7 +88,13 @@ class RunSummaryCallback(Callback):
         return {"time_spent": self.session.time_spent.totals(self._earlier_seconds)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._earlier_seconds = state["time_spent"]
+        """Take the checkpoint's times, and the pauses that the run went on to record after it."""
+        is_chief = self.session.cluster.is_chief
+        later = self.directory.read_summary().get("time_spent", {}) if is_chief else {}
+        seconds = dict(state["time_spent"])
+        for activity in later.keys() - _OF_STEPS:
+            seconds[activity] = max(seconds.get(activity, 0.0), later[activity])
+        self._earlier_seconds = seconds
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         is_due = time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES

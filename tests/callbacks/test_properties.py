@@ -88,6 +88,7 @@ def test_retention_never_drops_the_newest_or_the_best():
 
 
 @on_one_backend
+@pytest.mark.slow
 def test_a_checkpoint_cut_at_any_byte_or_with_a_changed_bit_is_never_accepted():
     fit(constant_model(), [1, 2], [CheckpointCallback(2)])
     (path,) = Path("checkpoints").iterdir()

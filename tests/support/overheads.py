@@ -4,12 +4,16 @@ Processes that a test starts, and the benchmarks, have TensorFlow as it comes.
 """
 
 import contextlib
+import importlib.util
 
 import pytest
 
 
 @contextlib.contextmanager
 def spared_overheads():
+    if not importlib.util.find_spec("tensorflow"):
+        yield
+        return
     import tensorflow as tf
     from tensorflow.python.util import tf_stack
 

@@ -100,6 +100,7 @@ def only_from_epoch_ends(monkeypatch):
 
 
 @pytest.mark.usefixtures("only_from_epoch_ends")
+@pytest.mark.slow
 def test_a_keras_that_cannot_begin_inside_an_epoch_loses_at_most_one(warnings_logged):
     train(die_after=5, checkpoint_every=10)
     (warning,) = warnings_logged()

@@ -253,6 +253,7 @@ def test_it_gives_up_on_data_that_stays_bad():
     assert incidents("step", "action") == [(15, "skip")] * 3 + [(15, "stop")]
 
 
+@pytest.mark.slow
 def test_it_gives_up_on_a_rate_that_is_too_high():
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(2.0), "mse")

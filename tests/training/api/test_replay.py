@@ -122,6 +122,7 @@ def test_the_last_batch_of_an_epoch_is_replayed_from_before_it_was_skipped():
 
 
 @pytest.mark.parametrize("fused", [pytest.param(1, marks=slow), 7])
+@pytest.mark.slow
 def test_fitrigs_own_fit_skips_resumes_and_replays(fused):
     def fit(data, run_dir, *callbacks, **hyperparams):
         model = as_new()

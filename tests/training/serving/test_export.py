@@ -114,7 +114,7 @@ def test_a_failed_export_leaves_the_run_and_the_earlier_export(run, monkeypatch,
         (["--max-drop=0.01"], "needs int8"),
         (["--int8", "--max-drop=1"], "One point is 0.01"),
         (["--checkpoint=lats"], "Did you mean 'last'"),
-        (["--format=openvino"], "needs openvino, which cannot be imported"),
+        (["--format=openvino"], "Run: pip install 'fitrig[export]'"),
     ],
 )
 def test_bad_input_is_named(run, flags, message, capsys, monkeypatch):

@@ -139,7 +139,7 @@ def test_json_that_cannot_be_read_names_its_line(form, line, expected):
 def test_other_files_and_settings_are_refused():
     with zipfile.ZipFile("a.xlsx", "w") as workbook:
         workbook.writestr("xl/workbook.xml", "<workbook/>")
-    assert "Save it as CSV" in message(read_labelled, "a.xlsx", Columns())
+    assert "a workbook, as CSV" in message(read_labelled, "a.xlsx", Columns())
     assert "Cannot read b.csv: No such file" in message(read_labelled, "b.csv", Columns())
     assert "both name 'text'" in message(read, "a.csv", CSV, label="Text")
     assert "line 2: the array must end" in message(read, "a.json", '[\n{"text": "a"},')
