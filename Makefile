@@ -1,5 +1,6 @@
 PYTHON ?= python3
 PYTHON38 ?= python3.8
+PYTHON310 ?= python3.10
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 PYTEST_ARGS ?= -q -n 2 --dist loadgroup
@@ -39,8 +40,8 @@ test-poplar: .venv-poplar/.installed ## The library's tests on Python 3.8 with T
 test-transfer: .venv/.installed ## The published BERT, DistilBERT and ResNet-18; slow tests of text.
 	$(BIN)/pytest $(PYTEST_ARGS) -m transfer
 
-test-install: .venv/.uv ## Install from a wheel and from a git URL elsewhere, and run the demo.
-	PYTHON=$(PYTHON) UV="$(CURDIR)/$(BIN)/uv" bash .ci/check-install
+test-install: .venv/.uv ## Install from a wheel and from a git URL elsewhere, and run the README.
+	PYTHON=$(PYTHON) PYTHON310=$(PYTHON310) UV="$(CURDIR)/$(BIN)/uv" bash .ci/check-install
 
 # mypy must see the packages under their installed name.
 lint: .venv/.installed ## ruff on all code, and mypy on the source.

@@ -20,8 +20,8 @@ _HEAD = """# API reference
 
 <!-- `make docs` writes this page from the docstrings. -->
 
-All that is here keeps working in later versions. [Callbacks](callbacks.md#the-short-way) lists the keys
-of `from_hyperparams`, and [The config](config.md) those of the command line.
+All that is here keeps working in later versions. [Callbacks](callbacks.md#the-short-way) lists
+the keys of `from_hyperparams`, and [The config](config.md) those of the command line.
 """
 
 # Keras's hooks, and those through which fitrig's callbacks, sinks and loop talk to one another.

@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import platform
+import re
 import sys
 
 import pytest
@@ -36,7 +37,11 @@ gc.set_threshold(100_000)
 pytest.register_assert_rewrite("tests.support.resuming")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if re.search(r"\[.*tf[._]data", item.name):
+            item.add_marker(pytest.mark.tf_data)
     items.sort(key=lambda item: item.get_closest_marker("early") is None)
 
 

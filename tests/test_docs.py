@@ -4,11 +4,9 @@ import re
 import shlex
 from pathlib import Path
 
-import keras
-import numpy as np
 import pytest
 
-from docs import make_config_reference
+from docs import make_api_reference, make_config_reference
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.base import Callback, Sink
 from fitrig.training.config.loading import load_config
@@ -33,14 +31,17 @@ def blocks(page, language):
 
 def run_the_readmes_script():
     (script,) = blocks("README.md", "python")
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    exec(script, {"model": model, "x": np.ones((320, 2)), "y": np.ones(320)})
+    exec(script, {})
 
 
-def test_the_readmes_script_twice():
-    for _ in range(2):
-        run_the_readmes_script()
-        assert [row["step"] for row in read_rows("runs/first/steps.jsonl")] == list(range(1, 28))
+def test_the_readmes_script_prints_what_it_shows_and_then_resumes(capsys):
+    def without_numbers(text):
+        return re.sub(r" +[\d.,]+(e-\d+)?", " N", text)
+
+    run_the_readmes_script()
+    assert without_numbers(capsys.readouterr().out) == without_numbers(*blocks("README.md", "text"))
+    run_the_readmes_script()
+    assert [row["step"] for row in read_rows("runs/first/steps.jsonl")] == list(range(1, 1001))
 
 
 @pytest.mark.transfer
@@ -88,6 +89,10 @@ def test_the_config_reference_is_up_to_date_and_explains_each_key():
     assert make_config_reference.PAGE.read_text() == make_config_reference.page(), "Run make docs."
     tables = make_config_reference.tables()
     assert [key.name for _, _, keys in tables for key in keys if not key.meaning] == []
+
+
+def test_the_api_reference_is_up_to_date():
+    assert make_api_reference.PAGE.read_text() == make_api_reference.page(), "Run make docs."
 
 
 def test_links_lead_somewhere_and_the_readme_lists_each_page():

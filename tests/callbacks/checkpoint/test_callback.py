@@ -33,6 +33,7 @@ def test_a_phase_larger_than_the_period():
     assert saved("a folder/deep") == ["step_00000007_epoch_0.7", "step_00000009_epoch_0.9"]
 
 
+@pytest.mark.tf_data
 def test_an_unknown_epoch_is_left_out_of_the_name():
     constant_model().fit(batches([1] * 3), epochs=2, verbose=0, callbacks=[CheckpointCallback(2)])
     assert saved() == ["step_00000002", "step_00000004_epoch_1.3333", "step_00000006_epoch_2"]

@@ -186,6 +186,7 @@ def test_a_script_that_fits_twice_with_one_list():
     assert script("run") == script("unbroken")
 
 
+@pytest.mark.tf_data
 def test_data_of_unknown_length():
     for epochs in (1, 2):
         data = batches([1, 2, 3])

@@ -139,6 +139,7 @@ def test_rows_that_others_have_added_to_a_csv_file_stay():
 
 
 @pytest.mark.slow
+@pytest.mark.tf_data
 def test_tensorboard_goes_on_counting_batches():
     made = []
     stopped = script(mine=lambda: made.append(callbacks.TensorBoard("logs")) or made[-1:])

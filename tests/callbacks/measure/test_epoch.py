@@ -13,6 +13,7 @@ def test_a_short_last_execution():
 
 
 @pytest.mark.parametrize("fused", [1, pytest.param(4, marks=keras_3_only)])
+@pytest.mark.tf_data
 def test_data_of_unknown_length(fused):
     rows = Rows(4)
     constant_model(fused).fit(batches([1] * 10), epochs=2, verbose=0, callbacks=[rows])
@@ -21,17 +22,20 @@ def test_data_of_unknown_length(fused):
     assert rows.column("epoch")[2:] == pytest.approx([s / 10 for s in rows.column("step")[2:]])
 
 
+@pytest.mark.tf_data
 def test_whole_epochs_of_unknown_length():
     rows = Rows("1ep")
     constant_model().fit(batches([1, 2, 6]), epochs=2, verbose=0, callbacks=[rows])
     assert rows.rows == [{"step": 3, "epoch": 1, "loss": 3}, {"step": 6, "epoch": 2, "loss": 3}]
 
 
+@pytest.mark.tf_data
 def test_a_fraction_of_an_unknown_epoch_is_refused():
     with pytest.raises(ValueError, match=r"0\.5ep needs the length of an epoch"):
         constant_model().fit(batches([1, 2]), verbose=0, callbacks=[Rows("0.5ep")])
 
 
+@pytest.mark.tf_data
 def test_steps_that_keras_trains_beyond_steps_per_epoch_are_counted():
     model, rows = constant_model(4), Rows("1ep")
     model.fit(batches([1], endless=True), steps_per_epoch=10, epochs=2, verbose=0, callbacks=[rows])
@@ -41,6 +45,7 @@ def test_steps_that_keras_trains_beyond_steps_per_epoch_are_counted():
     assert rows.column("epoch") == [1, 2]
 
 
+@pytest.mark.tf_data
 def test_steps_of_an_execution_in_which_the_data_ran_out_are_counted():
     model, rows = constant_model(4), Rows(100)
     model.fit(batches([1, 1, 1, 1, 7, 7]), steps_per_epoch=8, verbose=0, callbacks=[rows])

@@ -87,6 +87,7 @@ def delayed(count, seconds):
 
 
 @pytest.mark.parametrize("fused", [1, 4])
+@pytest.mark.tf_data
 def test_a_pipeline_with_a_known_delay_shows_it(fused):
     constant_model(fused).fit(delayed(16, 0.05), epochs=2, verbose=0, callbacks=recording())
     share = column("input_wait_share")[1]

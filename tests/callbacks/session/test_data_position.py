@@ -74,6 +74,7 @@ def numbered_loader():
         ),
     ],
 )
+@pytest.mark.tf_data
 def test_with_no_seed_each_epoch_still_trains_each_sample_once(data, warnings_logged):
     def make():
         unseed()
@@ -88,6 +89,7 @@ def test_with_no_seed_each_epoch_still_trains_each_sample_once(data, warnings_lo
     assert complaints(warnings_logged) == []
 
 
+@pytest.mark.tf_data
 def test_an_order_that_is_shuffled_along_with_the_labels_is_left_alone(warnings_logged):
     class InUnison(Reshuffling):
         def __init__(self):
@@ -171,6 +173,7 @@ def test_data_that_has_changed_gets_a_warning_and_the_run_goes_on(data, stop, wa
 
 
 @pytest.mark.slow
+@pytest.mark.tf_data
 def test_a_fused_step_shows_its_last_batch_too(warnings_logged):
     changed = X.copy()
     changed[12:16] += 1
@@ -188,6 +191,7 @@ def test_another_batch_size_is_named(warnings_logged):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["arrays", "tf.data", "unknown length"])
+@pytest.mark.tf_data
 def test_steps_per_execution_may_change(kind):
     def data():
         if kind == "arrays":
@@ -250,6 +254,7 @@ def test_a_layer_that_also_samples_in_validation():
 
 
 @pytest.mark.slow
+@pytest.mark.tf_data
 def test_a_signal_at_the_last_batch_of_data_of_unknown_length():
     def make():
         data = inputs.tf_data("unknown_length")
@@ -296,6 +301,7 @@ def test_a_long_read_shows_its_progress_and_a_signal_ends_it(monkeypatch, warnin
     assert weights_of(script().run("run")) == weights_of(script().run())
 
 
+@pytest.mark.tf_data
 def test_earlier_epochs_are_not_read_again_if_that_would_take_long(monkeypatch):
     import tensorflow as tf
 

@@ -26,7 +26,8 @@ from fitrig.callbacks.checkpoint.format import list_checkpoints, read_metadata, 
 from fitrig.callbacks.checkpoint.writer import FileImage
 from fitrig.callbacks.compat.version import BACKEND, keras
 from tests.support.files import read_json, read_rows
-from tests.support.models import Signaller, Spy, constant_model, fit, losses
+from tests.support.models import Signaller, Spy, blobs, constant_model, fit, learning_model, losses
+from tests.support.processes import ROOT
 from tests.support.ranks import RANK, SIZE
 from tests.support.resuming import untimed
 
@@ -174,6 +175,22 @@ def a_resume_inside_an_epoch_is_exact():
             path.unlink()
     meet()
     assert train(listed(cut, checkpoint_every=5, resume=True), epochs=1) == unbroken
+
+
+def train_on_halves(callbacks):
+    distribute()
+    x, y = (part[RANK::SIZE] for part in blobs())
+    model = learning_model(optimizer=keras.optimizers.Adam(0.05))
+    model.fit(x, y, 5, 3, 0, callbacks, shuffle=False)
+    return np.concatenate([variables.view(each).ravel() for each in model.weights])
+
+
+def a_run_of_release_0_2_resumes():
+    if RANK == 0:
+        shutil.copytree(ROOT / f"tests/fixtures/release_0_2/workers_{BACKEND}", "released")
+    resumed = train_on_halves(listed("released", resume=True))
+    np.testing.assert_allclose(resumed, train_on_halves([]), atol=1e-4)
+    assert [each["step"] for each in read_json("released/summary.json")["resumes"]] == [7]
 
 
 def stop_training_on_one_worker_stops_all():

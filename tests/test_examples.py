@@ -1,0 +1,92 @@
+"""Each example, as its user would run it: stopped, resumed, and beside a run that was not stopped."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fitrig.callbacks.checkpoint.format import list_checkpoints
+from fitrig.callbacks.compat.version import WRAPS_IN_DDP
+from tests.support.files import read_json, read_rows
+from tests.support.models import jax_only, tensorflow_only
+from tests.support.network import loopback_only
+from tests.support.processes import ROOT, environment, run
+from tests.support.ranks import PORT
+
+pytestmark = pytest.mark.slow
+
+
+def example(name, *arguments):
+    return [sys.executable, str(ROOT / "examples" / name), *arguments]
+
+
+def start(command, **variables):
+    with Path("output").open("a") as output:
+        return subprocess.Popen(command, env=environment(**variables), stdout=output, stderr=output)
+
+
+def stop_after_a_checkpoint(command, **variables):
+    trainer = start([*command, "--run-dir=run"], **variables)
+    while not list_checkpoints(Path("run/checkpoints")):
+        assert trainer.poll() is None, Path("output").read_text()
+        time.sleep(0.01)
+    trainer.send_signal(signal.SIGTERM)
+    trainer.wait(120)
+    assert read_json("run/summary.json")["status"] == "interrupted"
+
+
+def finish(command, run_dir, **variables):
+    result = run([*command, f"--run-dir={run_dir}"], **variables)
+    assert result.returncode == 0, result.stderr
+    assert read_json(f"{run_dir}/summary.json")["status"] == "finished"
+    return result.stdout
+
+
+def assert_resumes_exactly(command, **variables):
+    """Returns what the resume has printed."""
+    stop_after_a_checkpoint(command, **variables)
+    printed = finish(command, "run", **variables)
+    assert "Resuming from" in printed
+    finish(command, "unbroken", **variables)
+    assert read_rows("run/steps.jsonl") == read_rows("unbroken/steps.jsonl")
+    return printed
+
+
+@jax_only
+def test_the_language_model():
+    command, devices = example("jax_language_model.py", "--steps=200"), {"JAX_NUM_CPU_DEVICES": "2"}
+    devices["PJRT_NPROC"] = "8"  # See tests/support/ranks.py.
+    stop_after_a_checkpoint(command, **devices)
+    validator = start([*command, "--run-dir=run", "--validate"], **devices)
+    assert "tokens/s" in finish(command, "run", **devices)
+    assert validator.wait(300) == 0, Path("output").read_text()
+    assert "The best checkpoint is" in Path("output").read_text()
+    summary = read_json("run/summary.json")
+    assert (summary["hardware"]["mesh"], len(summary["resumes"])) == ({"batch": 1, "model": 2}, 1)
+    assert [row["step"] for row in read_rows("run/steps.jsonl")] == list(range(1, 201))
+    assert read_rows("run/metrics.jsonl")[-1]["tokens"] == 200 * 16 * 64
+    assert summary["best"]["metrics"]["loss"] < np.log(256) - 1
+
+
+@pytest.mark.skipif(not WRAPS_IN_DDP, reason="a PyTorch feature, from Keras 3.16 on")
+def test_the_data_loader_under_torchrun():
+    where = ["--master-addr", "127.0.0.1", "--master-port", PORT, "--nproc-per-node", "2"]
+    torchrun = [*loopback_only(), sys.executable, "-m", "torch.distributed.run", *where]
+    command = [*torchrun, *example("torch_workers.py", "--epochs=10")[1:]]
+    assert_resumes_exactly(command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    summary = read_json("run/summary.json")
+    assert (summary["hardware"]["workers"], summary["steps"]) == (2, 10 * 1536 // (2 * 32))
+    assert summary["best"]["metrics"]["acc"] > 0.8
+
+
+@tensorflow_only
+def test_the_gan():
+    assert "d_loss" in assert_resumes_exactly(example("tensorflow_gan.py", "--epochs=60"))
+    last = read_rows("run/steps.jsonl")[-1]
+    assert (last["lr/generator"], last["lr/discriminator"]) == pytest.approx((1e-3, 5e-4))
+    assert last["grad_norm/generator"] > 0
+    assert Path("run/digits.png").read_bytes() == Path("unbroken/digits.png").read_bytes()
