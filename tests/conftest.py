@@ -40,7 +40,7 @@ pytest.register_assert_rewrite("tests.support.resuming")
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if re.search(r"\[.*tf[._]data", item.name):
+        if re.search(r"\[.*tf[._]?data", item.name, re.I):
             item.add_marker(pytest.mark.tf_data)
     items.sort(key=lambda item: item.get_closest_marker("early") is None)
 

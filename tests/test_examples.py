@@ -1,4 +1,4 @@
-"""Each example, as its user would run it: stopped, resumed, and beside a run that was not stopped."""
+"""Each example, as its user would run it: stopped, and then resumed."""
 
 import signal
 import subprocess

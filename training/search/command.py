@@ -39,7 +39,7 @@ def run_sweep(source: str, count: int | None, jobs: int, storage: str | None) ->
     if not study.trials():
         folder.refuse_leftovers()
     console.print(
-        f"Sweeping {count} trials ({plan.file.method}) to {plan.objective.goal} "
+        f"Sweeping {count} trial{'s' * (count != 1)} ({plan.file.method}) to {plan.objective.goal} "
         f"{plan.objective.name}, in {folder.path}"
     )
     try:

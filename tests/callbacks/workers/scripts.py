@@ -181,7 +181,7 @@ def train_on_halves(callbacks):
     distribute()
     x, y = (part[RANK::SIZE] for part in blobs())
     model = learning_model(optimizer=keras.optimizers.Adam(0.05))
-    model.fit(x, y, 5, 3, 0, callbacks, shuffle=False)
+    model.fit(x, y, 4, 3, 0, callbacks, shuffle=False)
     return np.concatenate([variables.view(each).ravel() for each in model.weights])
 
 

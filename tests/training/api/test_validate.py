@@ -482,6 +482,7 @@ def test_bad_arguments_write_nothing(arguments, message):
     assert [path.name for path in Path("saved").iterdir()] == ["epoch_1.weights.h5"]
 
 
+@pytest.mark.tf_data
 def test_bad_folders_and_endless_data():
     write_lines({1: 1})
     ones = np.ones((2, 1), "float32"), np.zeros((2, 1), "float32")
