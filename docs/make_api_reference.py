@@ -58,7 +58,7 @@ def page() -> str:
     parts = [_HEAD.rstrip()]
     for package in (callbacks, training):
         first = [name for name in _FIRST if name in package.__all__]
-        names = first + sorted(set(package.__all__) - set(first), key=str.lower)
+        names = first + sorted(sorted(set(package.__all__) - set(first)), key=str.lower)
         parts += [f"## {package.__name__}", ", ".join(f"[`{e}`](#{e.lower()})" for e in names)]
         for name in names:
             parts += _entries(name, getattr(package, name))

@@ -76,8 +76,9 @@ def main() -> None:
     gan.fit(images, batch_size=64, epochs=args.epochs, verbose=0, callbacks=callbacks)
 
     drawn = ops.reshape(gan.generator(keras.random.normal((100, NOISE), seed=0)), (10, 10, 8, 8))
+    framed = ops.pad(drawn, [(0, 0), (0, 0), (1, 1), (1, 1)])
     picture = Path(args.run_dir, "digits.png")
-    keras.utils.save_img(picture, ops.reshape(ops.transpose(drawn, (0, 2, 1, 3)), (80, 80, 1)))
+    keras.utils.save_img(picture, ops.reshape(ops.transpose(framed, (0, 2, 1, 3)), (100, 100, 1)))
     print(f"The generator's digits are in {picture}")
 
 

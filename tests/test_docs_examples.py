@@ -10,7 +10,6 @@ import shlex
 from pathlib import Path
 
 import keras
-import numpy as np
 import pytest
 
 import fitrig.callbacks
@@ -78,7 +77,7 @@ def test_checkpoints():
 
 
 def test_every_step():
-    run_page("every-step.md", y=np.eye(3)[Y])
+    run_page("every-step.md", y=Y[:, None].astype("float32"))
     (metrics,) = Path("runs").glob("*/metrics.jsonl")
     assert "output/largest" in read_rows(metrics)[0]
 
@@ -104,7 +103,7 @@ def test_buckets_and_mlflow():
 
 
 def test_models():
-    edited = run_page("models.md")["edited"]
+    edited = run_page("models.md", {"=splits": "=splits, pipeline_devices=['CPU:0'] * 2"})["edited"]
     assert sum(isinstance(layer, keras.layers.Dropout) for layer in edited.layers) == 1
 
 

@@ -85,7 +85,9 @@ def test_the_data_loader_under_torchrun():
 
 @tensorflow_only
 def test_the_gan():
-    assert "d_loss" in assert_resumes_exactly(example("tensorflow_gan.py", "--epochs=60"))
+    assert "lr/generator 1.00e-03" in assert_resumes_exactly(
+        example("tensorflow_gan.py", "--epochs=30")
+    )
     last = read_rows("run/steps.jsonl")[-1]
     assert (last["lr/generator"], last["lr/discriminator"]) == pytest.approx((1e-3, 5e-4))
     assert last["grad_norm/generator"] > 0

@@ -36,7 +36,6 @@ def show(target: logging.Logger, line: str, below_progress_bar: bool = False) ->
 def _over_the_progress_bar() -> str:
     """Return what clears Keras's bar, which leaves the cursor at the end of its line."""
     if type(sys.stdout).__module__.startswith("ipykernel"):
-        return (
-            "\b" * 500 + "\r"
-        )  # A notebook knows no code for it, but erases back to a line's start.
+        # A notebook knows no code for that, but erases back to a line's start.
+        return "\b" * 500 + "\r"
     return "\r\033[K" if sys.stdout.isatty() else "\n"

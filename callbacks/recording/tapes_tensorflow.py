@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import threading
 import uuid
 from typing import Any, Callable, Iterator, Sequence
 
@@ -28,6 +30,7 @@ class TensorFlowTape(Tape):
         self._types: list[Any] = []
         self._element_spec: Any = None
         self._is_distributed = False
+        self._feed: _Feed | None = None
 
     def prepare(self, model: Any, patches: Patches) -> None:
         wrapper = getattr(model, STEP_WRAPPER)
@@ -49,17 +52,17 @@ class TensorFlowTape(Tape):
         return super().clear()
 
     def run(self, function: Callable[..., Any], batches: Sequence[Any]) -> Any:
+        if self._feed is None or self._feed.element_spec != self._element_spec:
+            strategy = self._strategy if self._is_distributed else None
+            self._feed = _Feed(self._element_spec, strategy)
         parts = [part for batch in batches for part in self._of_each_replica(batch)]
-        spec = tf.nest.map_structure(_of_one_replica, self._element_spec)
-
-        def dataset(*_: Any) -> Any:
-            return tf.data.Dataset.from_generator(lambda: iter(parts), output_signature=spec)
-
-        strategy = self._strategy
-        data = strategy.distribute_datasets_from_function(dataset) if self._is_distributed else None
-        logs = function(iter(dataset() if data is None else data))
+        logs = function(self._feed.iterator_of(parts))
         self.clear()
         return logs
+
+    def close(self) -> None:
+        super().close()
+        self._feed = None
 
     def on_host(self, batch: Any) -> list[Any]:
         return [tf.nest.map_structure(_as_array, part) for part in self._of_each_replica(batch)]
@@ -94,6 +97,51 @@ class TensorFlowTape(Tape):
     def _call(self, operation: Callable[..., Any], **arguments: Any) -> Any:
         with tf.device("CPU:0"):
             return operation(dtypes=self._types, shared_name=self._name, **arguments)
+
+
+class _Feed:
+    """Hands batches to a graph. A new data set or iterator costs as much as dozens of steps."""
+
+    def __init__(self, element_spec: Any, strategy: Any) -> None:
+        self.element_spec = element_spec
+        waiting = self._waiting = _Waiting()
+
+        def dataset(*_: Any) -> Any:
+            spec = tf.nest.map_structure(_of_one_replica, element_spec)
+            options = tf.data.Options()  # To read ahead would be to find the end, each time.
+            options.experimental_optimization.inject_prefetch = False
+            data = tf.data.Dataset.from_generator(waiting.drain, output_signature=spec)
+            return data.with_options(options)
+
+        self._data = strategy.distribute_datasets_from_function(dataset) if strategy else dataset()
+        self._iterator: Any = None
+
+    def iterator_of(self, parts: list[Any]) -> Any:
+        """Return an iterator with just these left. The last one serves until it has ended."""
+        with self._waiting.lock:
+            self._waiting.parts = collections.deque(parts)
+            has_ended, self._waiting.has_ended = self._waiting.has_ended, False
+        if has_ended:
+            self._iterator = iter(self._data)
+        return self._iterator
+
+
+class _Waiting:
+    """What a `_Feed` shares with tf.data's threads."""
+
+    def __init__(self) -> None:
+        self.parts: collections.deque[Any] = collections.deque()
+        self.has_ended = True
+        self.lock = threading.Lock()
+
+    def drain(self) -> Iterator[Any]:
+        while True:
+            with self.lock:
+                self.has_ended = not self.parts
+                if self.has_ended:
+                    return
+                part = self.parts.popleft()
+            yield part
 
 
 def _leaves(batch: Any) -> list[Any]:

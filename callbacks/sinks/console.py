@@ -81,6 +81,9 @@ def _metrics(row: Row, measured: set[str]) -> Iterator[str]:
             short = _FORM_OF_LABELS.sub("", name)
             shown = "".join(filter(str.isprintable, name if short in names else short))
             yield f"{shown if len(shown) <= 40 else shown[:37] + '...'} {_number(value):>6}"
+    if "lr" not in row.values:  # Several optimizers, none of which is the compiled one.
+        rates = (key for key in sorted(names.values()) if key.startswith("lr/"))
+        yield from (f"{key[:40]} {row.values[key]:.2e}" for key in rates)
 
 
 def _ending(row: Row) -> Iterator[str]:
@@ -106,13 +109,9 @@ def _number(value: Any) -> str:
 
 
 def _rate(rate: float) -> str:
-    return (
-        f"{rate / 1e6:.2f}M"
-        if rate >= 999_999
-        else f"{rate:,.0f}"
-        if rate >= 100
-        else f"{rate:.3g}"
-    )
+    if rate >= 999_999:
+        return f"{rate / 1e6:.2f}M"
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def _duration(seconds: float) -> str:
