@@ -3,12 +3,11 @@
 import logging
 import re
 
-import keras
 import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory, Row
-from fitrig.callbacks.compat.version import IS_KERAS_2
+from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from fitrig.callbacks.sinks.console import lines_for
 from tests.support.models import constant_model, fit
 
