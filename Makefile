@@ -24,7 +24,7 @@ test: .venv/.installed ## The quick tests, on Keras 3 with TensorFlow.
 	$(BIN)/pytest $(PYTEST_ARGS) -m "not slow and not transfer"
 
 test-slow: .venv/.newest-keras ## Workers, sweeps, kills and other tests that take long.
-	$(ON_NEWEST_KERAS) $(BIN)/pytest $(PYTEST_ARGS) -m slow
+	$(ON_NEWEST_KERAS) $(BIN)/pytest $(PYTEST_ARGS) -m "slow and not transfer"
 
 test-backends: .venv-light/.installed .venv/.backends .venv/.newest-keras ## JAX and PyTorch.
 	for backend in jax torch; do export KERAS_BACKEND=$$backend; \

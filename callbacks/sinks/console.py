@@ -38,7 +38,9 @@ class RunLoggingCallback(Sink):
 
     def begin(self) -> None:
         super().begin()
-        self._first_step = self.session.progress.step
+        self._first_step, watch = self.session.progress.step, self.session.watch
+        if watch is not None:  # The lines have these, and the bar would grow too wide for its line.
+            watch.hidden_keys.update(("throughput", "lr"))
 
     def _step_digits(self) -> int:
         params = self.params or {}

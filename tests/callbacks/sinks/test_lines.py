@@ -9,7 +9,7 @@ import pytest
 from fitrig.callbacks import CallbackFactory, Row
 from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from fitrig.callbacks.sinks.console import lines_for
-from tests.support.models import constant_model, fit
+from tests.support.models import constant_model, fit, losses
 
 # Those of Graphcore's benchmark files.
 ACCURACY, LOSS = r"accuracy: *(.*?) \%", r"loss: *(\d*\.\d*)"
@@ -64,3 +64,8 @@ def test_a_fit_prints_its_rows_and_then_where_its_run_is(capsys):
     ]
     how = [] if IS_KERAS_2 else ["To see its report: fitrig report 'my run'"]
     assert lines[2:] == ["The run is in my run", *how]
+
+
+def test_the_progress_bar_has_the_keys_of_stock_keras(capsys):
+    constant_model().fit(*losses([1, 2]), callbacks=CallbackFactory.from_hyperparams())
+    assert set(re.findall(r" - ([^:\n]+): ", capsys.readouterr().out)) == {"loss"}
