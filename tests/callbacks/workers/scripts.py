@@ -188,6 +188,7 @@ def train_on_halves(callbacks):
 def a_run_of_release_0_2_resumes():
     if RANK == 0:
         shutil.copytree(ROOT / f"tests/fixtures/release_0_2/workers_{BACKEND}", "released")
+    meet()
     resumed = train_on_halves(listed("released", resume=True))
     np.testing.assert_allclose(resumed, train_on_halves([]), atol=1e-4)
     assert [each["step"] for each in read_json("released/summary.json")["resumes"]] == [7]
