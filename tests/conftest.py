@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import sys
+import tempfile
 
 import pytest
 
@@ -26,6 +27,13 @@ os.environ.update(
     WANDB_BASE_URL="http://127.0.0.1:9",
 )
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+# Many tests build the same tiny model, and JAX then compiles it once in each of pytest's workers.
+_compiled = tempfile.TemporaryDirectory()
+os.environ.update(
+    JAX_COMPILATION_CACHE_DIR=_compiled.name,
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES="-1",
+)
 if sys.version_info >= (3, 10) and platform.machine() == "x86_64":
     # The harness chooses so too, and its processes must match this one in their last bits.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

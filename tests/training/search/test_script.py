@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from fitrig.callbacks.compat.version import BACKEND
 from fitrig.training.search.plan import load_plan
 from fitrig.training.search.script import command_of_trial
 from tests.support.files import read_json
+from tests.support.models import jax_only
 from tests.support.processes import environment, fitrig
 
 # Each epoch adds the rate to the one weight, which the validation wants to be 3.
@@ -58,11 +58,11 @@ def test_a_metric_of_unknown_direction_needs_a_goal():
         plan_of("program: mine.py\nmetric: {name: val_bleu}")
 
 
+@jax_only
 @pytest.mark.slow
 def test_a_sweep_a_report_and_the_advice_of_validate_need_no_tensorflow():
     Path("absent").mkdir()
-    if BACKEND != "tensorflow":
-        Path("absent/tensorflow.py").write_text("raise ModuleNotFoundError('tensorflow')")
+    Path("absent/tensorflow.py").write_text("raise ModuleNotFoundError('tensorflow')")
     paths = {"PYTHONPATH": f"{Path('absent').absolute()}:{environment()['PYTHONPATH']}"}
     Path("mine.py").write_text(SCRIPT)
     Path("s.yml").write_text(
