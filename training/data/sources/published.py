@@ -15,7 +15,7 @@ import numpy as np
 
 from ....callbacks.harness_api import BadInputError
 from ...fields.sections import FullPath
-from ...process.imports import start_tensorflow
+from ...process.imports import import_extra, start_tensorflow
 from ..arrays import KEYS, source_from
 from ..config import DataConfig
 from ..splits import Samples, Source, hold_out
@@ -55,9 +55,7 @@ def from_keras(name: str, other_way: str) -> dict[str, Any]:
 
 class Digits(DataConfig):
     def read(self) -> Source:
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
+        digits = import_extra("sklearn.datasets", "harness", "The data set digits").load_digits()
         images = (digits.images[..., None] / 16).astype(np.float32)
         # Not the run's seed: every run is tested on the same samples.
         train, test = hold_out(Samples(images, digits.target.astype(np.int32)), _TEST_SAMPLES, 0)

@@ -160,10 +160,13 @@ class Preset:
         try:
             return Path(hub.hf_hub_download(repository, name))
         except Exception as error:  # The hub's client and its HTTP library each have their own.
-            is_404 = getattr(getattr(error, "response", None), "status_code", None) == 404
-            # Offline, the cache may hold a mark of an earlier 404.
+            # A mirror's 404 lacks the hub's own headers, and the client wraps it.
+            answers = (getattr(each, "response", None) for each in (error, error.__cause__))
+            is_404 = any(getattr(answer, "status_code", None) == 404 for answer in answers)
             was_404 = not isinstance(hub.try_to_load_from_cache(repository, name), str | None)
-            if name == "config.json" or not (is_404 or was_404):
+            # With HF_HUB_OFFLINE the cache is the model. But to lack this file is to lowercase.
+            is_not_kept = hub.constants.HF_HUB_OFFLINE and name != "tokenizer_config.json"
+            if name == "config.json" or not (is_404 or was_404 or is_not_kept):
                 raise self._failure(error, name) from error
             self.file("config.json")  # It fails too if the whole model is missing.
             return None

@@ -21,10 +21,9 @@ def statuses(monkeypatch, tmp_path):
             status = answers.get(self.path.rpartition("/")[2], 404)
             self.send_response(status)
             headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{"b" * 40}"', "Content-Length": "2"}
-            for header in {
-                **headers,
-                **({"X-Error-Code": "EntryNotFound"} if status == 404 else {}),
-            }.items():
+            if status == 404 and "mirror" not in self.path:
+                headers["X-Error-Code"] = "EntryNotFound"
+            for header in headers.items():
                 self.send_header(*header)
             self.end_headers()
 
@@ -58,10 +57,16 @@ def test_only_a_404_means_that_a_file_is_absent(statuses, status):
         model.file("tokenizer_config.json")
 
 
-def test_offline_only_an_earlier_404_does(statuses, monkeypatch):
-    model = Preset("hf://me/cased")
-    assert model.file("tokenizer.json") is None
+def test_a_mirrors_plain_404_does_too(statuses):
+    assert Preset("hf://mirror/cased").file("tokenizer_config.json") is None
+
+
+def test_offline_the_cache_is_the_model_but_the_letter_case_is_not_guessed(statuses, monkeypatch):
+    asked, not_asked = Preset("hf://me/cased"), Preset("hf://me/other")
+    assert asked.file("tokenizer_config.json") is None
+    assert not_asked.file("config.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert model.file("tokenizer.json") is None
-    with pytest.raises(BadInputError, match=r"vocab\.txt"):
-        model.file("vocab.txt")
+    assert asked.file("tokenizer_config.json") is None
+    assert not_asked.file("metadata.json") is None
+    with pytest.raises(BadInputError, match=r"tokenizer_config\.json"):
+        not_asked.file("tokenizer_config.json")
