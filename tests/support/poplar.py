@@ -9,7 +9,7 @@ import types
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.one_device_strategy import OneDeviceExtended
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from fitrig.callbacks.compat.version import keras
 
@@ -240,14 +240,20 @@ def install_popdist(rank, connection):
 
     # Under the SDK's strategy, the host reads a metric's variable by an all-reduce. The double
     # makes the exchange, so that an instance which reads alone falls out of step.
-    read = BaseResourceVariable._read_variable_op
+    class SummedOnRead(ResourceVariable):
+        def _read_variable_op(self, *arguments, **named):
+            if tf.executing_eagerly():
+                allreduce(tf.zeros([1, 1, 1]), tf.distribute.ReduceOp.SUM)
+            return super()._read_variable_op(*arguments, **named)
 
-    def read_with_the_other(variable, *arguments, **named):
-        if tf.executing_eagerly() and re.search(r"\b(total|count)(_\d+)?:0$", variable.name):
-            allreduce(tf.zeros([1, 1, 1]), tf.distribute.ReduceOp.SUM)
-        return read(variable, *arguments, **named)
+    create = ResourceVariable.__init__
 
-    BaseResourceVariable._read_variable_op = read_with_the_other
+    def create_under_the_strategy(variable, *arguments, **named):
+        create(variable, *arguments, **named)
+        if re.search(r"\b(total|count)(_\d+)?:0$", variable.name):
+            variable.__class__ = SummedOnRead
+
+    ResourceVariable.__init__ = create_under_the_strategy
     add_module("popdist", getInstanceIndex=lambda: rank, getNumInstances=lambda: 2)
     if "tensorflow.python.ipu" not in sys.modules:
         add_module("tensorflow.python.ipu")

@@ -68,4 +68,4 @@ def test_a_fit_prints_its_rows_and_then_where_its_run_is(capsys):
 
 def test_the_progress_bar_has_the_keys_of_stock_keras(capsys):
     constant_model().fit(*losses([1, 2]), callbacks=CallbackFactory.from_hyperparams())
-    assert set(re.findall(r" - ([^:\n]+): ", capsys.readouterr().out)) == {"loss"}
+    assert set(re.findall(r" - (\w+): ", capsys.readouterr().out)) - {"ETA"} == {"loss"}
