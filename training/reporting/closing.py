@@ -14,7 +14,7 @@ from ...callbacks.harness_api import BadInputError, RunDirectory, ValidationRow,
 from ..evaluation.config import ValidationConfig
 from .page.formats import figure
 from .page.report import write_report
-from .page.runs import read_run
+from .page.series import read_series
 from .page.time_spent import mean_throughput
 
 
@@ -51,7 +51,7 @@ def print_results(
     lines = {"Stopped early": summary.get("stopped_early")}
     if summary["seconds"]:
         lines["Training time"] = f"{summary['seconds']:,.1f} s"
-    if speed := mean_throughput(read_run(directory, run)):
+    if speed := mean_throughput(read_series(directory.metrics)):
         lines["Throughput"] = f"{figure(speed)} samples a second"
     lines["Best checkpoint"] = f"none has a finite {config.metric}"
     if best is not None:

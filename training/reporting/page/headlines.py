@@ -84,7 +84,7 @@ def _tiles(run: Run) -> Iterator[Html]:
         more = run.validation_seconds
         detail = f"and {duration(more)} to validate" if more else ""
         yield tile("Training time", duration(run.seconds), detail)
-    if (throughput := mean_throughput(run)) is not None:
+    if (throughput := mean_throughput(run.windows)) is not None:
         yield tile("Throughput", figure(throughput), "samples a second")
 
 
@@ -101,7 +101,7 @@ def _cells(run: Run) -> dict[str, str]:
         "last loss": figure(None if loss is None else loss[0]),
         "steps": figure(run.steps),
         "training time": duration(run.seconds),
-        "samples/s": figure(mean_throughput(run)),
+        "samples/s": figure(mean_throughput(run.windows)),
         "resumes": figure(len(run.resumes) or None),
     }
 

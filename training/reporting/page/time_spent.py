@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -57,15 +57,15 @@ def _from_the_rows(run: Run) -> dict[str, float]:
         parts["compilation"] = min(float(compilations.finite().values.sum()), run.seconds)
     steady = run.seconds - parts.get("compilation", 0)
     for activity, key in _SHARES.items():
-        if (share := _mean_over_time(run, key)) is not None:
+        if (share := _mean_over_time(run.windows, key)) is not None:
             parts[activity] = steady * share
     parts["training steps"] = max(run.seconds - sum(parts.values()), 0)
     return {**parts, "validation": run.validation_seconds}
 
 
-def mean_throughput(run: Run) -> float | None:
+def mean_throughput(windows: Mapping[str, Series]) -> float | None:
     """Return all samples over all time, in which a slow window weighs more than a quick one."""
-    return _mean_over_time(run, "throughput")
+    return _mean_over_time(windows, "throughput")
 
 
 def time_card(runs: Sequence[Run]) -> Html | None:
@@ -118,19 +118,19 @@ def _bar(parts: dict[str, float], whole: float) -> Html:
     return tag("div", *pieces, class_="bar")
 
 
-def _mean_over_time(run: Run, key: str) -> float | None:
-    series = run.windows.get(key)
+def _mean_over_time(windows: Mapping[str, Series], key: str) -> float | None:
+    series = windows.get(key)
     if series is None or not len(series := series.finite()):
         return None
-    weights = _window_times(run, series)
+    weights = _window_times(windows, series)
     return float(np.average(series.values, weights=weights if weights.sum() > 0 else None))
 
 
-def _window_times(run: Run, series: Series) -> Floats:
+def _window_times(windows: Mapping[str, Series], series: Series) -> Floats:
     """Return how long each of a series' windows took, up to a factor: the batch size."""
-    ends = np.unique(np.hstack([[0], series.steps, run.windows.get("loss", series).steps]))
+    ends = np.unique(np.hstack([[0], series.steps, windows.get("loss", series).steps]))
     steps: Floats = series.steps - ends[np.maximum(np.searchsorted(ends, series.steps) - 1, 0)]
-    speed = run.windows.get("throughput")
+    speed = windows.get("throughput")
     if speed is None or not len(speed := speed.at(np.isfinite(speed.values) & (speed.values > 0))):
         return steps
     return steps / np.interp(series.steps, speed.steps, speed.values)
