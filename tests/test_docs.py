@@ -29,6 +29,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
+def commands(page):
+    """Returns the arguments of each `fitrig` command that a page shows."""
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fitrig ")]
+
+
 def run_the_readmes_script():
     (script,) = blocks("README.md", "python")
     exec(script, {})
@@ -49,11 +55,9 @@ def test_the_readmes_commands(capsys):
     run_the_readmes_script()
     write_images("pets")
     write_reviews("reviews.csv", 20)
-    lines = "".join(blocks("README.md", "sh")).splitlines()
-    for line in filter(lambda line: line.startswith("fitrig "), lines):
-        words = shlex.split(line, comments=True)[1:]
+    for words in commands("README.md"):
         smaller = [f"--model.name={write_model('tiny').absolute()}"] if "text" in words else []
-        assert run_here(*words, *smaller) == 0, line
+        assert run_here(*words, *smaller) == 0, words
     assert '{"input": "pets/red/0.png", "label": "red"' in capsys.readouterr().out
     statuses = [read_json(path)["status"] for path in Path("runs").glob("*/summary.json")]
     assert statuses == ["finished"] * 5

@@ -6,7 +6,6 @@ and the examples and the tests of workers do the same under one.
 
 import glob
 import re
-import shlex
 from pathlib import Path
 
 import keras
@@ -19,7 +18,7 @@ from tests.support.datasets import write_images
 from tests.support.files import read_json, read_rows
 from tests.support.models import blobs, learning_model
 from tests.support.text_models import write_model, write_reviews
-from tests.test_docs import blocks
+from tests.test_docs import blocks, commands
 
 pytestmark = pytest.mark.slow
 X, Y = blobs(64)
@@ -39,10 +38,8 @@ def run_page(page, replacing=(), only=slice(None), **given):
 
 
 def run_commands(page, *more):
-    lines = "".join(blocks(f"docs/{page}", "sh")).splitlines()
-    for line in filter(lambda line: line.startswith("fitrig "), lines):
-        words = shlex.split(line, comments=True)[1:]
-        assert run_here(*words, *more * (words[0] == "train")) == 0, line
+    for words in commands(f"docs/{page}"):
+        assert run_here(*words, *more * (words[0] == "train")) == 0, words
 
 
 def dataset():
