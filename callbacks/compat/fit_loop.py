@@ -1,4 +1,4 @@
-"""Keras's own loop in `fit`: starting it inside an epoch, and catching its input's errors.
+"""Keras's own loop in `fit`: starting it inside an epoch, and steering its validation.
 
 On each back end, `fit` loops over a local `epoch_iterator`. For each epoch that makes a generator,
 with `_enumerate_iterator`, which yields an execution's first step, its last step and the batches.
@@ -7,15 +7,12 @@ with `_enumerate_iterator`, which yields an execution's first step, its last ste
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import math
 import sys
-import threading
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from .callback_lists import ListWatch
-from .frames import CallFrame
 from .patches import Patches
 from .version import BACKEND, IS_KERAS_2, KERAS_VERSION
 
@@ -257,88 +254,6 @@ def validation_iterator_of(model: Any) -> Any:
 def is_first_validation(model: Any) -> bool:
     """Return whether `fit` has yet to make that iterator."""
     return getattr(model, "_eval_epoch_iterator", True) is None
-
-
-class InputErrors:
-    """Passes each error of a call's training or validation input to `on_error`, as it is raised.
-
-    Keras calls no hook after an exception, so a script that caught one would be left with its run
-    open. The exceptions in `end_of_data` are no errors.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        call: CallFrame,
-        on_error: Callable[[BaseException], None],
-        end_of_data: tuple[type, ...],
-    ) -> None:
-        self._on_error = on_error
-        self._end_of_data = end_of_data
-        self._thread = call.thread
-        self._patches, self._until_validation = Patches(), Patches()
-        variables = call.variables
-        iterator = variables.get("epoch_iterator")
-        self._watch(iterator)
-        is_validated = variables.get("validation_data") is not None
-        if iterator is not None and is_validated and hasattr(model, "_should_eval"):
-            self._watch_validation(model, type(iterator))
-
-    def close(self) -> None:
-        self._until_validation.undo()
-        self._patches.undo()
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            if not isinstance(error, (GeneratorExit, *self._end_of_data)):
-                self._on_error(error)
-            raise
-
-    def _watch(self, iterator: Any) -> None:
-        """Patch an epoch iterator so that its input's errors are reported.
-
-        One method opens each pass and calls the input's hooks. Each read is inside the other.
-        """
-        executions = getattr(iterator, "_enumerate_iterator", None)
-        catch_the_end = getattr(iterator, "catch_stop_iteration", None)
-        if executions is None or catch_the_end is None:
-            return
-
-        def watched_executions() -> Iterator[Any]:
-            with self._reporting():
-                yield from executions()
-
-        @contextlib.contextmanager
-        def watched_reads() -> Iterator[None]:
-            with self._reporting(), catch_the_end():
-                yield
-
-        self._patches.set(iterator, "_enumerate_iterator", watched_executions)
-        self._patches.set(iterator, "catch_stop_iteration", watched_reads)
-
-    def _watch_validation(self, model: Any, kind: type) -> None:
-        """Do the same for the validation data.
-
-        `fit` makes the validation's iterator, which checks the data, when it is first due.
-        """
-
-        def make(*arguments: Any, **named: Any) -> Any:
-            if threading.get_ident() != self._thread:
-                return kind(*arguments, **named)
-            self._until_validation.undo()
-            with self._reporting():
-                iterator = kind(*arguments, **named)
-            self._watch(iterator)
-            return iterator
-
-        def watch_the_next_iterator() -> None:
-            if is_first_validation(model):
-                self._until_validation.set(sys.modules[kind.__module__], kind.__name__, make)
-
-        before_each_validation(model, watch_the_next_iterator, self._patches)
 
 
 def after(count: int, items: Iterable[Any]) -> Iterator[Any]:
