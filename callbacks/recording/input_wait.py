@@ -13,9 +13,9 @@ INPUT_WAIT = "input_wait"
 
 # Timing costs some 25 microseconds a step and 400 an execution. It shows in executions this quick.
 _QUICK_STEP_SECONDS = 0.002
-_QUICK_EXECUTION_SECONDS = 0.005
+_QUICK_EXECUTION_SECONDS = 0.02
 # Leaving it out takes another graph, so executions must first have been quick for a while.
-_CREDIT_TO_REST = 200
+_CREDIT_TO_REST, _MOST_CREDIT = 200, 206
 _ONE_TIMED_IN = 31  # A prime, so as not to keep step with a pipeline that stalls regularly.
 _DECAY = 0.98
 
@@ -110,4 +110,4 @@ class WaitSampler:
 
     def _count(self, seconds: float) -> None:
         quick = _QUICK_EXECUTION_SECONDS + _QUICK_STEP_SECONDS * self._steps
-        self._credit = min(max(self._credit + 1 - seconds / quick, 0), 1.1 * _CREDIT_TO_REST)
+        self._credit = min(max(self._credit + 1 - seconds / quick, 0), _MOST_CREDIT)

@@ -29,9 +29,13 @@ def test_quick_executions_are_sampled_whatever_their_share():
     assert run(rested(execution), [execution] * 3100) == (100, pytest.approx(0.25))
 
 
+def test_steps_that_timing_would_slow_by_some_percent_are_sampled():
+    assert run(rested((0.01, 0.0)), [(0.01, 0.0)] * 3100)[0] == 100
+
+
 def test_a_short_run_and_slow_steps_are_always_timed():
     assert run(WaitSampler(), [(0.001, 0.0)] * 200)[0] == 200
-    assert run(WaitSampler(), [(0.01, 0.0)] * 2000)[0] == 2000
+    assert run(WaitSampler(), [(0.03, 0.0)] * 2000)[0] == 2000
 
 
 def test_a_pipeline_that_turns_slow_is_timed_again_within_two_executions():
