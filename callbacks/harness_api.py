@@ -68,7 +68,8 @@ if TYPE_CHECKING:
     from .recovery.incidents import read_incidents
     from .recovery.replaying import Reached, ReplayCallback
     from .recovery.rule import STEPS_BETWEEN_INCIDENTS, Baseline, Rule
-    from .session.session import aborting_on_error, progress_of
+    from .session.open_sessions import aborting_on_error
+    from .session.session import progress_of
     from .sinks import wandb_runs
     from .sinks.run_summary import RunSummaryCallback
     from .sinks.tensorboard_sink import TensorBoardCallback

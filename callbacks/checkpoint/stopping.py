@@ -10,7 +10,7 @@ from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
 from ..core.process import STOP_SIGNALS, StopHandler, error_for
-from ..session.session import end_abandoned
+from ..session.open_sessions import end_abandoned
 from .run_checkpoints import RunCheckpointCallback
 
 

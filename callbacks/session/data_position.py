@@ -39,7 +39,8 @@ from ..core.differences import describe, differences
 from ..core.messages import logger
 from ..core.progress import Position
 from ..recording.probes import LAST_BATCH
-from .session import Session, aborting_on_error
+from .open_sessions import aborting_on_error
+from .session import Session
 from .side_effects import BeforeEvaluation
 
 _SECONDS_BETWEEN_LINES = 5.0

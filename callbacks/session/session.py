@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import math
-import sys
 import threading
 import time
 import weakref
-from typing import Any, Callable, Iterator, Mapping, Protocol
+from typing import Any, Callable, Mapping, Protocol
 
 from ..backends import device
 from ..backends.clusters import cluster_of
 from ..backends.logs import epoch_numbers, plain_logs
 from ..compat import optimizers, poplar
 from ..compat.callback_lists import ListWatch
-from ..compat.fit_loop import InputErrors, UnsupportedLoop, after_each_loop, epoch_iterator_of
+from ..compat.fit_loop import after_each_loop
 from ..compat.frames import CallFrame
+from ..compat.input_errors import InputErrors
 from ..compat.patches import Patches
 from ..compat.version import BACKEND, steps_per_execution
 from ..core.executions import Execution, Logs, is_among
 from ..core.messages import Notices, logger
-from ..core.process import at_fork
 from ..core.progress import OWN_LOOP, OwnLoop, Position, Progress
 from ..recording.meter import Meter
+from . import open_sessions
 from .ordering import check_order
-from .run_ahead import RunAhead, RunAheadTogether, Screen
+from .run_ahead import RunAhead, Screen
+from .run_ahead_rules import RunAheadRules
 from .time_spent import TimeSpent
 
 _progress: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
-_open: list[Session] = []
 
 
 def progress_of(model: Any) -> Progress:
@@ -77,6 +75,7 @@ class Session:
     Attributes:
         model: The model. Unlike a callback's `model`, reading it does not copy JAX's state back.
         training: Whether this is a call to `fit`.
+        members: Its callbacks that are fitrig's.
         cluster: The processes that train the model together.
         has_finished: Whether the call has reached its end, whatever has been raised since.
         execution: The latest execution.
@@ -96,14 +95,15 @@ class Session:
     @classmethod
     def join(cls, member: Member, model: Any, training: bool, watch: ListWatch | None) -> Session:
         """Add a callback to the call that is now beginning."""
-        session = next((s for s in _open if s._admits(member, model, training)), None)
+        others = open_sessions.of_model(model)
+        session = next((each for each in others if each._admits(member, training)), None)
         if session is None:
-            end_abandoned()
+            open_sessions.end_abandoned()
             poplar.refuse_asynchronous_callbacks(model)
             if watch is not None:
                 check_order(watch.callbacks)
             session = cls(model, member.params, training, watch)
-        session._members.append(member)
+        session.members.append(member)
         return session
 
     def __init__(self, model: Any, params: Any, training: bool, watch: ListWatch | None) -> None:
@@ -133,14 +133,15 @@ class Session:
         self.test_meter = Meter(model, False, self.steps_per_execution, self.abort)
         if self.own_loop is not None and not training:
             self.test_meter.do_not_record("a sweep runs its steps in a way of its own")
-        self._members: list[Member] = []
+        self.members: list[Member] = []
         self._ended: list[Member] = []
         self._closers: list[Callable[[BaseException | None], None]] = []
         self._under_way = False
         self.last_logs: Logs = {}
         self._last_step_keys: set[str] = set()
-        self._epoch_is_closed = self._has_batch_hooks = False
+        self._epoch_is_closed = False
         self._resumed: Position | None = None
+        self._rules = None if watch is None else RunAheadRules(self, watch)
         self._run_ahead: RunAhead | None = None
         self._patches = Patches()
         self.call = CallFrame()
@@ -149,15 +150,14 @@ class Session:
         meter = self.train_meter if training else self.test_meter
         meter.samples_per_step = poplar.samples_per_step(model, self.call)
         if training:
-            self.progress.begin_fit(self._expected_steps)
+            self.progress.begin_fit(self.expected_steps)
         else:
-            self.test_meter.begin_epoch(self._expected_steps)
+            self.test_meter.begin_epoch(self.expected_steps)
         if watch is not None:
             watch.on_error = self.abort
             input_errors = InputErrors(model, self.call, self.abort, device.end_of_data)
             self.at_close(lambda error: input_errors.close())
-        _open.append(self)
-        _end_abandoned_after_cells()
+        open_sessions.add(self)
 
     @property
     def position(self) -> tuple[int | None, float | None]:
@@ -178,12 +178,20 @@ class Session:
     @property
     def callbacks(self) -> list[Any]:
         """All the callbacks of the call, or only fitrig's if hooks are being called by hand."""
-        return list(self._members) if self.watch is None else self.watch.callbacks
+        return list(self.members) if self.watch is None else self.watch.callbacks
+
+    @property
+    def expected_steps(self) -> int | None:
+        """How many steps the present epoch will have, if that is known."""
+        steps = (self.params or {}).get("steps")
+        if not steps or steps < 0:
+            return None
+        return int(steps) - (self.skipped_in_epoch if self._skips_shorten else 0)
 
     @property
     def epoch_is_trained(self) -> bool:
         """Whether the present epoch is known to have no steps left."""
-        expected = self._expected_steps
+        expected = self.expected_steps
         return expected is not None and self.train_meter.steps_in_epoch >= expected
 
     @property
@@ -199,7 +207,7 @@ class Session:
             return False
         at = self._resumed or self.loop_position()  # With the former, no epoch has begun.
         has_epochs_left = at.epoch + 1 < (self.params or {}).get("epochs", math.inf)
-        return at.stopped and (has_epochs_left or at.steps < (self._expected_steps or math.inf))
+        return at.stopped and (has_epochs_left or at.steps < (self.expected_steps or math.inf))
 
     def loop_position(self) -> Position:
         steps, closed = self.train_meter.steps_in_epoch, self._epoch_is_closed
@@ -221,17 +229,18 @@ class Session:
             self.progress.count_skip(step)
 
     def forget_steps(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.forget_steps()
 
     def may_change_model_at(self, step: int) -> bool:
         """Return whether a callback may do that between this step and the next."""
-        return self._has_batch_hooks or not all(member.can_wait(step) for member in self._members)
+        has_hooks = self._rules is not None and self._rules.has_batch_hooks
+        return has_hooks or not all(member.can_wait(step) for member in self.members)
 
     def added_to_epoch(self, logs: Logs) -> set[str]:
         """Return the keys that callbacks other than fitrig's have added to an epoch's logs."""
         known = self._last_step_keys if self.watch is None else self.watch.epoch_keys
-        provided = {key for member in self._members for key in member.provides}
+        provided = {key for member in self.members for key in member.provides}
         return {key for key in logs.keys() - known if not is_among(key, provided)}
 
     def after_hook(self, action: Callable[[], Any], first: bool = False) -> None:
@@ -251,11 +260,11 @@ class Session:
             self.watch.hide_progress_bar()
 
     def flush_logs(self) -> None:
-        for member in self._members:
+        for member in self.members:
             member.flush()
 
     def is_led_by(self, member: Member) -> bool:
-        return self._members[0] is member
+        return self.members[0] is member
 
     def callback_before(self, member: Member) -> Any:
         """Return the callback that stands just before a member in its list, if that is known."""
@@ -268,18 +277,18 @@ class Session:
 
     def restart_progress(self) -> None:
         self.progress.restart()
-        self.progress.begin_fit(self._expected_steps)
+        self.progress.begin_fit(self.expected_steps)
 
     def begin_epoch(self, epoch: int) -> None:
         resumed, self._resumed = self._resumed, None
         start = resumed if resumed is not None and resumed.epoch == epoch else Position()
         self.skipped_in_epoch = start.skipped
         self.keras_epoch, self._epoch_is_closed = epoch, False
-        self.train_meter.begin_epoch(self._expected_steps, start.steps)
-        if not self._under_way and self.watch is not None:
-            self._prepare_to_run_ahead(self.watch)
-        if self._run_ahead is not None and self.watch is not None:
-            self._run_ahead.begin_epoch(self._may_run_ahead(self.watch))
+        self.train_meter.begin_epoch(self.expected_steps, start.steps)
+        if not self._under_way:
+            self._prepare_to_run_ahead()
+        if self._run_ahead is not None and self._rules is not None:
+            self._run_ahead.begin_epoch(self._rules.allow_epoch())
         if self.screen is not None:
             self.screen.begin_epoch()
         if not self._under_way:
@@ -287,7 +296,7 @@ class Session:
             if epoch > (0 if resumed is None else resumed.epoch + 1):
                 taken = optimizers.steps_taken(getattr(self.model, "optimizer", None))
                 self.progress.skip_to_epoch(epoch, steps_if_unknown=taken)
-            for member in self._members:
+            for member in self.members:
                 member.before_training()
 
     def begin_execution(self) -> None:
@@ -317,7 +326,7 @@ class Session:
 
     def end_validation(self, logs: Logs) -> None:
         """Give the members the results of a validation inside an epoch."""
-        for member in self._members:
+        for member in self.members:
             member.after_validation(logs)
         self.validated = epoch_numbers(logs)
 
@@ -338,7 +347,7 @@ class Session:
         """End a member's part. The last to leave closes the session."""
         self._ended.append(member)
         member.end(None)
-        if len(self._ended) == len(self._members):
+        if len(self._ended) == len(self.members):
             self.has_finished = True
             self.after_hook(lambda: self._close(None))
 
@@ -351,7 +360,7 @@ class Session:
             self._run_ahead.screen = None
         _quietly(error, self._report_unreported)
         _quietly(error, self.test_meter.unreported, {})
-        for member in self._members:
+        for member in self.members:
             if not any(member is ended for ended in self._ended):
                 _quietly(error, member.end, error)
         self._close(error)
@@ -360,21 +369,13 @@ class Session:
     def _is_stopped(self) -> bool:
         return getattr(self.model, "stop_training", False) is True
 
-    @property
-    def _expected_steps(self) -> int | None:
-        steps = (self.params or {}).get("steps")
-        if not steps or steps < 0:
-            return None
-        return int(steps) - (self.skipped_in_epoch if self._skips_shorten else 0)
-
-    def _admits(self, member: Member, model: Any, training: bool) -> bool:
+    def _admits(self, member: Member, training: bool) -> bool:
         return (
-            model is self.model
-            and member.params == self.params  # A loop written by hand may give each its own dict.
+            member.params == self.params  # A loop written by hand may give each its own dict.
             and training == self.training
             and self.call.thread == threading.get_ident()
             and not self._under_way
-            and not any(member is other for other in self._members)
+            and not any(member is other for other in self.members)
         )
 
     def _count(self, execution: Execution) -> None:
@@ -382,54 +383,17 @@ class Session:
         self.progress.advance(execution.steps, execution.seconds)
         self.time_spent.count(execution)
 
-    def _prepare_to_run_ahead(self, watch: ListWatch) -> None:
-        if self._waits_for_each and self.screen is None:
+    def _prepare_to_run_ahead(self) -> None:
+        watch, run_ahead = self.watch, None if self._rules is None else self._rules.new_run_ahead()
+        if run_ahead is None or watch is None:
             return
-        try:
-            epoch_iterator_of(self.model, self.call.variables)
-        except UnsupportedLoop:
-            return
-        shared = self.train_meter, watch, self._can_wait
-        meet = self.cluster.size > 1 and any(member.meets_workers for member in self._members)
-        if meet and not self._waits_for_each:
-            run_ahead: RunAhead = RunAheadTogether(*shared, self.cluster, self.model)
-        else:
-            run_ahead = RunAhead(*shared)
-        self._run_ahead, run_ahead.screen = run_ahead, self.screen
-        self._has_batch_hooks = watch.has_batch_hooks(self._is_known_to_have_none)
+        self._run_ahead = run_ahead
 
         def catch_up() -> None:
-            with aborting_on_error(self.model):
+            with open_sessions.aborting_on_error(self.model):
                 run_ahead.catch_up(watch.end_execution)
 
         after_each_loop(self.model, catch_up, self._patches)
-
-    @property
-    def _waits_for_each(self) -> bool:
-        """Whether the loop chooses each execution's length, or waits for each in any case."""
-        return bool(self.own_loop) or (self.cluster.size > 1 and not self.cluster.has_own_state)
-
-    def _may_run_ahead(self, watch: ListWatch) -> bool:
-        if self._waits_for_each or (self.screen is not None and self._has_batch_hooks):
-            return False
-        return not watch.needs_each_execution(self._can_hold_for)
-
-    def _is_known_to_have_none(self, callback: Any) -> bool:
-        return self._can_hold_for(callback) and not callback.has_own_begin_hook
-
-    def _can_hold_for(self, callback: Any) -> bool:
-        is_idle = getattr(callback, "is_idle", False)
-        return is_idle or any(callback is e and not e.has_own_end_hook for e in self._members)
-
-    def _can_wait(self, executions_later: int) -> bool:
-        meter = self.train_meter
-        held = meter.steps_held + executions_later * self.steps_per_execution
-        step = self.progress.step + held
-        if meter.steps_in_epoch + held >= (self._expected_steps or math.inf):
-            return False
-        if self.progress.outgrows_epoch(step) or (self.screen and not self.screen.can_wait(step)):
-            return False
-        return all(member.can_wait(step) for member in self._members)
 
     def _report_to_members(self, batch: int, logs: Logs) -> None:
         logs = dict(sorted(plain_logs(logs).items()))
@@ -437,7 +401,7 @@ class Session:
         self._tell_members(logs)
 
     def _tell_members(self, logs: Logs) -> None:
-        for member in self._members:
+        for member in self.members:
             member.after_execution(self.execution, logs)
 
     def _report_unreported(self) -> None:
@@ -460,32 +424,7 @@ class Session:
         self.is_open = False
         self._patches.undo()
         self.call.release()
-        if self in _open:
-            _open.remove(self)
-
-
-@contextlib.contextmanager
-def aborting_on_error(model: Any) -> Iterator[None]:
-    """End the model's sessions, wherever in `fit` an error is raised."""
-    try:
-        yield
-    except BaseException as error:
-        for session in [session for session in _open if session.model is model]:
-            session.abort(error)
-        raise
-
-
-def end_abandoned(*_: object) -> None:
-    """End the sessions whose call is over. Keras's own loop can raise, outside any hook or step."""
-    for session in list(_open):
-        if session.call.has_returned:
-            session.abort(RuntimeError("The call ended with an exception."))
-
-
-def _end_abandoned_after_cells() -> None:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if shell is not None and end_abandoned not in shell.events.callbacks["post_run_cell"]:
-        shell.events.register("post_run_cell", end_abandoned)
+        open_sessions.discard(self)
 
 
 def _quietly(first: BaseException, action: Callable[..., Any], *args: Any) -> None:
@@ -494,16 +433,3 @@ def _quietly(first: BaseException, action: Callable[..., Any], *args: Any) -> No
     except (Exception, SystemExit) as error:
         if repr(error) != repr(first):
             logger.warning("fitrig: while cleaning up after an error: %r", error)
-
-
-def _leave_to_the_parent() -> None:
-    """Forget the open sessions, in a forked child.
-
-    A forked child must not write the parent's waiting rows, or close its run, as it exits.
-    """
-    while _open:
-        _open.pop().is_open = False
-
-
-atexit.register(end_abandoned)
-at_fork(_leave_to_the_parent)

@@ -1,0 +1,71 @@
+"""When a call to `fit` may run ahead of its callbacks. `run_ahead.py` is how it does."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from ..compat.callback_lists import ListWatch
+from ..compat.fit_loop import UnsupportedLoop, epoch_iterator_of
+from .run_ahead import RunAhead, RunAheadTogether
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+class RunAheadRules:
+    """Asks a session's loop, workers and callbacks whether executions may be held back."""
+
+    def __init__(self, session: Session, watch: ListWatch) -> None:
+        self._session = session
+        self._watch = watch
+        self.has_batch_hooks = False
+
+    def new_run_ahead(self) -> RunAhead | None:
+        """Return what holds this call's executions, or None if none is ever held."""
+        session = self._session
+        if self._waits_for_each and session.screen is None:
+            return None
+        try:
+            epoch_iterator_of(session.model, session.call.variables)
+        except UnsupportedLoop:
+            return None
+        shared = session.train_meter, self._watch, self._can_wait
+        meet = session.cluster.size > 1 and any(each.meets_workers for each in session.members)
+        if meet and not self._waits_for_each:
+            run_ahead: RunAhead = RunAheadTogether(*shared, session.cluster, session.model)
+        else:
+            run_ahead = RunAhead(*shared)
+        run_ahead.screen = session.screen
+        self.has_batch_hooks = self._watch.has_batch_hooks(self._is_known_to_have_none)
+        return run_ahead
+
+    def allow_epoch(self) -> bool:
+        """Return whether the epoch that is beginning may run ahead."""
+        if self._waits_for_each or (self._session.screen is not None and self.has_batch_hooks):
+            return False
+        return not self._watch.needs_each_execution(self._can_hold_for)
+
+    @property
+    def _waits_for_each(self) -> bool:
+        """Whether the loop chooses each execution's length, or waits for each in any case."""
+        cluster = self._session.cluster
+        return bool(self._session.own_loop) or (cluster.size > 1 and not cluster.has_own_state)
+
+    def _is_known_to_have_none(self, callback: Any) -> bool:
+        return self._can_hold_for(callback) and not callback.has_own_begin_hook
+
+    def _can_hold_for(self, callback: Any) -> bool:
+        is_idle, members = getattr(callback, "is_idle", False), self._session.members
+        return is_idle or any(callback is each and not each.has_own_end_hook for each in members)
+
+    def _can_wait(self, executions_later: int) -> bool:
+        session = self._session
+        meter, screen = session.train_meter, session.screen
+        held = meter.steps_held + executions_later * session.steps_per_execution
+        step = session.progress.step + held
+        if meter.steps_in_epoch + held >= (session.expected_steps or math.inf):
+            return False
+        if session.progress.outgrows_epoch(step) or (screen and not screen.can_wait(step)):
+            return False
+        return all(member.can_wait(step) for member in session.members)
