@@ -7,12 +7,11 @@ import threading
 from typing import Any, Callable, Iterator, Sequence
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ..compat.jax_tracing import step_trace
+from ..compat.jax_tracing import core, step_trace
 from ..compat.version import keras
 from ..core.process import handed_out
 from .base import Buffer, Device, Tensor
@@ -27,7 +26,7 @@ class _Ref(Buffer):
     def __init__(self, shape: Sequence[int], dtype: str) -> None:
         step = step_trace()
         self.lasts = step is None
-        with jax.core.eval_context() if self.lasts else jax.extend.core.set_current_trace(step):
+        with jax.core.eval_context() if self.lasts else core.set_current_trace(step):
             self._ref = jax.new_ref(jnp.zeros(shape, dtype))
 
     def get(self) -> Tensor:
@@ -135,13 +134,11 @@ class JaxDevice(Device):
 
     def own_signals(self) -> tuple[int, ...]:
         # For `reached_preemption_sync_point`, which Orbax and users' own code may be asking.
-        is_noted = jax.distributed.is_initialized() and jax.config.jax_enable_preemption_service
-        return (signal.SIGTERM,) if is_noted else ()
+        is_on = getattr(jax.config, "jax_enable_preemption_service", True)  # An older JAX lacks it.
+        return (signal.SIGTERM,) if is_on and jax.distributed.is_initialized() else ()
 
     def scope(self) -> Any:
-        if hasattr(jax.extend.core, "get_opaque_trace_state"):
-            return jax.extend.core.get_opaque_trace_state()
-        return jax.core.get_opaque_trace_state()
+        return core.get_opaque_trace_state()
 
     def split_result(self, result: Any) -> tuple[Any, Any]:
         logs, state = result

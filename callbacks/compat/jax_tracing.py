@@ -18,6 +18,8 @@ _DIFFERENTIATING = ("LinearizeTrace", "JVPTrace", "JaxprTrace")
 _RECOMPUTING = "checkpoint / remat"
 
 _cache_key = jax.make_user_context() if hasattr(jax, "make_user_context") else None
+# JAX 0.10 moved the functions that get and set the trace.
+core: Any = jax.extend.core if hasattr(jax.extend.core, "set_current_trace") else jax.core
 _thread = threading.local()
 
 
@@ -65,7 +67,7 @@ def wrap_keras_jit(wrap: Callable[[Any], Any], patches: Patches) -> None:
 
 
 def _current_trace() -> Any:
-    with jax.extend.core.take_current_trace() as trace:
+    with core.take_current_trace() as trace:
         return trace
 
 
