@@ -33,7 +33,7 @@ class TorchCluster(Cluster):
     def all_take_part(self) -> bool:
         """Ask through the job's store, since a script may give its callbacks to one rank only."""
         if self._all_take_part is None:
-            store = dist.group.WORLD.get_group_store()
+            store = dist.distributed_c10d._get_default_store()  # PyTorch 2.6 has no public way.
             key = f"fitrig/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             most = _SECONDS_AFTER_WRAPPING if WRAPS_IN_DDP else self.timeout_seconds
             deadline = time.monotonic() + min(most, self.timeout_seconds)
