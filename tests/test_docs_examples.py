@@ -85,6 +85,13 @@ def test_validation():
     assert names["results"].best_path.name == Path(names["paths"][0]).name
 
 
+def test_the_commands_that_resume_and_validate():
+    Path("mine.yml").write_text("epochs: 5\nmodel: {name: mlp}\n")
+    run_commands("checkpoints.md")
+    assert read_json("runs/mine/summary.json")["steps"] == 20 * 41
+    run_commands("validation.md")
+
+
 def test_spikes(capsys):
     x, y = blobs(32 * 410)
     y[32 * 400 : 32 * 401] = (y[32 * 400 : 32 * 401] + 1) % 3
