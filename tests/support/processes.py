@@ -11,7 +11,8 @@ FITRIG = [sys.executable, "-m", "fitrig.training"]
 
 def environment(**changes):
     """Returns this process's environment with the tests importable. None removes a variable."""
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    own = [str(ROOT), str(ROOT / "tests/support/startup")]
+    paths = os.pathsep.join(filter(None, [*own, os.environ.get("PYTHONPATH")]))
     merged = {**os.environ, "PYTHONPATH": paths, "WANDB_SERVICE": None, **changes}
     return {key: value for key, value in merged.items() if value is not None}
 
