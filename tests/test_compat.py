@@ -10,10 +10,11 @@ from tests.callbacks.compat.test_private_names import OPTIONAL, TABLE
 from tests.support.processes import run_python
 from tests.test_imports import imports, nodes
 
-# Private names of Python's and of TensorFlow's, in the files that deal with those directly.
+# Private names of Python's, TensorFlow's and PyTorch's, in the files that deal with those directly.
 OUTSIDE_COMPAT = {
     "callbacks/backends/clusters.py": {"_num_workers"},
     "callbacks/backends/tensorflow.py": {"_id_in_cluster", "_num_workers", "_numpy", "_replica_id"},
+    "callbacks/backends/torch_cluster.py": {"_get_default_store"},
     "callbacks/checkpoint/workers.py": {"_exit"},
     "callbacks/recording/input_wait_tensorflow.py": {"_iterator_resource"},
     "callbacks/recording/tapes_tensorflow.py": {"_value_specs"},
