@@ -8,6 +8,7 @@ import tempfile
 
 import pytest
 
+import tests.support.startup.sitecustomize  # noqa: F401
 from tests.support.overheads import spared_overheads
 from tests.support.s3 import Server
 
@@ -40,8 +41,6 @@ if sys.version_info >= (3, 10) and platform.machine() == "x86_64":
 for name in ("WANDB_API_KEY", "WANDB_SWEEP_ID", "WANDB_DIR", "FORCE_COLOR", "FITRIG_WORK_DIR"):
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile the source again.
-# Imports and tracing make so many objects that the usual threshold costs a third of the time.
-gc.set_threshold(100_000)
 pytest.register_assert_rewrite("tests.support.resuming")
 
 

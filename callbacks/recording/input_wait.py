@@ -15,7 +15,9 @@ INPUT_WAIT = "input_wait"
 _QUICK_STEP_SECONDS = 0.002
 _QUICK_EXECUTION_SECONDS = 0.02
 # Leaving it out takes another graph, so executions must first have been quick for a while.
-_CREDIT_TO_REST, _MOST_CREDIT = 200, 206
+_CREDIT_TO_REST = 200
+# The margin lets a hiccup of about 0.13 s pass. Anything slower brings back the timing of each.
+_MOST_CREDIT = _CREDIT_TO_REST + 6
 _ONE_TIMED_IN = 31  # A prime, so as not to keep step with a pipeline that stalls regularly.
 _DECAY = 0.98
 

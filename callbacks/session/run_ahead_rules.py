@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
-from ..compat.callback_lists import ListWatch
 from ..compat.fit_loop import UnsupportedLoop, epoch_iterator_of
 from .run_ahead import RunAhead, RunAheadTogether
 
@@ -16,35 +16,39 @@ if TYPE_CHECKING:
 class RunAheadRules:
     """Asks a session's loop, workers and callbacks whether executions may be held back."""
 
-    def __init__(self, session: Session, watch: ListWatch) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._watch = watch
-        self.has_batch_hooks = False
 
     def new_run_ahead(self) -> RunAhead | None:
         """Return what holds this call's executions, or None if none is ever held."""
         session = self._session
-        if self._waits_for_each and session.screen is None:
+        if session.watch is None or (self._waits_for_each and session.screen is None):
             return None
         try:
             epoch_iterator_of(session.model, session.call.variables)
         except UnsupportedLoop:
             return None
-        shared = session.train_meter, self._watch, self._can_wait
+        shared = session.train_meter, session.watch, self._can_wait
         meet = session.cluster.size > 1 and any(each.meets_workers for each in session.members)
         if meet and not self._waits_for_each:
             run_ahead: RunAhead = RunAheadTogether(*shared, session.cluster, session.model)
         else:
             run_ahead = RunAhead(*shared)
         run_ahead.screen = session.screen
-        self.has_batch_hooks = self._watch.has_batch_hooks(self._is_known_to_have_none)
         return run_ahead
 
     def allow_epoch(self) -> bool:
         """Return whether the epoch that is beginning may run ahead."""
-        if self._waits_for_each or (self._session.screen is not None and self.has_batch_hooks):
+        watch, screen = self._session.watch, self._session.screen
+        if watch is None or self._waits_for_each or (screen is not None and self.has_batch_hooks):
             return False
-        return not self._watch.needs_each_execution(self._can_hold_for)
+        return not watch.needs_each_execution(self._can_hold_for)
+
+    @functools.cached_property
+    def has_batch_hooks(self) -> bool:
+        """Whether a callback has a hook of its own at the beginning or the end of an execution."""
+        watch = self._session.watch
+        return watch is not None and watch.has_batch_hooks(self._is_known_to_have_none)
 
     @property
     def _waits_for_each(self) -> bool:

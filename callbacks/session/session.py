@@ -141,7 +141,7 @@ class Session:
         self._last_step_keys: set[str] = set()
         self._epoch_is_closed = False
         self._resumed: Position | None = None
-        self._rules = None if watch is None else RunAheadRules(self, watch)
+        self._rules = RunAheadRules(self)
         self._run_ahead: RunAhead | None = None
         self._patches = Patches()
         self.call = CallFrame()
@@ -234,8 +234,7 @@ class Session:
 
     def may_change_model_at(self, step: int) -> bool:
         """Return whether a callback may do that between this step and the next."""
-        has_hooks = self._rules is not None and self._rules.has_batch_hooks
-        return has_hooks or not all(member.can_wait(step) for member in self.members)
+        return self._rules.has_batch_hooks or not all(each.can_wait(step) for each in self.members)
 
     def added_to_epoch(self, logs: Logs) -> set[str]:
         """Return the keys that callbacks other than fitrig's have added to an epoch's logs."""
@@ -287,7 +286,7 @@ class Session:
         self.train_meter.begin_epoch(self.expected_steps, start.steps)
         if not self._under_way:
             self._prepare_to_run_ahead()
-        if self._run_ahead is not None and self._rules is not None:
+        if self._run_ahead is not None:
             self._run_ahead.begin_epoch(self._rules.allow_epoch())
         if self.screen is not None:
             self.screen.begin_epoch()
@@ -384,7 +383,7 @@ class Session:
         self.time_spent.count(execution)
 
     def _prepare_to_run_ahead(self) -> None:
-        watch, run_ahead = self.watch, None if self._rules is None else self._rules.new_run_ahead()
+        watch, run_ahead = self.watch, self._rules.new_run_ahead()
         if run_ahead is None or watch is None:
             return
         self._run_ahead = run_ahead
