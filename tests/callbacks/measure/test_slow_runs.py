@@ -31,19 +31,28 @@ def model_that_takes(clock, seconds):
     return constant_model(loss=loss, run_eagerly=True)
 
 
-def test_eta_covers_all_epochs_and_their_validation(monkeypatch):
-    takes = Takes(Clock(monkeypatch), 50, 2, in_evaluation=10)
-    callbacks = [*recording(log_every=1), takes]
-    fit(constant_model(), [1, 1], callbacks, epochs=4, initial_epoch=1, validation_data=losses([1]))
+def test_eta_covers_all_epochs_and_their_validation_but_no_compiling(monkeypatch):
+    takes = Takes(Clock(monkeypatch), 50, 2, in_evaluation=5, to_compile_evaluation=300)
+    callbacks, held_out = [*recording(log_every=1), takes], losses([1, 1])
+    fit(constant_model(), [1, 1], callbacks, epochs=4, initial_epoch=1, validation_data=held_out)
     assert column("eta_seconds") == [None, 8, 6 + 20, 4 + 20, 2 + 10, 10]
 
 
 @pytest.mark.parametrize("frequency", [2, [2, 4, 6]])
 def test_eta_counts_only_the_validations_that_will_take_place(monkeypatch, frequency):
-    callbacks = [*recording(log_every=1), Takes(Clock(monkeypatch), 1, in_evaluation=50)]
-    arguments = {"validation_data": losses([1]), "validation_freq": frequency}
+    callbacks = [*recording(log_every=1), Takes(Clock(monkeypatch), 1, in_evaluation=25)]
+    arguments = {"validation_data": losses([1, 1]), "validation_freq": frequency}
     fit(constant_model(), [1], callbacks, epochs=7, **arguments)
     assert column("eta_seconds")[2:] == [4 + 100, 3 + 100, 2 + 50, 1 + 50, 0]
+
+
+@keras_3_only
+def test_eta_counts_validations_inside_an_epoch_once_two_have_been_seen(monkeypatch):
+    takes = Takes(Clock(monkeypatch), 1, in_evaluation=10, to_compile_evaluation=300)
+    callbacks = [*recording(log_every=1, validate_every=2), takes]
+    fit(constant_model(), [1] * 8, callbacks, validation_data=losses([1, 1]))
+    # A validation of 20 s in every two steps is 10 s a step.
+    assert column("eta_seconds") == [None, 6, 5, 4, 3 * 11, 2 * 11, 11, 0]
 
 
 def test_the_share_of_time_in_callbacks(monkeypatch):
