@@ -26,7 +26,9 @@ from fitrig.callbacks.backends import variables
 
 WORKERS, TIMEOUT_SECONDS = 2, 15
 FORMATS = ["h5", "orbax"] if jobs.BACKEND == "jax" else ["h5"]
-HAS_BEGUN = jobs.FORK.RawValue("b")
+# After `fit` has returned, a kill leaves the other worker in JAX's exit for up to 100 s.
+LONGEST_WAIT_SECONDS = 120
+HAS_BEGUN, HAS_RETURNED = jobs.FORK.RawValue("b"), jobs.FORK.RawValue("b")
 
 
 class Tell(keras.callbacks.Callback):
@@ -50,27 +52,28 @@ def script(folder: str, format: str | None, rank: int) -> None:
     ours = format and CallbackFactory.from_hyperparams(settings)
     arguments = {"batch_size": 8, "epochs": 3, "validation_split": 0.2, "verbose": 0}
     model.fit(x, y, callbacks=[Tell(), *(ours or ())], **arguments)
+    HAS_RETURNED.value = 1
     weights = b"".join(variables.view(each).tobytes() for each in model.weights)
     Path(f"{folder}.{rank}").write_bytes(weights)
 
 
 def attempt(folder: str, format: str | None, kill: tuple[int, int, float] | None) -> Any:
-    """Run the job, and send one rank a signal some seconds into training.
+    """Run the job, and send one rank a signal some seconds into training, if that lasts.
 
     Return the exit codes, and how long the job lived after that signal or else after it began.
     """
-    HAS_BEGUN.value = 0
+    HAS_BEGUN.value = HAS_RETURNED.value = 0
     children = jobs.start(WORKERS, 1, partial(script, folder, format))
     while all(child.is_alive() for child in children) and HAS_BEGUN.value < 3:
         time.sleep(0.002)
     if kill is not None:
         rank, number, seconds = kill
         children[rank].join(seconds)
-        if children[rank].is_alive():
+        if children[rank].is_alive() and not HAS_RETURNED.value:
             os.kill(children[rank].pid, number)
     since = time.monotonic()
     for child in children:
-        child.join(4 * TIMEOUT_SECONDS)
+        child.join(LONGEST_WAIT_SECONDS)
     if any(child.is_alive() for child in children):
         for child in children:
             child.kill()

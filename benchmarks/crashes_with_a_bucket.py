@@ -5,6 +5,7 @@ KERAS_BACKEND=jax python benchmarks/crashes_with_a_bucket.py KILLS ROUNDS SEED
 
 from __future__ import annotations
 
+import logging
 import os
 import random
 import shutil
@@ -105,6 +106,7 @@ EPOCHS = 10 if BACKEND == "jax" else 5
 
 if __name__ == "__main__":
     kills, rounds, seed = map(int, sys.argv[1:])
+    logging.getLogger("logging_callback").setLevel(logging.WARNING)
     s3 = Server()
     try:
         with scratch_folder():
