@@ -44,7 +44,7 @@ class EtaCallback(Callback):
         session, now = self.session, time.perf_counter()
         done = session.train_meter.steps_in_epoch
         if done == execution.steps and self._last_ended is not None:
-            self._note_time_between_epochs(now - self._last_ended - execution.seconds)
+            self._note_time_between_epochs(self._last_ended, now - execution.seconds)
         self._last_ended = now
         if not execution.compiled:
             self._step.add(execution.seconds, execution.steps)
@@ -75,11 +75,13 @@ class EtaCallback(Callback):
             self._inside_epochs.add(seconds, step - self._validated_at)
         self._validated_at = step
 
-    def _note_time_between_epochs(self, seconds: float) -> None:
+    def _note_time_between_epochs(self, start: float, end: float) -> None:
         session, between = self.session, self._between_epochs
         validation, self._validation = self._validation, None
-        compiling = 0.0 if validation is None else validation.compile_seconds
-        between[validation is not None] = max(seconds - compiling, 0.0)
+        if validation is not None and validation.has_compiled:
+            # Before it began, Keras built its metrics and its iterator, which also happens once.
+            start = validation.began + validation.compile_seconds
+        between[validation is not None] = max(end - start, 0.0)
         ended, epochs = session.keras_epoch, (self.params or {}).get("epochs") or 0
         if isinstance(self._frequency, Collection):
             validations = len({epoch for epoch in self._frequency if ended < epoch <= epochs})
@@ -97,6 +99,10 @@ class _Validation:
     def __init__(self) -> None:
         self.began = time.perf_counter()
         self._compiling, self._steady = Ratio(), Ratio()
+
+    @property
+    def has_compiled(self) -> bool:
+        return self._compiling.weight > 0
 
     @property
     def compile_seconds(self) -> float:

@@ -32,8 +32,15 @@ def model_that_takes(clock, seconds):
 
 
 def test_eta_covers_all_epochs_and_their_validation_but_no_compiling(monkeypatch):
-    takes = Takes(Clock(monkeypatch), 50, 2, in_evaluation=5, to_compile_evaluation=300)
-    callbacks, held_out = [*recording(log_every=1), takes], losses([1, 1])
+    clock, set_up_seconds = Clock(monkeypatch), [70]
+
+    def set_up_once(logs):
+        clock.now += set_up_seconds.pop() if set_up_seconds else 0
+
+    first = keras.callbacks.Callback()
+    first.on_test_begin = set_up_once
+    takes = Takes(clock, 50, 2, in_evaluation=5, to_compile_evaluation=300)
+    callbacks, held_out = [first, *recording(log_every=1), takes], losses([1, 1])
     fit(constant_model(), [1, 1], callbacks, epochs=4, initial_epoch=1, validation_data=held_out)
     assert column("eta_seconds") == [None, 8, 6 + 20, 4 + 20, 2 + 10, 10]
 
