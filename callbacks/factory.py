@@ -22,7 +22,7 @@ from .checkpoint.stopping import AgreementCallback, StopSignalsCallback
 from .checkpoint.workers import WorkersCallback
 from .core.errors import BadInputError
 from .core.periods import Period
-from .core.secrets import without_secrets
+from .core.secrets import recordable
 from .core.settings import RunSettings, Switches, as_dict, set_by_sweep, warn_of_near_misses
 from .core.targets import Criterion, Target, infer_mode
 from .measure.compilation_time import CompilationTimeCallback
@@ -51,7 +51,6 @@ from .sinks.run_summary import RunSummaryCallback
 from .sinks.steps_file import StepsFileCallback
 from .sinks.tensorboard_sink import TensorBoardCallback
 from .sinks.wandb_sink import CustomWandbCallback, RunWandbCallback
-from .storage.json_files import plain
 from .storage.run_directory import RunDirectory
 from .validation.checkpoint_epoch import EpochFromCkptNameCallback
 from .validation.epochs_to_target import EpochsToTargetCallback
@@ -88,7 +87,7 @@ class CallbackFactory:
         directory = run_directory(settings.run_dir, settings.storage_options)
         # A folder that can be neither trained in nor validated is refused at once.
         directory.will_resume(resume=True)
-        config = without_secrets(plain(values))
+        config = recordable(values)
         return [
             WorkersCallback(directory, settings.worker_timeout_seconds),
             RunSummaryCallback(directory, config, settings.resume),
@@ -290,7 +289,7 @@ def _writing(
     if settings.wandb:
         callbacks.append(RunWandbCallback(period, config, directory))
     if settings.mlflow:
-        params, shown = as_dict(config.get("mlflow_params")), without_secrets(plain(config))
+        params, shown = as_dict(config.get("mlflow_params")), recordable(config)
         callbacks.append(MlflowCallback(period, params, shown, lambda: directory.run_id))
     return callbacks
 

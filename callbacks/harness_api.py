@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from .compat.saving import load_weights, saved_layers
     from .compat.version import BACKEND
     from .core.cluster import ALONE, Cluster
-    from .core.differences import describe, differences, flattened
+    from .core.differences import config_changes, describe, differences, flattened
     from .core.errors import BadInputError, WorkerLostError, did_you_mean
     from .core.executions import Execution, Logs
     from .core.installation import installed_version, needs_extra
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from .core.process import StopHandler, available_cores, error_for
     from .core.progress import OWN_LOOP, OwnLoop, ceil_steps
     from .core.rows import Row
-    from .core.secrets import without_secrets
+    from .core.secrets import HIDDEN, without_secrets
     from .core.settings import RUN_DIR_VARIABLE, RunSettings, as_dict, is_wandb_trial, set_by_sweep
     from .core.stages import stages_of
     from .core.targets import Criterion, Target, best_first, infer_mode

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import posixpath
 import re
@@ -14,7 +13,7 @@ from urllib.parse import unquote
 
 from ..core.errors import BadInputError
 from ..core.installation import needs_extra
-from ..core.secrets import secrets_in, without_secrets
+from ..core.secrets import without_secrets
 
 _REQUESTS_AT_ONCE = 8
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -33,7 +32,7 @@ class Bucket:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.name: str = without_secrets(url).rstrip("/")
-        self._secrets = secrets_in(url, options)
+        self._secrets = {"url": url, "storage_options": options}
         self._has_conditional_write = True
         if keys := _S3_WITH_KEYS.fullmatch(url):  # s3fs would take them for the bucket's name.
             url = keys[1] + keys[4]
@@ -146,5 +145,4 @@ class Bucket:
             raise kind(self._described(error)) from None
 
     def _described(self, error: Exception) -> str:
-        text = f"{type(error).__name__}: {error}"
-        return functools.reduce(lambda text, e: text.replace(e, "(hidden)"), self._secrets, text)
+        return str(without_secrets(f"{type(error).__name__}: {error}", self._secrets))

@@ -1,67 +1,139 @@
-"""Keeping passwords and keys out of the configs and command lines that a run records."""
+"""Keeping passwords and keys out of all that a run records or sends to a dashboard."""
 
 from __future__ import annotations
 
+import os
 import re
-from typing import Any, Sequence
+from typing import Any, Iterator, Match
 
-_HIDDEN = "(hidden)"
-_SECRET_KEY = re.compile(
-    r"(^|_)((api|access|secret|private|wandb)_?key|token|pass(word|wd|phrase)|secret|credentials?"
-    r"|authorization)$"
-)
-# In a text model these name a piece of the vocabulary.
-_VOCABULARY_KEY = re.compile(r"(^|_)(pad|unk|bos|eos|cls|sep|mask|per)_token$")
-# What precedes a secret in a URL, and the secret. A bucket's user is a key, and its password may
-# hold a slash.
-_IN_URLS = (
+from .plain_data import plain_data
+from .secret_names import is_secret, may_be_secret
+
+HIDDEN = "(hidden)"
+
+# Each matches what precedes a secret in a text, and then the secret.
+_FORMS = (
+    # A bucket's user is a key, and its password may hold a slash.
     re.compile(r"(\b(?:s3a?|gs|gcs|r2|oss)://)([^/\s:@]+(?::\S+)?)(?=@)"),
-    re.compile(r"(://[^/\s:@]*:)([^/\s]+)(?=@)"),
+    # Git hosts and web services take a token in the user's place.
+    re.compile(r"(https?://)([^/\s?#]+)(?=@)"),
+    re.compile(r"(://[^/\s:@]*:)(?!\d+/)(\S+)(?=@)"),
     re.compile(r"([?&][\w-]*(?:sig|signature|token|key|credential|secret)=)([^&\s]+)", re.I),
+    re.compile(r"(hooks\.slack\.com/|discord(?:app)?\.com/api/webhooks/)([\w/-]+)"),
+    re.compile(r"(\bBearer |[Aa]uthorization\W+(?:[Bb]asic|[Bb]earer|[Tt]oken) )([\w.~+/=-]+)"),
+    re.compile(r"((?:^|\s)(?:-u|--user)[ =]['\"]?[^\s:]+:)([^\s'\"]+)"),
+    re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)([^-]+)"),
+    # JSON Web Tokens, and those of Hugging Face, GitHub, GitLab, OpenAI, Slack, AWS and Google.
+    re.compile(
+        r"(^|[^\w-])(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+        r"|sk-[\w-]{32,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{35}"
+        r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
+    ),
 )
-_OPTIONS = "storage_options"
+# The name in `name=value`, `"name": value` and `--name value`, with what leads up to the value.
+_NAME = re.compile(
+    r"(?<![\w./-])(?:(--[\w.-]+)[ \t]+(?![-=:])|([\w.-]+)['\"]?[ \t]*(?:=|:(?!//))[ \t]*)"
+)
+_VALUE = re.compile(r"""b?"[^"]*"|b?'[^']*'|\[[^\]]*]|\{[^}]*}|\([^)]*\)|[^\s;]+""")
+_FLAG = re.compile(r"--?[\w.-]+")
+# A known secret is hidden where a whole text equals it. Inside a text, a short one is just a word.
+_SHORTEST_KNOWN, _SHORTEST_KNOWN_INSIDE_TEXT = 4, 8
+_FOLDER_VARIABLES = ("PWD", "OLDPWD")
 
 
-def without_secrets(value: Any) -> Any:
-    """Return plain data with URLs' passwords, and values of keys such as `api_key`, hidden."""
-    if isinstance(value, list):
-        return [without_secrets(item) for item in value]
+def recordable(value: Any) -> Any:
+    """Return any value, such as a script's hyperparameters, as plain data with no secrets."""
+    return without_secrets(plain_data(value))
+
+
+def without_secrets(data: Any, also_those_in: Any = None) -> Any:
+    """Return plain data in which each secret has been replaced by `HIDDEN`.
+
+    A secret is found by its name, by its form inside a text, or because it equals another secret:
+    one that is elsewhere in the data, in the environment, or in `also_those_in`.
+    """
+    finder = _Finder()
+    finder.hide(plain_data(also_those_in))
+    for name, value in os.environ.items():
+        if name not in _FOLDER_VARIABLES and is_secret(name, value):
+            finder.found.add(value)
+    shown = finder.hide(data)
+    known = (text for text in finder.found if len(text) >= _SHORTEST_KNOWN and text != HIDDEN)
+    return _without(shown, sorted(known, key=len, reverse=True))
+
+
+class _Finder:
+    """Hides secrets by their names and their forms.
+
+    Attributes:
+        found: The secrets that it has hidden so far.
+    """
+
+    def __init__(self) -> None:
+        self.found: set[str] = set()
+
+    def hide(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._in_text(value)
+        if isinstance(value, dict):
+            return {self.hide(key): self._named(key, item) for key, item in value.items()}
+        if not isinstance(value, (list, tuple)):
+            return value
+        # The word after a flag is that flag's value, as is the second of a header's two parts.
+        names = [each if _is_name(each, len(value) == 2) else "" for each in value]
+        return [
+            self._named("" if _is_name(item, False) else name, item)
+            for name, item in zip(["", *names], value)
+        ]
+
+    def _named(self, name: Any, value: Any) -> Any:
+        if not (name and is_secret(name, value)):
+            return self.hide(value)
+        self.found.update(_secrets_inside(value))
+        self.hide(value)  # A hidden URL's password may be quoted alone elsewhere.
+        return HIDDEN
+
+    def _in_text(self, text: str) -> str:
+        for form in _FORMS:
+            text = form.sub(self._by_form, text)
+        pieces, done = [], 0
+        for name in _NAME.finditer(text):
+            value = _VALUE.match(text, name.end()) if name.start() >= done else None
+            if value and is_secret(name[1] or name[2], secret := value[0].strip("'\",)}")):
+                self.found.add(secret)
+                pieces += [text[done : value.start()], HIDDEN]
+                done = value.end()
+        return "".join(pieces) + text[done:]
+
+    def _by_form(self, match: Match[str]) -> str:
+        if match[2] != HIDDEN:
+            self.found.add(match[2].rpartition(":")[2])
+        return match[1] + HIDDEN
+
+
+def _is_name(item: Any, is_in_a_pair: bool) -> bool:
+    pattern = r"-?-?[\w.-]+" if is_in_a_pair else _FLAG
+    return isinstance(item, str) and re.fullmatch(pattern, item) is not None
+
+
+def _secrets_inside(value: Any) -> Iterator[str]:
+    """Yield the texts of a hidden value, except a section's harmless ones, such as a region."""
     if isinstance(value, str):
-        for pattern in _IN_URLS if "://" in value else ():
-            value = pattern.sub(rf"\1{_HIDDEN}", value)
-        return value
-    if not isinstance(value, dict):
-        return value
-    return {key: _HIDDEN if _is_secret(key) else without_secrets(v) for key, v in value.items()}
+        yield value
+    elif isinstance(value, list):
+        yield from (text for item in value for text in _secrets_inside(item))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, dict) or may_be_secret(key):
+                yield from _secrets_inside(item)
 
 
-def secrets_in(url: str, options: Any) -> list[str]:
-    """Return the credentials in a bucket's URL and options, which an error might quote."""
-    found = [e for pattern in _IN_URLS for _, s in pattern.findall(url) for e in s.split(":")]
-    for key, value in options.items() if isinstance(options, dict) else ():
-        if isinstance(value, str) and re.search("key|secret|token|pass|connection", str(key)):
-            found.append(value)
-        found += secrets_in(value if isinstance(value, str) else "", value)
-    return [each for each in found if len(each) > 3]
-
-
-def arguments_without_secrets(arguments: Sequence[str]) -> list[str]:
-    """Return a command line with the values of flags such as `--api_key` hidden."""
-    shown = []
-    for before, argument in zip(["", *arguments], arguments):
-        key, equals, text = argument.partition("=")
-        inner_keys = re.findall(r"([\w.-]+)['\"]?\s*:", argument)  # As in --a="{token: b}".
-        if before.startswith("-") and "=" not in before and _is_secret(before):
-            shown.append(_HIDDEN)
-        elif (text and _is_secret(key)) or any(map(_is_secret, inner_keys)):
-            shown.append(f"{key}={_HIDDEN}" if equals and "{" not in key else _HIDDEN)
-        else:
-            shown.append(without_secrets(argument))
-    return shown
-
-
-def _is_secret(key: Any) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s.-]", "_", str(key)).lower()
-    return _OPTIONS in words or (
-        bool(_SECRET_KEY.search(words)) and not _VOCABULARY_KEY.search(words)
-    )
+def _without(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(item, secrets) for item in value]
+    for secret in secrets if isinstance(value, str) else ():
+        if value == secret or len(secret) >= _SHORTEST_KNOWN_INSIDE_TEXT:
+            value = value.replace(secret, HIDDEN)
+    return value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import os
 from dataclasses import dataclass, field, fields
@@ -13,6 +12,7 @@ from .cluster import DEFAULT_TIMEOUT_SECONDS
 from .errors import BadInputError, did_you_mean
 from .messages import logger
 from .periods import Period
+from .plain_data import fields_of
 from .targets import check_mode, infer_mode
 
 DEFAULT_PER_STEP = ("loss", "lr")
@@ -24,10 +24,9 @@ def as_dict(hyperparams: Any) -> dict[str, Any]:
     """Return the hyperparameters as a dict. None gives an empty one."""
     if hyperparams is None:
         return {}
-    if dataclasses.is_dataclass(hyperparams) and not isinstance(hyperparams, type):
-        return {f.name: getattr(hyperparams, f.name) for f in dataclasses.fields(hyperparams)}
-    if hasattr(hyperparams, "keys"):  # `wandb.config` is a mapping in all but type.
-        return {str(key): value for key, value in dict(hyperparams).items()}
+    found = fields_of(hyperparams)
+    if found is not None:
+        return {str(key): value for key, value in found.items()}
     if hasattr(hyperparams, "__dict__"):
         return dict(vars(hyperparams))
     raise BadInputError(

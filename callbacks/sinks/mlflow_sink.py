@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterator, Mapping
 from ..core.errors import BadInputError, did_you_mean
 from ..core.installation import needs_extra
 from ..core.rows import Row
+from ..core.secrets import without_secrets
 from ..extension import Sink
 
 logger = logging.getLogger("fitrig")
@@ -105,7 +106,7 @@ class MlflowCallback(Sink):
             except Exception as error:
                 if not self._has_warned:
                     self._has_warned = True
-                    message = re.sub(r"://\S+@", "://(hidden)@", str(error))
+                    message = without_secrets(str(error), also_those_in=self._settings)
                     logger.warning("fitrig: MLflow failed, and training goes on: %s", message)
                 has_ended = self._has_ended.is_set()  # The end does not wait for another try.
             self._has_ended.wait(_SECONDS_BETWEEN_BATCHES)
@@ -122,9 +123,10 @@ class MlflowCallback(Sink):
         experiment = found.experiment_id if found else client.create_experiment(name)
         runs = client.search_runs([experiment], f"tags.`{_RUN_TAG}` = '{run_id}'") if run_id else []
         tags = {str(key): str(value) for key, value in (settings.get("tags") or {}).items()}
+        tags, run_name = without_secrets([tags, settings.get("run_name")])
         run = runs[0] if runs else None
         run = run or client.create_run(
-            experiment, tags={**tags, _RUN_TAG: run_id or ""}, run_name=settings.get("run_name")
+            experiment, tags={**tags, _RUN_TAG: run_id or ""}, run_name=run_name
         )
         key = run.info.run_id
         if runs and self._trains:

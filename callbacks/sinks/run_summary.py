@@ -12,7 +12,7 @@ from ..backends.environment import describe_environment
 from ..base import Callback
 from ..compat.stock_callbacks import why_stopped
 from ..compat.version import IS_KERAS_2
-from ..core.differences import describe, differences
+from ..core.differences import config_changes, describe
 from ..core.errors import DivergedError
 from ..core.executions import Execution, Logs
 from ..core.messages import console, show
@@ -130,7 +130,7 @@ class RunSummaryCallback(Callback):
         before = parse_row(directory.as_found.get(directory.config_copy) or b"")
         warn = self.session.notices.warn
         if before is not None:
-            changes = differences(before, json.loads(text))
+            changes = config_changes(before, json.loads(text))
             changes = {key: pair for key, pair in changes.items() if key not in _FREE_TO_CHANGE}
             if changes:
                 warn("config", f"resuming, though {describe(changes)}.")

@@ -12,7 +12,7 @@ from ..core.errors import BadInputError, did_you_mean
 from ..core.installation import needs_extra
 from ..core.messages import logger
 from ..core.process import STOP_SIGNALS, at_fork
-from ..core.secrets import arguments_without_secrets
+from ..core.secrets import without_secrets
 from ..storage.files import write_text
 
 # fitrig's name for each setting, and that of `wandb.init`.
@@ -150,7 +150,7 @@ def _read_id(path: Path) -> str | None:
 
 def _start(arguments: Mapping[str, Any]) -> Any:
     command_line = sys.argv
-    sys.argv = arguments_without_secrets(command_line)  # W&B records it with the run.
+    sys.argv = without_secrets(command_line)  # W&B records it with the run.
     try:
         import wandb
 

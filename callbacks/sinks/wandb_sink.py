@@ -13,9 +13,8 @@ from ..core.executions import Logs
 from ..core.messages import Notices
 from ..core.periods import PeriodLike
 from ..core.rows import Row
-from ..core.secrets import without_secrets
+from ..core.secrets import recordable, without_secrets
 from ..core.settings import as_dict
-from ..storage.json_files import plain
 from ..storage.run_directory import RunDirectory
 from . import wandb_runs
 
@@ -39,8 +38,9 @@ class CustomWandbCallback(Sink):
     def __init__(self, log_period: PeriodLike, hyperparams: Any = None, model: Any = None) -> None:
         super().__init__(log_period)
         values = as_dict(hyperparams)
-        self._arguments = wandb_runs.init_arguments(as_dict(values.get("wandb_params")))
-        self._config = without_secrets(plain(values))
+        arguments = wandb_runs.init_arguments(as_dict(values.get("wandb_params")))
+        self._arguments = without_secrets(arguments, also_those_in=values)
+        self._config = recordable(values)
         self._counted_model = model
         self._identity = object()
         self._shared: wandb_runs.SharedRun | None = None

@@ -7,13 +7,11 @@ A JSON Lines file grows by whole lines, and may end in one that a crash has cut 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import enum
 import json
 import math
 import os
 import time
-from argparse import Namespace
 from pathlib import Path
 from typing import IO, Any, Callable, Iterator, Mapping
 
@@ -31,11 +29,6 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return float(value)
-    if isinstance(value, Namespace):
-        return plain(vars(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = dataclasses.fields(value)
-        return {field.name: plain(getattr(value, field.name)) for field in fields}
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

@@ -193,7 +193,7 @@ class RunDirectory:
             else:
                 self.history.unlink(missing_ok=True)  # `rm run/*` leaves it behind.
                 self._write_summary({**_EMPTY_SUMMARY, "run_id": self.new_run_id()})
-            write_text(self.config, to_yaml(config))
+            write_text(self.config, to_yaml(without_secrets(config)))
             self._after_opening()
         except BaseException:
             with contextlib.suppress(OSError):

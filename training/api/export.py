@@ -79,7 +79,7 @@ def export(
     """
     format = format or ("openvino" if int8 else "keras")
     directory = run_directory(run_dir, storage_options_in(keys.items()))
-    config = config_of_run(directory, keys.items())
+    config = config_of_run(directory, keys.items()).with_its_secrets("data", "model")
     path = directory.fetch(checkpoint_named(directory, checkpoint))
     is_rounded = config.compression.quantization is not None
     _check_request(format, int8, max_drop, is_rounded)

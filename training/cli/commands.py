@@ -56,7 +56,7 @@ def validate(
     directory = run_directory(path, storage_options_in(flags))
     with following(directory) if follow else contextlib.nullcontext():
         summary = directory.read_summary()
-        config = config_of_run(directory, flags)
+        config = config_of_run(directory, flags).with_its_secrets()
         only = None if follow else checkpoint_named(directory, checkpoint or "last")
         count = len(list_checkpoints(directory.checkpoints))
         if average and not follow and average > count:
@@ -82,7 +82,7 @@ def replay(arguments: Sequence[str], attempt: int) -> None:
     summary = directory.read_summary()
     call = f"print(fitrig.training.replay(model, {directory.name!r}, {step}, x, y))"
     config = config_of_run(directory, flags, f"explain the step with\n    {call}")
-    data = data_of_run(config, directory)
+    data = data_of_run(config.with_its_secrets(), directory)
     start_tensorflow(summary.get("hardware", {}).get("threads"))
     from ..run import training
 
@@ -107,7 +107,7 @@ def evaluate(arguments: Sequence[str], split: str, checkpoint: str | None) -> No
     is_trained = run.holds_run or is_export(folder)
     if checkpoint is not None and not is_trained:
         raise BadInputError(f"{source} is not a run, so it has no checkpoints.")
-    data = None if is_trained and path is not None else config.load_data()
+    data = None if is_trained and path is not None else config.with_its_secrets("data").load_data()
     runner, signature = (
         load(source, checkpoint, options) if is_trained or not data else untrained(config, data)
     )

@@ -7,7 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from ...callbacks.harness_api import RunDirectory, list_checkpoints
+from ...callbacks.harness_api import (
+    HIDDEN,
+    BadInputError,
+    RunDirectory,
+    flattened,
+    list_checkpoints,
+)
 from ..compression.config import CompressionConfig, compression_section
 from ..data.config import DataConfig
 from ..data.sources.catalog import data_section
@@ -104,6 +110,22 @@ class Config(Section):
             return self
         model, data = (each.with_assets(directory.assets) for each in (self.model, self.data))
         return self.model_copy(update={"model": model, "data": data})
+
+    def with_its_secrets(self, *sections: str) -> Config:
+        """Return this config, unless a secret was hidden when a run recorded it.
+
+        Args:
+            sections: Those that will be used. By default, all of them.
+
+        Raises:
+            BadInputError: With the flag that gives the secret again.
+        """
+        for key, value in flattened(self.resolved()):
+            if HIDDEN in str(value) and key.startswith(sections or ""):
+                raise BadInputError(
+                    f"{key} held a secret, which was not recorded. Give it again: --{key}=..."
+                )
+        return self
 
     def resolved(self) -> dict[str, Any]:
         """Return every key with its value, but not where and how this run was started."""

@@ -15,8 +15,8 @@ from ...callbacks.harness_api import (
     Metadata,
     RunDirectory,
     choose_checkpoint,
+    config_changes,
     describe,
-    differences,
     is_url,
     is_wandb_trial,
     logger,
@@ -66,7 +66,7 @@ def find_run(
         source = str(named.config)
     elif named is not None:
         source = source or named.name
-    config = load_config(source or DEFAULT_RECIPE, flags)
+    config = load_config(source or DEFAULT_RECIPE, flags).with_its_secrets()
     if named and is_url(named.location) and config.callbacks.resume and config.run_dir is None:
         return config, named
     if is_wandb_trial() and not any(key in ("run_dir", "run-dir") for key, _ in flags):
@@ -115,7 +115,7 @@ def _trial_directory() -> RunDirectory:
 
 
 def _changes(config: Config, directory: RunDirectory) -> dict[str, tuple[Any, Any]]:
-    changes = differences(load_config(directory.config).resolved(), config.resolved())
+    changes = config_changes(load_config(directory.config).resolved(), config.resolved())
     return {
         key: (old, new)
         for key, (old, new) in changes.items()
@@ -131,10 +131,14 @@ def _newest_run_like(config: Config) -> RunDirectory | None:
             is_trained = (
                 directory.holds_any_run if summary is None else "data_fingerprint" in summary
             )
-            is_alike = is_trained and not _changes(config, directory)
-            if is_alike and load_config(directory.config).data == config.data:
+            if is_trained and not _changes(config, directory) and _has_same_data(config, directory):
                 return directory
     return None
+
+
+def _has_same_data(config: Config, directory: RunDirectory) -> bool:
+    recorded = load_config(directory.config).resolved()
+    return not config_changes(recorded["data"], config.resolved()["data"])
 
 
 def config_of_run(

@@ -54,7 +54,8 @@ def run_sweep(source: str, count: int | None, jobs: int, storage: str | None) ->
 
 def _line(plan: Plan, trial: Trial) -> str:
     settings = ", ".join(f"{key}={value}" for key, value in _varied(plan, trial).items())
-    result = trial.error or f"{plan.objective.name} {_shown(trial.value)}"
+    result = without_secrets(trial.error, also_those_in=trial.parameters)
+    result = result or f"{plan.objective.name} {_shown(trial.value)}"
     return f"Trial {trial.number} {trial.state} ({settings}): {result}"
 
 

@@ -78,7 +78,7 @@ class SweepFolder:
         }
         write_text(self.path / "sweep.json", json_files.dumps(record, indent=2) + "\n")
         if (best := best_of(trials)) is not None:
-            write_text(self.best_config, to_yaml(plan.settings(best.parameters)))
+            write_text(self.best_config, to_yaml(without_secrets(plan.settings(best.parameters))))
 
 
 def best_of(trials: Sequence[Trial]) -> Trial | None:

@@ -14,7 +14,7 @@ import psutil
 import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
-from ...callbacks.harness_api import BadInputError, without_secrets
+from ...callbacks.harness_api import HIDDEN, BadInputError, without_secrets
 from .plan import Plan, grid_point
 
 SECONDS_BETWEEN_HEARTBEATS = 20
@@ -120,21 +120,27 @@ class Study:
         if not self.keep(trial.number):
             return
         outcome = {"state": trial.state, "value": trial.value, "error": trial.error}
+        outcome = without_secrets(outcome, also_those_in=trial.parameters)
         self._handle(trial.number).set_user_attr("outcome", outcome)
         state = _STATES.get(trial.state, TrialState.COMPLETE)
         cost = self._plan.objective.cost(trial.value) if state == TrialState.COMPLETE else None
         self._study.tell(trial.number, cost, state)
 
     def _parameters(self, number: int) -> dict[str, Any]:
+        """Return a trial's parameters. The database gets them without their secrets.
+
+        A trial that is taken up again finds a secret from the sweep file, by Optuna's choice.
+        """
         trial, file = self._handle(number), self._plan.file
-        if "parameters" not in trial.user_attrs:
-            trial.set_user_attr(
-                "parameters",
-                grid_point(file, number)
-                if file.method == "grid"
-                else {name: self._suggest(trial, name) for name in file.parameters},
-            )
-        return dict(trial.user_attrs["parameters"])
+        recorded = trial.user_attrs.get("parameters")
+        if recorded is not None and HIDDEN not in str(recorded):
+            return dict(recorded)
+        if file.method == "grid":
+            parameters = grid_point(file, number)
+        else:
+            parameters = {name: self._suggest(trial, name) for name in file.parameters}
+        trial.set_user_attr("parameters", without_secrets(parameters))
+        return parameters
 
     def _suggest(self, trial: optuna.Trial, name: str) -> Any:
         """Return a trial's parameters.

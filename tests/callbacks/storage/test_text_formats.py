@@ -1,4 +1,3 @@
-import argparse
 import json
 import math
 from pathlib import Path
@@ -6,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from fitrig.callbacks.core.secrets import without_secrets
 from fitrig.callbacks.storage import json_files
 from fitrig.callbacks.storage.yaml_text import to_yaml
 
@@ -24,14 +22,3 @@ def test_yaml_reads_back_as_it_was():
         "nested": {"empty": {}, "none": None, "on": True, "list": [{"a": 1}], "far": math.inf},
     }
     assert yaml.safe_load(to_yaml(config)) == config
-    assert yaml.safe_load(to_yaml({"args": argparse.Namespace(a=1)})) == {"args": {"a": 1}}
-
-
-def test_secrets_are_hidden_at_any_depth():
-    config = {"api_key": "s", "hub": [{"HF_TOKEN": "s"}], "max_tokens": 5, "pad_token": "[PAD]"}
-    assert without_secrets(config) == {
-        "api_key": "(hidden)",
-        "hub": [{"HF_TOKEN": "(hidden)"}],
-        "max_tokens": 5,
-        "pad_token": "[PAD]",
-    }

@@ -4,8 +4,10 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from fitrig.training import load_predictor
 from fitrig.training.evaluation.validator import CheckpointValidator
 from tests.support.command_line import run_here
 from tests.support.datasets import write_npz
@@ -178,7 +180,7 @@ def test_validate_every_saves_and_validates(tiny_config):
     assert [step for step, _ in metrics_of("a")] == [4, 5, 8, 10, 12, 15]
 
 
-def test_secrets_reach_neither_wandb_nor_the_report(tiny_config):
+def test_secrets_are_not_recorded_and_must_be_given_again(tiny_config, capsys):
     Path("keyed.py").write_text(
         "import keras\n"
         "def build(shape, classes, **params):\n"
@@ -193,6 +195,11 @@ def test_secrets_reach_neither_wandb_nor_the_report(tiny_config):
     ]
     assert run_here("train", tiny_config, "--run_dir=a", "--callbacks.wandb=true", *flags) == 0
     sys.modules["wandb"].teardown()
-    for path in (Path("a/report.html"), *Path("wandb").glob("offline-run-*/*.wandb")):
+    sent = Path("wandb").glob("offline-run-*/*.wandb")
+    for path in (Path("a/config.yml"), Path("a/report.html"), *sent):
         assert b"54321" in path.read_bytes()
         assert b"hunter2" not in path.read_bytes()
+    assert run_here("train", "a", "--resume") == 2
+    assert "Give it again: --model.params.api_key=" in capsys.readouterr().err
+    assert run_here("train", "a", "--resume", *flags) == 0
+    assert load_predictor("a").predict(np.load("tiny.npz")["x_train"][:1])

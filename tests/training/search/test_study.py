@@ -94,3 +94,17 @@ def test_a_strict_hyperband_judges_the_last_value_and_not_the_best(open_study, s
         number = study.claim(10).number
         verdicts = [study.should_stop(number, at, loss) for at, loss in enumerate(losses, 1)]
     assert verdicts == [False, strict]
+
+
+def test_the_database_has_no_secret_and_a_trial_that_is_taken_up_again_has_its_own(open_study):
+    sweep = "method: random\nparameters: {seed: {min: 0, max: 99}, "
+    sweep += "callbacks.mlflow_params.tracking_uri: {value: 'https://a:hunter2x@b'}}"
+    study = open_study(sweep)
+    first = study.claim(1)
+    study.release(0)
+    assert open_study(sweep).claim(1) == first
+    assert "hunter2x" in str(first.parameters)
+    study = open_study(sweep)
+    study.finish(dataclasses.replace(study.claim(2), state="failed", error="Refused: hunter2x"))
+    assert [trial.error for trial in study.trials()] == [None, "Refused: (hidden)"]
+    assert b"hunter2x" not in Path("shared.db").read_bytes()

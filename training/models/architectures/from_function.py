@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.harness_api import HIDDEN, BadInputError
 from ...fields.sections import Params
 from ...process.imports import import_function
 from .config import ModelConfig
@@ -24,14 +24,16 @@ class FromFunction(ModelConfig):
         import keras
 
         function = import_function(self.name, "model.name")
+        # A run's own config has no secrets. To predict, the function must do without them.
+        params = {key: value for key, value in self.params.items() if value != HIDDEN}
         try:
-            inspect.signature(function).bind(input_shape, num_classes, **self.params)
+            inspect.signature(function).bind(input_shape, num_classes, **params)
         except TypeError as error:
             raise BadInputError(
                 f"{self.name} cannot be called with (input_shape, num_classes, **model.params): "
                 f"{error}."
             ) from None
-        model = function(input_shape, num_classes, **self.params)
+        model = function(input_shape, num_classes, **params)
         if not isinstance(model, keras.Model):
             raise BadInputError(f"{self.name} returned {type(model).__name__}, not a Keras model.")
         return model

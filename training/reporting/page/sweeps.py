@@ -85,24 +85,12 @@ def read_sweep(folder: Path) -> Sweep:
 
 def _trial(record: dict[str, Any], sweep_folder: Path) -> Trial:
     given = section(record, "parameters")
-    parameters = {key: _without_secret(key, value) for key, value in given.items()}
     error, run_dir = record.get("error"), record.get("run_dir")
-    for key, value in given.items():
-        # An error about a value tends to quote it.
-        if error and value and parameters[key] != value and isinstance(parameters[key], str):
-            error = str(error).replace(str(value), parameters[key])
     return Trial(
         number=record["number"],
         state=str(record.get("state")),
         value=finite(record.get("value")),
-        parameters=parameters,
+        parameters=without_secrets(given),
         folder=sweep_folder / run_dir if isinstance(run_dir, str) else None,
-        error=without_secrets(str(error)) if error else None,
+        error=without_secrets(str(error), also_those_in=given) if error else None,
     )
-
-
-def _without_secret(dotted_key: str, value: Any) -> Any:
-    """Hide what the trial's own config hides, where `credentials.user` is under `credentials`."""
-    for part in reversed(dotted_key.split(".")):
-        value = without_secrets({part: value})[part]
-    return value
