@@ -17,6 +17,7 @@ from .checkpoint.callback import CheckpointCallback
 from .checkpoint.guard import NonFiniteGuardCallback
 from .checkpoint.monitor import MonitorCallback
 from .checkpoint.resume import ResumeCallback
+from .checkpoint.rolling import RollingCheckpoint
 from .checkpoint.run_checkpoints import RunCheckpointCallback
 from .checkpoint.stopping import AgreementCallback, StopSignalsCallback
 from .checkpoint.workers import WorkersCallback
@@ -296,18 +297,21 @@ def _writing(
 
 def _safeguarding(settings: RunSettings, directory: RunDirectory) -> list[Callback]:
     # Each acts after its hook, in this order: a diverged step is not saved, a stopped one is.
+    period = settings.checkpoint_every
+    rolling = RollingCheckpoint(directory, is_on=period is None)
     checkpoints = RunCheckpointCallback(
-        settings.checkpoint_every, directory, settings.checkpoint_format
+        Period(1, "epochs") if period is None else period,
+        directory,
+        settings.checkpoint_format,
+        rolling,
     )
-    signals = StopSignalsCallback(checkpoints)
+    signals = StopSignalsCallback(checkpoints, directory)
     resume = ResumeCallback(directory, checkpoints, signals)
     period = settings.validate_every
     validating = [ValidateEveryCallback(period, checkpoints)] if period else []
-    agreement = AgreementCallback(checkpoints, signals, validating)
+    agreement = AgreementCallback(checkpoints, signals, [rolling, *validating])
     monitor = MonitorCallback(directory, settings)
     checkpoints.on_written.append(monitor.judge)
-    keeps_all = settings.keep_last is None and settings.keep_best is None
-    checkpoints.on_written.append(lambda path, _: directory.on_checkpoint(path, keeps_all))
     resume.on_resumed.append(monitor.catch_up)
     spikes = (
         [] if settings.on_spike == "ignore" else [SpikeCallback(settings, directory, checkpoints)]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .backends.variables import view, views
     from .base import Callback, Sink
     from .buckets.run import run_directory
-    from .checkpoint.choice import Metadata, choose_checkpoint
+    from .checkpoint.choice import Metadata, choose_checkpoint, resume_points
     from .checkpoint.format import (
         epoch_in_name,
         list_checkpoints,
@@ -56,12 +56,14 @@ if TYPE_CHECKING:
     from .core.executions import Execution, Logs
     from .core.installation import installed_version, needs_extra
     from .core.messages import Notices, console, logger, show
+    from .core.output import tolerating_lost_output
     from .core.periods import Period
-    from .core.process import StopHandler, available_cores, error_for
+    from .core.process import available_cores
     from .core.progress import OWN_LOOP, OwnLoop, ceil_steps
     from .core.rows import Row
     from .core.secrets import HIDDEN, without_secrets
     from .core.settings import RUN_DIR_VARIABLE, RunSettings, as_dict, is_wandb_trial, set_by_sweep
+    from .core.signals import StopHandler, error_for
     from .core.stages import stages_of
     from .core.targets import Criterion, Target, best_first, infer_mode
     from .factory import for_validation, run_callbacks
@@ -79,6 +81,7 @@ if TYPE_CHECKING:
     from .storage.files import replacing, sync, write_text
     from .storage.hdf5 import open_hdf5
     from .storage.locks import taking_turns
+    from .storage.ownership import EXPORT_MANIFEST, check_may_replace, not_ours
     from .storage.run_directory import FORMAT_VERSION, RunDirectory, is_url
     from .storage.yaml_text import to_yaml
     from .validation.checkpoint_epoch import select_checkpoint

@@ -3,6 +3,7 @@ import logging
 import os
 import platform
 import re
+import shutil
 import sys
 import tempfile
 
@@ -63,16 +64,34 @@ def _without_tensorflows_overheads():
 
 
 @pytest.fixture(scope="session")
-def _s3_server():
-    server = Server()
+def s3_server():
+    """Returns the server of a kind, which is started when it is first asked for."""
+    servers = {}
+
+    def server(kind):
+        if kind == "seaweedfs" and not shutil.which("weed"):
+            pytest.skip("SeaweedFS is not installed")
+        if kind not in servers:
+            servers[kind] = Server(kind)
+        return servers[kind]
+
     yield server
-    server.close()
+    for each in servers.values():
+        each.close()
+
+
+# A store does not depend on the back end, so the second one is tried on one of them.
+@pytest.fixture(params=["moto", "seaweedfs"][: 1 + (os.environ["KERAS_BACKEND"] == "tensorflow")])
+def s3(s3_server, request):
+    yield s3_server(request.param)
+    s3_server(request.param).reset()
 
 
 @pytest.fixture
-def s3(_s3_server):
-    yield _s3_server
-    _s3_server.set(delay=0, refuses=False)
+def bucket(s3):
+    from tests.support.buckets import Bucket  # It imports Keras.
+
+    return Bucket(s3)
 
 
 @pytest.fixture(autouse=True)

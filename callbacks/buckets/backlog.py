@@ -1,4 +1,4 @@
-"""A trainer's checkpoints: which to send next, which to skip, and which to delete."""
+"""A trainer's checkpoints: which the bucket still lacks, and which it no longer needs."""
 
 from __future__ import annotations
 
@@ -6,22 +6,34 @@ import contextlib
 import os
 import shutil
 import threading
-import time
 from pathlib import Path
+from typing import Iterable, NamedTuple
 
 from ..storage.checksums import is_placeholder, leave_placeholder, stored_checksum
 from ..storage.files import remove
 from .bucket import Bucket
-from .uploads import Upload, files_in, plan_upload, send, version_of
+from .uploads import CHECKPOINT_FOLDERS, Upload, files_in, plan_upload, send, version_of
 
-# Older checkpoints wait their turn only while they add up to less than this.
-_MOST_SECONDS_WAITING = 3.0
-_MOST_BYTES_WAITING = 2**30
-_MOST_WAITING = 100
+
+class Tally(NamedTuple):
+    """What the next manifest says of the checkpoints.
+
+    Attributes:
+        number: That of the last upload that is complete.
+        uploads: The checkpoints that count, by their paths in the run.
+        dropped: The keys of the trainer's objects that no longer count.
+    """
+
+    number: int
+    uploads: dict[str, Upload]
+    dropped: list[str]
 
 
 class Backlog:
-    """Follows the local `checkpoints/`. One thread sends, and the checkpoints' writer makes room.
+    """Follows the local `checkpoints/`, and uploads them one at a time.
+
+    A checkpoint leaves the bucket only after `forget`, and never because it is missing here. It
+    leaves the local disk only once a manifest has counted its upload.
 
     Args:
         folder: The run's working folder.
@@ -29,118 +41,130 @@ class Backlog:
         uploads: The checkpoints that are in the bucket, by their paths in the run.
 
     Attributes:
-        number: That of the last upload that is complete.
+        counted: The uploads that the latest manifest counts.
         swapping: Held while a checkpoint and its placeholder change places.
     """
 
     def __init__(
         self, bucket: Bucket, folder: Path, series: str, uploads: dict[str, Upload]
     ) -> None:
-        self.series, self.number, self.uploads = series, 0, uploads
+        self.series, self.uploads, self.counted = series, uploads, dict(uploads)
         self.swapping = threading.RLock()
         self._bucket = bucket
         self._folder = folder
-        self._leftovers: list[str] = []
-        self._replaced: list[str] = []
+        self._begun = self._complete = 0
+        self._unfinished: tuple[str, Upload] | None = None
+        self._dropped: list[str] = []
+        self._forgotten: set[str] = set()
         self._only_there = {name for name in uploads if is_placeholder(folder / name)}
         self._checksums: dict[str, tuple[object, str | None]] = {}
-        self._sending: str | None = None
-        self._began, self._seconds_each = time.monotonic(), 0.0
+
+    def local(self) -> list[str]:
+        """Return the checkpoints whose bytes are here: the newest first, and averages last."""
+        with self.swapping:
+            names = self._names()
+            self._only_there &= names
+            here = names - self._only_there
+            self._checksums = {name: e for name, e in self._checksums.items() if name in here}
+        return _newest_first(here)
 
     def waiting(self) -> list[str]:
-        """Return the local checkpoints that the bucket lacks, the newest first."""
-        return [name for name in self._local() if not self._is_sent(name)]
+        """Return the local checkpoints that have yet to be uploaded, the newest first."""
+        return [name for name in self.local() if not self._is_among(name, self.uploads)]
+
+    def uncounted(self) -> list[str]:
+        """Return the local checkpoints that no other machine could find, the newest first."""
+        return [name for name in self.local() if not self._is_among(name, self.counted)]
 
     def send(self, name: str) -> None:
         """Upload a checkpoint, unless retention has deleted it already."""
         held = self._folder / ".fitrig" / "uploading" / Path(name).name
-        if self._sending is None:  # Else the last try has failed, and its time still counts.
-            self._began = time.monotonic()
-        self._sending = name
-        self._bucket.delete(self._leftovers)
         remove(held.parent)
         held.parent.mkdir()
         try:
             if _hold(self._folder / name, held):
-                upload = plan_upload(held, name, self.series, self.number + 1)
-                self._leftovers = upload.keys
+                upload = self._begin(name, held)
                 send(self._bucket, upload, held)
-                earlier, self.uploads[name] = self.uploads.get(name), upload
-                self._replaced += earlier.keys if earlier else []
-                self._leftovers, self.number = [], self.number + 1
-                self._seconds_each = time.monotonic() - self._began
+                with self.swapping:
+                    earlier, self.uploads[name] = self.uploads.get(name), upload
+                    self._dropped += earlier.keys if earlier else []
+                    self._unfinished, self._complete = None, self._begun
+            elif is_placeholder(held):  # Its upload has gone from the bucket.
+                self._only_there.add(name)
         finally:
             remove(held.parent)
-        self._sending = None
 
-    def unwanted(self, but: list[str | None]) -> list[str]:
-        """Return the bucket's checkpoints that retention has deleted here."""
-        present = set(self._names())
-        return [name for name in self.uploads if name not in present and name not in but]
+    def forget(self, name: str) -> None:
+        """The run has deleted a checkpoint, or set it aside."""
+        with self.swapping:
+            self._forgotten.add(name)
 
-    def delete(self, names: list[str]) -> None:
-        """Delete those, and replaced files, once a manifest has counted their successors."""
-        self._bucket.delete([*self._replaced, *(k for e in names for k in self.uploads[e].keys)])
-        self._replaced = []
-        for name in names:
-            del self.uploads[name]
-            self._only_there.discard(name)
+    def tally(self, best: str | None) -> Tally:
+        """Drop the forgotten checkpoints whose successors are in the bucket, and return the rest.
 
-    def make_room(self, best: str | None, may_skip: bool) -> int:
-        """Keep the local disk's use bounded. Return how many checkpoints will never be sent."""
-        older, skipped = self._local()[1:], 0
-        seconds = self._seconds_each
-        if self._sending is not None:
-            seconds = max(seconds, time.monotonic() - self._began)
-        room = min(_MOST_WAITING, _MOST_SECONDS_WAITING / (seconds or 1e-9))
-        size = 0
-        for name in older:
-            path = self._folder / name
-            if self._is_sent(name):
-                self.release(name)
-            elif may_skip and name not in (best, self._sending):
-                room, size = room - 1, size + sum(each.stat().st_size for each in files_in(path))
-                if room < 0 or size > _MOST_BYTES_WAITING:
-                    remove(path)
-                    skipped += 1
-        return skipped
+        Args:
+            best: The best checkpoint that the bucket has. It stays until a better one is there.
+        """
+        with self.swapping:
+            self._forgotten -= self._names()  # A new checkpoint may have taken a name.
+            spared = [best, *(_newest_first(self.uploads)[:1] if self.waiting() else [])]
+            for name in self._forgotten.intersection(self.uploads).difference(spared):
+                self._dropped += self.uploads.pop(name).keys
+                self._forgotten.remove(name)
+            return Tally(self._complete, dict(self.uploads), list(self._dropped))
+
+    def note_deleted(self, keys: Iterable[str]) -> None:
+        with self.swapping:
+            deleted = set(keys)
+            self._dropped = [key for key in self._dropped if key not in deleted]
 
     def release(self, name: str) -> None:
-        """Leave a placeholder for a checkpoint, if it is in the bucket."""
-        if name not in self._only_there and self._is_sent(name):
-            with self.swapping:
+        """Leave a placeholder for a checkpoint, if a manifest has counted it."""
+        with self.swapping:
+            if name not in self._only_there and self._is_among(name, self.counted):
+                leave_placeholder(self._folder / name, self.counted[name].checksum)
                 self._only_there.add(name)
-                leave_placeholder(self._folder / name, self.uploads[name].checksum)
 
     def note_is_here(self, name: str) -> None:
-        self._only_there.discard(name)
+        with self.swapping:
+            self._only_there.discard(name)
 
-    def _names(self) -> list[str]:
+    def bytes_of(self, name: str) -> int:
+        return sum(file.stat().st_size for file in files_in(self._folder / name))
+
+    def _begin(self, name: str, held: Path) -> Upload:
+        """Return a checkpoint's keys: those of a failed try at the same bytes, or else new ones."""
+        again = plan_upload(held, name, self.series, self._begun)
+        with self.swapping:
+            if self._unfinished != (name, again):
+                self._dropped += self._unfinished[1].keys if self._unfinished else []
+                self._begun += 1
+                self._unfinished = name, plan_upload(held, name, self.series, self._begun)
+            return self._unfinished[1]
+
+    def _names(self) -> set[str]:
         names = []
-        for folder in ("checkpoints", "checkpoints/averages"):
-            with self.swapping, contextlib.suppress(FileNotFoundError):
+        for folder in CHECKPOINT_FOLDERS:
+            with contextlib.suppress(FileNotFoundError):
                 names += [f"{folder}/{name}" for name in os.listdir(self._folder / folder)]
-        return [e for e in names if e.endswith((".h5", ".orbax")) and "/.partial-" not in e]
+        return {e for e in names if e.endswith((".h5", ".orbax")) and "/.partial-" not in e}
 
-    def _local(self) -> list[str]:
-        """Return the checkpoints whose bytes are here: the newest first, and averages last."""
-        names = set(self._names())
-        self._only_there &= names
-        here = names - self._only_there
-        self._checksums = {name: e for name, e in dict(self._checksums).items() if name in here}
-        return sorted(here, key=lambda name: ("/averages/" not in name, name), reverse=True)
-
-    def _is_sent(self, name: str) -> bool:
-        upload, path = self.uploads.get(name), self._folder / name
+    def _is_among(self, name: str, uploads: dict[str, Upload]) -> bool:
+        upload, path = uploads.get(name), self._folder / name
         if upload is None:
             return False
-        version, known = version_of(path), self._checksums.get(name)
-        try:
-            if known is None or known[0] != version:
-                known = self._checksums[name] = version, stored_checksum(path)
-        except FileNotFoundError:
-            return False
+        with self.swapping:
+            version, known = version_of(path), self._checksums.get(name)
+            try:
+                if known is None or known[0] != version:
+                    known = self._checksums[name] = version, stored_checksum(path)
+            except FileNotFoundError:
+                return False
         return known[1] in (upload.checksum, None)
+
+
+def _newest_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda e: ("/averages/" not in e, Path(e).name), reverse=True)
 
 
 def _hold(path: Path, held: Path) -> bool:

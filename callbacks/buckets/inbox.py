@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import time
 import uuid
 from typing import Any, Container, Dict, Mapping
@@ -17,6 +18,7 @@ from .bucket import Bucket
 Messages = Dict[str, Dict[str, Any]]
 
 _FOLLOWER = "inbox/follower"
+_KEY = re.compile(rf"{_FOLLOWER}|inbox/\d{{20}}-[0-9a-f]{{8}}\.json")
 _SECONDS_UNTIL_A_FOLLOWER_IS_GONE = 900.0
 
 
@@ -41,6 +43,6 @@ def read_inbox(bucket: Bucket, known: Messages, but: Container[str] = ()) -> tup
             return known[key] if key in known else json.loads(bucket.read(key))
         return None
 
-    keys = sorted(key for key in bucket.list("inbox") if key not in but)
+    keys = sorted(key for key in bucket.list("inbox") if _KEY.fullmatch(key) and key not in but)
     found = {key: value for key, value in zip(keys, bucket.each(read, keys)) if value}
     return found, time.time() - found.pop(_FOLLOWER, 0.0) < _SECONDS_UNTIL_A_FOLLOWER_IS_GONE

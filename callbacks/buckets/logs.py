@@ -2,18 +2,21 @@
 
 A piece is `logs/<segment>/<offset>`, and only the trainer that began a segment writes to it. A
 manifest holds, for each log, its `segments` as pairs of a name and the offset at which it ends, and
-a checksum of the log's last bytes, its `tail`.
+a checksum of the log's last bytes, its `tail`. Many pieces are sent again as one, under the key
+`<offset>-merged`, so that no piece that counts is ever written over.
 """
 
 from __future__ import annotations
 
+import re
 import uuid
 import zlib
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 from .bucket import Bucket
 
+_PIECE = re.compile(r"logs/[^/]+/(\d{15})(-merged)?")
 _TAIL_BYTES = 4096
 # So many pieces are then sent again as one, so that a resume has few to fetch.
 _MOST_PIECES = 100
@@ -50,7 +53,8 @@ class LogUploader:
         cut = [[name, size] for name, _ in self._segments[len(whole) :][:1] if size]
         self._segments, self._segment, self._tail = whole + cut, None, self._tail_at(size)
 
-    def send(self) -> None:
+    def send(self, drop: Callable[[list[str]], None]) -> None:
+        """Send the new lines. `drop` is given the keys of any pieces that have been merged."""
         if not self.is_continued:
             self._segments, self._segment, self._tail = [], None, 0
         start = self._size
@@ -60,16 +64,16 @@ class LogUploader:
             return
         end, merged = start + len(content), []
         if self._segment is not None and len(self._starts) >= _MOST_PIECES:
-            start, *merged = self._starts
+            start, merged = self._starts[0], self._starts
             content = self._read(start, end)
         segment = self._segment or f"{self._path.name}-{uuid.uuid4().hex[:12]}"
-        self._bucket.write(_key(segment, start), content)
+        self._bucket.write(_key(segment, start) + "-merged" * bool(merged), content)
         if self._segment is None:
             self._segments.append([segment, end])
             self._segment, self._starts = segment, []
         self._segments[-1][1], self._tail = end, self._tail_at(end)
         self._starts = [] if merged else [*self._starts, start]
-        self._bucket.delete(_key(segment, each) for each in merged)
+        drop([_key(segment, each) for each in merged])
 
     @property
     def _size(self) -> int:
@@ -114,8 +118,7 @@ def download_log(
         file.truncate(at)
         for name, end in (each for each in segments if each[1] > at):
             wanted = []
-            for key, size in sorted(bucket.list(f"logs/{name}").items()):
-                start = int(key.rpartition("/")[2])
+            for start, size, key in _pieces(bucket, name):
                 if start <= at < min(start + size, end):
                     wanted.append((key, slice(at - start, min(size, end - start))))
                     at = min(start + size, end)
@@ -126,9 +129,11 @@ def download_log(
                 file.writelines(bucket.each(lambda piece: bucket.read(piece[0])[piece[1]], some))
 
 
-def unused_pieces(bucket: Bucket, logs: Mapping[str, Any]) -> list[str]:
-    used = {name for state in logs.values() for name, _ in state["segments"]}
-    return [key for key in bucket.list("logs") if key.split("/")[1] not in used]
+def _pieces(bucket: Bucket, segment: str) -> list[tuple[int, int, str]]:
+    """Return each piece's offset, size and key. A merged piece precedes those that it replaces."""
+    sizes = bucket.list(f"logs/{segment}")
+    found = ((int(m[1]), sizes[m[0]], m[0]) for m in map(_PIECE.fullmatch, sizes) if m)
+    return sorted(found, key=lambda piece: (piece[0], -piece[1]))
 
 
 def _key(segment: str, start: int) -> str:

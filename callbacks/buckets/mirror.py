@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import shutil
 import threading
 import time
 from typing import Any, Callable, Iterator
 
-from ..core.messages import Notices, logger
+from ..core.messages import Notices, console, logger, show
 from ..storage.files import read_if_present
 from ..storage.json_files import append_text, parse_row
 from ..storage.locks import FileLock, taking_turns
@@ -18,18 +18,24 @@ from .bucket import Bucket
 from .inbox import read_inbox
 from .logs import LogUploader
 from .manifests import Manifest, TakenOverError, commit
-from .uploads import Products, Upload, files_in, plan_upload, send, version_of
+from .products import SET_ASIDE, Products
+from .uploads import Upload, files_in, plan_upload, send, version_of
+from .working_copy import note_uploaded
 
 _SECONDS_BETWEEN_MANIFESTS = 15.0
 _FIRST_SECONDS_BETWEEN_TRIES, _MOST_SECONDS_BETWEEN_TRIES = 0.5, 30.0
 _LAST_TRIES = 4
+_SECONDS_BETWEEN_LOOKS = 0.1
+# What the logs and other programs may need of the disk, if that is at most a twentieth of it.
+_BYTES_LEFT_FREE = 2**30
 
 
 class Mirror:
     """Sends a checkpoint, then the logs, and then the manifest that makes them count.
 
-    One thread sends each new checkpoint. Another writes a manifest four times a minute, which keeps
-    the logs fresh, tells followers that the trainer lives, and finds out if it has been replaced.
+    One thread sends each checkpoint: the newest, then the best, then the others. Another writes a
+    manifest four times a minute, which keeps the logs fresh, tells followers that the trainer
+    lives, and finds out if it has been replaced.
 
     Args:
         manifest: The one with which this trainer has taken the run over.
@@ -40,7 +46,12 @@ class Mirror:
     """
 
     def __init__(
-        self, bucket: Bucket, run: RunDirectory, manifest: Manifest, uploads: dict[str, Upload]
+        self,
+        bucket: Bucket,
+        run: RunDirectory,
+        manifest: Manifest,
+        uploads: dict[str, Upload],
+        products: Products,
     ) -> None:
         self.is_replaced = False
         self.manifest = manifest
@@ -51,13 +62,12 @@ class Mirror:
         self._small = {name: e for name, e in uploads.items() if name not in checkpoints}
         self._versions: dict[str, object] = {}
         self._small_count = 0
-        self._unused: list[str] = []
-        self._taken = list(manifest.taken)
+        self._dropped, self._taken = list(manifest.dropped), list(manifest.taken)
         self._logs = {
             log: LogUploader(bucket, log, manifest.logs.get(log.name))
             for log in (*run.logs, run.validation)
         }
-        self._products = Products(bucket, run.path)
+        self._products = products
         self._follower = FileLock(run.private / "follower_lock")
         self._notices = Notices()
         self._committing, self._sending = threading.RLock(), threading.RLock()
@@ -65,59 +75,80 @@ class Mirror:
         self._is_failing = False
         self._threads = [
             threading.Thread(target=self._repeat, args=job, name="fitrig-mirror", daemon=True)
-            for job in ((self._send_newest, self._has_news), (self._commit, self._is_stopped))
+            for job in ((self._send_news, self._has_news), (self._commit, self._is_stopped))
         ]
 
     def start(self) -> None:
         for thread in self._threads:
             thread.start()
 
-    def on_checkpoint(self, may_skip: bool) -> None:
-        if self.backlog.make_room(self._best(), may_skip):
-            self._notices.warn(
-                "skipped",
-                f"{self._bucket.name} is slower than the checkpoints come, so some are skipped. "
-                "The newest and the best are not.",
-            )
+    def on_checkpoint(self) -> None:
+        self._free_the_disk()
         self._has_news.set()
+
+    def wait_for_room(self) -> None:
+        """Wait for uploads until the disk has room for two more checkpoints, or the run is to stop.
+
+        The second is the one that a signal may ask for.
+        """
+        while not (self.is_replaced or self._run.is_stopping()):
+            self._free_the_disk()
+            local, disk = self.backlog.local(), shutil.disk_usage(self._run.path)
+            needed = 2 * sum(map(self.backlog.bytes_of, local[:1]))
+            if disk.free >= needed + min(_BYTES_LEFT_FREE, disk.total // 20):
+                return
+            if not self.backlog.uncounted():
+                self._free_the_disk(but_the_newest=False)
+                return
+            self._notices.warn(
+                "room",
+                f"the disk of {self._run.path} is nearly full, so training waits for checkpoints "
+                f"to reach {self._bucket.name}.",
+            )
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     @contextlib.contextmanager
     def rewinding(self) -> Iterator[None]:
-        """Send nothing while a resume cuts the logs."""
-        with self._sending, self._committing:
+        """Write no manifest while a resume cuts the logs."""
+        with self._committing:
             continued = [self._logs[log] for log in self._run.logs if self._logs[log].is_continued]
             yield
             for log in continued:
                 log.note_cut()
 
-    def catch_up(self, is_urgent: bool = False, is_open: bool = True) -> None:
-        """Send all that is waiting or, if `is_urgent`, only the newest checkpoint and the best."""
+    def catch_up(self) -> None:
+        """Send all that is waiting."""
         with self._sending:
-            sent = self._send_checkpoints(newest_only=is_urgent)
-            self._commit(sent, is_open)
-            self._products.send(in_full=True)
+            while self._send_next():
+                self._commit()
+            self._commit()
+            self._products.send()
 
-    def stop(self, is_urgent: bool) -> None:
-        """Make the last upload, and mark the run as having no trainer."""
+    def stop(self, is_urgent: Callable[[], bool]) -> None:
+        """Send what is waiting, and mark the run as having no trainer.
+
+        Args:
+            is_urgent: Returns whether only the newest checkpoint and the best are still to be sent.
+        """
+        try:
+            self._finish(is_urgent)
+        except (KeyboardInterrupt, SystemExit):
+            if not is_urgent():  # The first signal has come during the wait.
+                self._finish(lambda: True)
+            raise
+        finally:
+            self.halt()
+
+    def halt(self) -> None:
+        """Have the threads send nothing more."""
         self._is_stopped.set()
         self._has_news.set()
-        try:
-            for tries in range(_LAST_TRIES):
-                try:
-                    return self.catch_up(is_urgent, is_open=False)
-                except TakenOverError:
-                    raise
-                except OSError:
-                    if tries == _LAST_TRIES - 1:
-                        raise
-                    time.sleep(_FIRST_SECONDS_BETWEEN_TRIES * 2**tries)
-        finally:
-            with self._committing:
-                self._follower.release()
+        self._follower.release()
 
     def take_messages(self) -> None:
         """Add what validators have left in the inbox to the run's own files."""
         messages, is_followed = read_inbox(self._bucket, {}, but=self._taken)
+        is_followed &= not self._is_stopped.is_set()
         self._follower.acquire() if is_followed else self._follower.release()
         for key, message in messages.items():
             with taking_turns(self._run.private / "ledger_lock"):
@@ -126,6 +157,26 @@ class Mirror:
             if message["summary"] and self._run.holds_run:
                 self._run.update_summary(**message["summary"])
             self._taken.append(key)
+
+    def _finish(self, is_urgent: Callable[[], bool]) -> None:
+        self.halt()
+        if len(waiting := self.backlog.waiting()) > 2 and not is_urgent():
+            show(console, f"Waiting for {len(waiting)} checkpoints to reach {self._bucket.name}")
+        with self._sending:
+            while _retrying(lambda: self._send_next(is_urgent())):
+                if self._next(is_urgent()):
+                    _retrying(self._commit)
+            _retrying(lambda: self._commit(is_open=False))
+            _retrying(self._products.send)
+        self._free_the_disk()
+
+    def _free_the_disk(self, but_the_newest: bool = True) -> None:
+        """Leave placeholders for uploaded checkpoints.
+
+        The uploading thread never does this, since a validator may be reading one of them.
+        """
+        for name in self.backlog.local()[but_the_newest:]:
+            self.backlog.release(name)
 
     def _repeat(self, work: Callable[[], None], wake: threading.Event) -> None:
         usual = None if wake is self._has_news else _SECONDS_BETWEEN_MANIFESTS
@@ -153,88 +204,99 @@ class Mirror:
                 error,
             )
 
-    def _send_newest(self) -> None:
+    def _send_news(self) -> None:
         self._has_news.clear()
-        self._commit(self._send_checkpoints(newest_only=True))
+        self._send_next()
+        self._commit()
         if self.backlog.waiting():
             self._has_news.set()
 
-    def _send_checkpoints(self, newest_only: bool) -> list[str]:
+    def _next(self, is_urgent: bool) -> str | None:
+        """Return the checkpoint that is to be sent next, if there is one."""
+        waiting = self.backlog.waiting()
+        first = [*self.backlog.local()[:1], _best_of(self._local_summary())]
+        return next((e for e in (*first, *(() if is_urgent else waiting)) if e in waiting), None)
+
+    def _send_next(self, is_urgent: bool = False) -> bool:
         if self.is_replaced:
             raise TakenOverError
-        names = self.backlog.waiting()[: 1 if newest_only else None]
-        for name in names:
+        name = self._next(is_urgent)
+        if name is not None:
             self.backlog.send(name)
-        if (best := self._best()) in self.backlog.waiting() and best:
-            self.backlog.send(best)
-            names.append(best)
-        return names
+        return name is not None
 
-    def _commit(self, sent: list[str] | None = None, is_open: bool = True) -> None:
-        """Write a manifest. Only the thread that has `sent` checkpoints counts and deletes any."""
+    def _commit(self, is_open: bool = True) -> None:
+        """Write a manifest, and then delete what that manifest has dropped."""
         with self._committing:
             if self.is_replaced:
                 raise TakenOverError
             self.take_messages()
             summary = self._summary()
-            best = ((summary or {}).get("best") or {}).get("checkpoint")
-            unwanted = [] if sent is None else self.backlog.unwanted(but=[*sent, best])
-            # A checkpoint may go only when the bucket has what has taken its place here.
-            if unwanted and not self._has_any(sent or []) and self.backlog.waiting():
-                unwanted = []
-            self._send_small_files()
-            self._bucket.each(LogUploader.send, self._logs.values())
-            counts = {f"{self.manifest.trainer}f": self._small_count}
-            counts.update({} if sent is None else {self.backlog.series: self.backlog.number})
-            manifest = dataclasses.replace(
-                self.manifest,
+            # First the checkpoints, so that the logs and the set-aside files are never behind them.
+            tally = self.backlog.tally(_best_of(summary))
+            self._products.send(SET_ASIDE)
+            if summary is not None:  # A config with no summary would not be taken for a run's.
+                self._send_small_files()
+            self._bucket.each(lambda log: log.send(self._dropped.extend), self._logs.values())
+            self._run.check_ownership()  # A working folder that has been deleted looks empty.
+            series, dropped = self.manifest.trainer, [*self._dropped, *tally.dropped]
+            counts = {f"{series}f": self._small_count, self.backlog.series: tally.number}
+            self._write_manifest(
                 is_open=is_open,
                 uploads={**self.manifest.uploads, **counts},
                 logs={path.name: log.state for path, log in self._logs.items()},
                 summary=summary,
                 taken=list(self._taken),
+                dropped=dropped,
             )
-            try:
-                self.manifest = commit(self._bucket, manifest)
-            except TakenOverError:
-                self.is_replaced = True
-                raise
-            self._is_failing = False
-            self._bucket.delete([*self._taken, *self._unused])
-            self._taken, self._unused = [], []
-            if sent is None:
-                self._products.send(in_full=False)
-            else:
-                self.backlog.delete(unwanted)
+            if not self._bucket.refuses_overwrites and tally.uploads != self.backlog.counted:
+                self._write_manifest()  # This shows that no new trainer has overwritten the first.
+            self.backlog.counted = tally.uploads
+            note_uploaded(self._run, [tally.uploads.get(name) for name in self.backlog.local()])
+            self._bucket.delete([*self._taken, *dropped])
+            self.backlog.note_deleted(tally.dropped)
+            self._taken, self._dropped, self._is_failing = [], [], False
+            self._products.send(in_full=False)
 
-    def _has_any(self, sent: list[str]) -> bool:
-        return any(name in self.backlog.uploads and "/averages/" not in name for name in sent)
+    def _write_manifest(self, **changes: Any) -> None:
+        try:
+            self.manifest = commit(self._bucket, self.manifest, **changes)
+        except TakenOverError:
+            self.is_replaced = True
+            raise
 
     def _send_small_files(self) -> None:
-        run = self._run
+        run, series = self._run, f"{self.manifest.trainer}f"
         for path in (run.config, run.config_copy, run.wandb_id, *files_in(run.assets)):
             name, version = path.relative_to(run.path).as_posix(), version_of(path)
             if version is not None and version != self._versions.get(name):
-                series, earlier = f"{self.manifest.trainer}f", self._small.get(name)
                 upload = plan_upload(path, name, series, self._small_count + 1)
                 send(self._bucket, upload, path)
+                earlier, self._small[name] = self._small.get(name), upload
                 self._small_count, self._versions[name] = self._small_count + 1, version
-                self._small[name] = upload
-                self._unused += earlier.keys if earlier else []
+                self._dropped += earlier.keys if earlier else []
 
     def _summary(self) -> dict[str, Any] | None:
         """Return the summary. Its best checkpoint stays the earlier one until it has been sent."""
-        summary = parse_row(read_if_present(self._run.summary) or b"")
-        best = ((summary or {}).get("best") or {}).get("checkpoint")
-        if (
-            summary
-            and best
-            and best not in self.backlog.uploads
-            and (self._run.path / best).exists()
-        ):
-            summary["best"] = (self.manifest.summary or {}).get("best")
+        summary = self._local_summary() or self.manifest.summary
+        if summary and _best_of(summary) in self.backlog.waiting():
+            return {**summary, "best": (self.manifest.summary or {}).get("best")}
         return summary
 
-    def _best(self) -> str | None:
-        summary = parse_row(read_if_present(self._run.summary) or b"") or {}
-        return (summary.get("best") or {}).get("checkpoint")
+    def _local_summary(self) -> dict[str, Any] | None:
+        return parse_row(read_if_present(self._run.summary) or b"")
+
+
+def _best_of(summary: dict[str, Any] | None) -> str | None:
+    return ((summary or {}).get("best") or {}).get("checkpoint")
+
+
+def _retrying(work: Callable[[], Any]) -> Any:
+    for tries in range(_LAST_TRIES - 1):
+        try:
+            return work()
+        except TakenOverError:
+            raise
+        except OSError:
+            time.sleep(_FIRST_SECONDS_BETWEEN_TRIES * 2**tries)
+    return work()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import os
 import re
@@ -16,16 +15,20 @@ from pathlib import Path
 from typing import Any, ContextManager, Iterator, Mapping
 
 from ..core.errors import BadInputError
+from ..core.messages import listed, logger
+from ..storage import ownership
 from ..storage.checksums import is_placeholder, leave_placeholder
 from ..storage.files import remove
 from ..storage.run_directory import RunDirectory, is_url
-from . import inbox, uploads
+from . import inbox, manifests, uploads
 from .bucket import Bucket
-from .logs import unused_pieces
-from .manifests import Manifest, TakenOverError, commit, newest_manifest
+from .manifests import Manifest, TakenOverError, newest_manifest
 from .mirror import Mirror
+from .products import PRODUCTS, Products
 from .working_copy import WorkingCopy, set_trainers, trainers_of
 
+# The names at the top of a run's URL that fitrig writes under.
+_NAMES = {"files", "logs", "manifests", "inbox", *(name.split("/")[0] for name in PRODUCTS)}
 _TRIES = 5
 _SECONDS_BETWEEN_BEATS = 60.0
 
@@ -68,7 +71,7 @@ class BucketRun(RunDirectory):
         self._uploads: dict[str, uploads.Upload] = {}
         self._messages: inbox.Messages = {}
         self._is_live = self._is_following = self._is_urgent = self._has_all_logs = False
-        self._beat_at, self._was_replaced = 0.0, False
+        self._beat_at, self._was_replaced, self._is_cleared = 0.0, False, False
         scratch, process = tempfile.mkdtemp(prefix="fitrig-"), os.getpid()
         weakref.finalize(self, _remove_scratch, scratch, process)
         self._scratch = Path(scratch).absolute()
@@ -79,7 +82,7 @@ class BucketRun(RunDirectory):
         super().move_to(path, self._bucket.name)
         self.location = self._url
         self._copy = WorkingCopy(self._bucket, self)
-        self._products = uploads.Products(self._bucket, self.path)
+        self._products = Products(self._bucket, self.path)
         self._is_a_reader = self.path == self._scratch
 
     @property
@@ -103,7 +106,7 @@ class BucketRun(RunDirectory):
             if first is self._manifest and messages == self._messages and not is_first:
                 return
             self._messages = messages
-            self._pull(lambda: newest_manifest(self._bucket, first), self._has_all_logs)
+            self._pull(first, self._has_all_logs)
             self._is_live |= self._manifest.is_live
 
     def publish(self) -> None:
@@ -117,7 +120,7 @@ class BucketRun(RunDirectory):
             if rows or fields:
                 inbox.post(self._bucket, rows, fields)
                 self._copy.note_posted()
-            self._products.send(in_full=True)
+            self._products.send()
             if self._is_following and time.monotonic() - self._beat_at > _SECONDS_BETWEEN_BEATS:
                 inbox.say_following(self._bucket, True)
                 self._beat_at = time.monotonic()
@@ -146,7 +149,7 @@ class BucketRun(RunDirectory):
                 upload = (backlog.uploads if backlog else self._uploads)[name]
                 uploads.fetch(self._bucket, upload, path, backlog and backlog.swapping)
             except (FileNotFoundError, KeyError):
-                remove(path)
+                remove(path)  # Only the placeholder: nothing is deleted from the bucket for it.
                 raise FileNotFoundError(f"{path.name} is no longer in {self.name}") from None
             if backlog:
                 backlog.note_is_here(name)
@@ -178,7 +181,7 @@ class BucketRun(RunDirectory):
             return
         if self.path != self.home / "run":
             self.move_to(self.home / "run")
-        self._was_replaced = False
+        self._was_replaced = self._is_cleared = False
         super().lock()
         try:
             with self._refusing("read"):
@@ -188,21 +191,15 @@ class BucketRun(RunDirectory):
             raise
 
     def unlock(self) -> None:
-        mirror, is_ours = self._mirror, not self._claim.is_inherited
+        mirror = None if self._claim.is_inherited else self._mirror
         try:
-            if mirror is not None and is_ours and not mirror.is_replaced:
-                mirror.stop(self._is_urgent)
-        except TakenOverError:
-            raise self._replaced() from None
-        except OSError as error:
-            raise OSError(
-                f"The last upload to {self.name} has failed ({error}). The run is whole in "
-                f"{self.path}. Resume it on this machine, and the rest is uploaded."
-            ) from None
-        finally:
-            self._mirror, self._is_urgent = None, False
             if mirror is not None:
-                self._uploads, self._was_replaced = mirror.backlog.uploads, mirror.is_replaced
+                self._stop(mirror)
+        finally:
+            if self._mirror is not None:
+                self._uploads = self._mirror.backlog.counted
+                self._was_replaced = self._mirror.is_replaced
+            self._mirror, self._is_urgent = None, False
             super().unlock()
 
     def close(self, error: BaseException | None, **fields: Any) -> None:
@@ -214,72 +211,121 @@ class BucketRun(RunDirectory):
         if self._was_replaced or (self._mirror is not None and self._mirror.is_replaced):
             raise self._replaced()
 
-    def on_checkpoint(self, path: Path, may_skip: bool) -> None:
+    def check_may_replace(self, product: Path) -> None:
+        super().check_may_replace(product)
+        key = self._name_of(product)
+        with self._refusing("read"), contextlib.suppress(FileNotFoundError):
+            if product == self.report:
+                is_ours = ownership.is_a_report(self._bucket.read(key, ownership.REPORT_MARK_BYTES))
+            else:
+                found = self._bucket.list(key)
+                is_ours = not found or f"{key}/{ownership.EXPORT_MANIFEST}" in found
+            if not is_ours:
+                raise ownership.not_ours(f"{self.name}/{key}")
+
+    def wait_for_room(self) -> None:
+        if self._mirror is not None:
+            self._mirror.wait_for_room()
+
+    def on_checkpoint(self, path: Path) -> None:
         if self._mirror is not None:
             self._mirror.backlog.note_is_here(self._name_of(path))  # It may replace a placeholder.
-            self._mirror.on_checkpoint(may_skip)
+            self._mirror.on_checkpoint()
+
+    def on_checkpoint_gone(self, path: Path) -> None:
+        if self._mirror is not None:
+            self._mirror.backlog.forget(self._name_of(path))
 
     def rewinding(self) -> ContextManager[None]:
         return contextlib.nullcontext() if self._mirror is None else self._mirror.rewinding()
 
     def _take_over(self) -> None:
         with self._refusing("write to"):
-            manifest = self._write_first_manifest()
+            manifest = manifests.take_over(self._bucket, self._trainer_after)
             self._pull_for_training(manifest, is_taken=True)
-            keys, counted = self._bucket.list("files"), self._uploads.values()
-            self._bucket.delete(keys.keys() - {key for each in counted for key in each.keys})
-            self._bucket.delete(unused_pieces(self._bucket, manifest.logs))
-            mirror = Mirror(self._bucket, self, manifest, self._uploads)
+            self._products.note_those_in_the_bucket()
+            mirror = Mirror(self._bucket, self, manifest, self._uploads, self._products)
             mirror.take_messages()
         self._mirror, self._is_live = mirror, False
         mirror.start()
 
     def _after_opening(self) -> None:
         if self._mirror is not None:
-            self._mirror.on_checkpoint(may_skip=False)
+            self._mirror.on_checkpoint()
 
-    def _write_first_manifest(self) -> Manifest:
-        for _ in range(10 * _TRIES):  # A trainer that is still at work may get there first.
-            last = newest_manifest(self._bucket)
-            trainer = f"{last.number + 1:010d}{uuid.uuid4().hex[:4]}"
-            is_ahead = last.trainer in trainers_of(self.path)
-            set_trainers(self.path, [last.trainer, trainer] if is_ahead else [])
-            with contextlib.suppress(TakenOverError):
-                return commit(
-                    self._bucket, dataclasses.replace(last, trainer=trainer, is_open=True)
-                )
-        raise BadInputError(f"{self.name} is in use by a trainer that cannot be overtaken.")
+    def _trainer_after(self, last: Manifest) -> str:
+        """Return a new trainer's name. Raise if the place is not a run's, and is not free."""
+        if not last.trainer and (key := self._bucket.first_key(_NAMES, manifests.KEY.fullmatch)):
+            raise BadInputError(
+                f"{self.name} is not a run, and holds {key}, where a run keeps its own files. "
+                f"Choose an empty place, such as {self.name}/run_1."
+            )
+        trainer = f"{last.number + 1:010d}{uuid.uuid4().hex[:4]}"
+        is_ahead = last.trainer in trainers_of(self.path)
+        set_trainers(self.path, [last.trainer, trainer] if is_ahead else [])
+        return trainer
+
+    def _stop(self, mirror: Mirror) -> None:
+        """Make the last upload, and say which checkpoints it has left on this machine."""
+        try:
+            self.check_ownership()
+        except OSError:  # The trainer has raised that error already.
+            mirror.halt()
+            self._name_what_is_left(mirror)
+            return
+        try:
+            mirror.stop(lambda: self._is_urgent or self.is_stopping())
+        except TakenOverError:
+            raise self._replaced() from None
+        except OSError as error:
+            raise OSError(
+                f"The last upload to {self.name} has failed ({error}). The run is whole in "
+                f"{self.path}. Resume it on this machine, and the rest is uploaded."
+            ) from None
+        finally:
+            self._name_what_is_left(mirror)
+
+    def _name_what_is_left(self, mirror: Mirror) -> None:
+        if left := sorted(Path(name).name for name in mirror.backlog.uncounted()):
+            logger.warning(
+                "fitrig: these checkpoints have not reached %s, and are only in %s: %s.%s",
+                self.name,
+                self.checkpoints,
+                listed(left),
+                "" if mirror.is_replaced else " A resume on this machine uploads them.",
+            )
 
     def _pull_for_training(self, manifest: Manifest, is_taken: bool = False) -> None:
         """Make the working folder the bucket's run, unless it is that run's own, and so ahead."""
         if manifest.trainer in trainers_of(self.path) and self.holds_any_run:
-            self._uploads = uploads.list_uploads(self._bucket.list("files"), manifest.uploads)
-            self._copy.pull_checkpoints(self._uploads, only_placeholders=True)
-            return
-        if not is_taken:
-            set_trainers(self.path, [])
-            own = (self.private / name for name in ("config.json", "wandb_id", "history.jsonl"))
-            for path in (*own, *self.path.iterdir()):
-                if path not in (self.private, self.checkpoints):
-                    remove(path)
-            remove(self.checkpoints / "set_aside")
+            self._uploads = uploads.list_uploads(self._bucket, manifest)
             self._copy = WorkingCopy(self._bucket, self)
-        self._messages = {}
-        self._pull(lambda: manifest if is_taken else newest_manifest(self._bucket), all_logs=True)
+            self._copy.complete(manifest, self._uploads)
+            return
+        if not is_taken or not self._is_cleared:
+            counted = uploads.list_uploads(self._bucket, manifest)
+            set_trainers(self.path, [])
+            self._copy = WorkingCopy(self._bucket, self)
+            self._copy.clear(manifest, counted, self.home / "not_uploaded")
+        self._messages, self._is_cleared = {}, True
+        self._pull(manifest, all_logs=True)
         if is_taken:
             set_trainers(self.path, [manifest.trainer])
 
-    def _pull(self, read_manifest: Any, all_logs: bool) -> None:
-        for tries in range(_TRIES):
-            keys, manifest = self._bucket.list("files"), read_manifest()
-            self._uploads = uploads.list_uploads(keys, manifest.uploads)
+    def _pull(self, manifest: Manifest, all_logs: bool) -> None:
+        """Make the local folder show a manifest or, if a trainer is at work, a later one."""
+        for tries_left in reversed(range(_TRIES)):
+            self._uploads = uploads.list_uploads(self._bucket, manifest)
+            newest = newest_manifest(self._bucket, manifest)
             try:
-                self._copy.pull(manifest, self._uploads, self._messages, all_logs)
-                self._manifest = manifest
-                return
+                if newest.number == manifest.number or not tries_left:
+                    self._copy.pull(manifest, self._uploads, self._messages, all_logs)
+                    self._manifest = manifest
+                    return
             except FileNotFoundError:  # A trainer has replaced something meanwhile.
-                if tries == _TRIES - 1:
+                if not tries_left:
                     raise
+            manifest = newest
 
     def _send_average(self, path: Path) -> None:
         name = self._name_of(path)

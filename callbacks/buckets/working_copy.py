@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
+from ..core.messages import listed, logger
 from ..storage import json_files
 from ..storage.checksums import is_placeholder, leave_placeholder, stored_checksum
-from ..storage.files import read_if_present, remove, write_bytes, write_text
+from ..storage.files import read_if_present, remove, replacing, write_bytes, write_text
 from ..storage.run_directory import RunDirectory
+from ..storage.set_aside import unused_place
 from .bucket import Bucket
 from .inbox import Messages
 from .logs import download_log
 from .manifests import Manifest
-from .uploads import Upload, fetch
+from .products import PRODUCTS
+from .uploads import CHECKPOINT_FOLDERS, Upload, fetch
+
+_SUFFIXES = (".h5", ".orbax")
+_UPLOADED = "uploaded"
 
 
 class WorkingCopy:
@@ -32,7 +39,7 @@ class WorkingCopy:
     ) -> None:
         run = self._run
         run.private.mkdir(parents=True, exist_ok=True)
-        self.pull_checkpoints(uploads, only_placeholders=False)
+        self._pull_checkpoints(uploads)
         for name, upload in uploads.items():
             if not name.startswith("checkpoints/") and self._files.get(name) != upload.prefix:
                 fetch(self._bucket, upload, run.path / name)
@@ -52,25 +59,65 @@ class WorkingCopy:
                 write_bytes(path, content) if content else remove(path)
         self._rows, self._summary = rows, text
 
-    def pull_checkpoints(self, uploads: Mapping[str, Upload], only_placeholders: bool) -> None:
-        """Give each checkpoint of the bucket a name here, and drop those that it does not have.
+    def complete(self, manifest: Manifest, uploads: Mapping[str, Upload]) -> None:
+        """Add what it lacks to a trainer's folder that is ahead of the bucket."""
+        self._pull_checkpoints(uploads)
+        for log in (*self._run.logs, self._run.validation):
+            if not log.exists() and (manifest.logs.get(log.name) or {}).get("segments"):
+                with replacing(log) as partial:
+                    download_log(self._bucket, manifest.logs[log.name], partial, None)
 
-        With `only_placeholders`, the folder is ahead of the bucket, and its own files are right.
+    def clear(self, manifest: Manifest, uploads: Mapping[str, Upload], not_uploaded: Path) -> None:
+        """Empty a trainer's folder whose run has since been deleted, or been trained elsewhere.
+
+        A checkpoint that never reached the bucket is not deleted. If the bucket's run has gone on
+        from it or a later one, it stays, to be uploaded. Otherwise it moves to `not_uploaded`.
         """
-        run, wanted = self._run, {e for e in uploads if e.startswith("checkpoints/")}
-        folders = (run.checkpoints, run.checkpoints / "averages")
-        for path in [each for folder in folders for each in folder.glob("[!.]*.*")]:
-            name = path.relative_to(run.path).as_posix()
-            if name in wanted and self._files.get(name) == uploads[name].prefix:
-                wanted.remove(name)
-            elif only_placeholders and not is_placeholder(path):
+        run, moved = self._run, []
+        shared_steps = _shared_steps(run, manifest, uploads)
+        were_uploaded = (read_if_present(run.private / _UPLOADED) or b"").decode().split()
+        for name, path in self._checkpoints().items():
+            checksum = stored_checksum(path)
+            if name in uploads and checksum == uploads[name].checksum:
+                continue
+            if is_placeholder(path) or checksum in were_uploaded:
+                remove(path)
+            elif name in uploads or _step_of(name) > shared_steps:
+                moved.append(path.replace(unused_place(not_uploaded, path.name)).name)
+        if moved:
+            logger.warning(
+                "fitrig: %s has changed since this machine last trained it. The checkpoints that "
+                "were never uploaded are now in %s: %s.",
+                run.name,
+                not_uploaded,
+                listed(sorted(moved)),
+            )
+        own = (run.config, run.config_copy, run.wandb_id, run.assets, run.validation, *run.logs)
+        for path in (*own, *(run.path / product for product in PRODUCTS), run.summary):
+            remove(path)
+
+    def _checkpoints(self) -> dict[str, Path]:
+        folders = (self._run.path / folder for folder in CHECKPOINT_FOLDERS)
+        paths = (e for folder in folders for e in folder.glob("[!.]*") if e.suffix in _SUFFIXES)
+        return {path.relative_to(self._run.path).as_posix(): path for path in paths}
+
+    def _pull_checkpoints(self, uploads: Mapping[str, Upload]) -> None:
+        """Give each checkpoint of the bucket a name here, and take away the names of those it lost.
+
+        A checkpoint whose bytes were written here, and not downloaded, is left as it is.
+        """
+        wanted = {name for name in uploads if name.startswith("checkpoints/")}
+        for name, path in self._checkpoints().items():
+            is_current = name in wanted and (
+                self._files.get(name) == uploads[name].prefix
+                or stored_checksum(path) == uploads[name].checksum
+            )
+            if is_current or not (name in self._files or is_placeholder(path)):
                 wanted.discard(name)
-            elif name in wanted and stored_checksum(path) == uploads[name].checksum:
-                wanted.remove(name)
             else:
                 remove(path)
         for name in wanted:
-            leave_placeholder(run.path / name, uploads[name].checksum)
+            leave_placeholder(self._run.path / name, uploads[name].checksum)
             self._files[name] = uploads[name].prefix
 
     def news(self) -> tuple[str, dict[str, Any]]:
@@ -84,6 +131,30 @@ class WorkingCopy:
     def note_posted(self) -> None:
         self._rows = read_if_present(self._run.validation) or b""
         self._summary = read_if_present(self._run.summary) or b""
+
+
+def _shared_steps(run: RunDirectory, manifest: Manifest, uploads: Mapping[str, Upload]) -> int:
+    """Return up to which step the bucket's run and a working folder's have the same history."""
+    here = json_files.parse_row(read_if_present(run.summary) or b"") or {}
+    there = manifest.summary or {}
+    if not there.get("run_id") or there["run_id"] != here.get("run_id"):
+        return -1
+    since = [
+        each["step"] for each in there.get("resumes", ()) if each not in here.get("resumes", ())
+    ]
+    return int(min([*since, max(map(_step_of, uploads), default=0)]))
+
+
+def _step_of(name: str) -> int:
+    match = re.search(r"/step_(\d+)", name)
+    return int(match[1]) if match else 0
+
+
+def note_uploaded(run: RunDirectory, uploads: Iterable[Upload | None]) -> None:
+    """Record which of a working folder's checkpoints have reached the bucket."""
+    text = "\n".join(upload.checksum for upload in uploads if upload)
+    if text.encode() != read_if_present(run.private / _UPLOADED):
+        write_text(run.private / _UPLOADED, text)
 
 
 def trainers_of(folder: Path) -> list[str]:

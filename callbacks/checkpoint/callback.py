@@ -20,6 +20,8 @@ from ..core.executions import Execution, Logs
 from ..core.periods import Period, PeriodLike, Trigger
 from ..core.progress import Position
 from ..storage.files import remove
+from ..storage.ownership import is_a_checkpoint
+from ..storage.set_aside import unused_place
 from .callback_states import callback_states
 from .format import checkpoint_name
 from .snapshots import NonFiniteStateError, Snapshots
@@ -222,21 +224,39 @@ class CheckpointCallback(Callback):
         earlier = self._saved if self._saved_step == progress.step else None
         if progress.step == 0 or (earlier is not None and earlier[1] == position):
             return
+        path = self._path_in(self.checkpoint_dir)
+
+        def replace_the_earlier() -> None:
+            if earlier is not None and earlier[0] != path:
+                self._delete(earlier[0])  # Its name had no epoch.
+            self._whole.append(path)
+
+        self._start_writing(path, position, resumable, replace_the_earlier)
+        self._saved_step, self._saved = progress.step, (path, position)
+
+    def _path_in(self, folder: Path) -> Path:
+        progress = self.session.progress
+        return folder / checkpoint_name(progress.step, progress.epoch, self._suffix)
+
+    def _start_writing(
+        self, path: Path, position: Position, resumable: bool, then: Callable[[], None]
+    ) -> None:
+        """Copy the state, and write it in the background. The chief then calls `then` there."""
         self._wait_for_writer()
-        path = self.checkpoint_dir / checkpoint_name(progress.step, progress.epoch, self._suffix)
         if not self._takes_part():
-            self._saved_step, self._saved = progress.step, (path, position)
             return
+        if self._writes() and path.exists() and not is_a_checkpoint(path):  # It is the user's own.
+            path.replace(unused_place(self.checkpoint_dir / "set_aside", path.name))
         metadata = self._metadata(position, resumable)
-        final = position.closed and session.is_ending
+        final = position.closed and self.session.is_ending
         write = self._snapshots.take(self.model, metadata, path, final)
 
-        def write_and_replace() -> None:
+        def write_and_go_on() -> None:
             write()
-            if self._writes() and earlier is not None and earlier[0] != path:
-                remove(earlier[0])  # Its name had no epoch.
             if self._writes():
-                self._whole.append(path)
+                then()
 
-        self._saved_step, self._saved = progress.step, (path, position)
-        self._writer.start(lambda: self._writing(write_and_replace, path, metadata))
+        self._writer.start(lambda: self._writing(write_and_go_on, path, metadata))
+
+    def _delete(self, path: Path) -> None:
+        remove(path)

@@ -10,7 +10,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 from ..core.errors import BadInputError
 from ..storage.run_directory import RunDirectory
-from .format import DamagedCheckpointError, Verified, list_checkpoints, verify
+from .format import DamagedCheckpointError, Verified, list_checkpoints, step_in_name, verify
 
 Metadata = Mapping[str, Any]
 
@@ -25,6 +25,12 @@ class ResumePoint(NamedTuple):
 
     checkpoint: Path | None
     passed_over: dict[Path, str]
+
+
+def resume_points(directory: RunDirectory) -> list[Path]:
+    """Return a run's checkpoints in order of step, the rolling one included."""
+    paths = [*list_checkpoints(directory.rolling), *list_checkpoints(directory.checkpoints)]
+    return sorted(paths, key=lambda path: step_in_name(path) or 0)
 
 
 def choose_checkpoint(
@@ -48,7 +54,7 @@ def choose_checkpoint(
     """
     passed_over: dict[Path, str] = {}
     chosen: tuple[Path, Metadata] | None = None
-    for path in reversed(list_checkpoints(directory.checkpoints)):
+    for path in reversed(resume_points(directory)):
         try:
             whole = check(directory.fetch(path))
         except DamagedCheckpointError as error:
@@ -75,7 +81,7 @@ def choose_checkpoint(
     reason = objection(chosen[1])
     if reason:
         raise BadInputError(f"Cannot resume {directory.name}: {reason}.")
-    newer = list_checkpoints(directory.checkpoints)
+    newer = resume_points(directory)
     newer = newer[newer.index(chosen[0]) + 1 :]
     return ResumePoint(chosen[0], {path: why for path, why in passed_over.items() if path in newer})
 

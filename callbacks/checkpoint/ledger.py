@@ -55,6 +55,12 @@ class Ledger:
         self._catch_up()
         return in_order(self._latest_of_fit.values())
 
+    def is_ours(self) -> bool:
+        """Return whether the file begins as fitrig's do, or is empty."""
+        with self._directory.validation.open("rb") as file:
+            first = file.readline()
+        return not first or _row_of(first) is not None
+
     def row_of(self, checkpoint: Path) -> ValidationRow | None:
         """Return a checkpoint's last row."""
         self._catch_up()

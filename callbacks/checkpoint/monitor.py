@@ -124,7 +124,7 @@ class MonitorCallback(Callback):
         self._has_caught_up = True
         for row in self._ledger.rows_of_fit() if self._reads_logs else ():
             self._add_score(row)
-        for path, metadata in own_checkpoints(self._directory):
+        for path, metadata in own_checkpoints(self._directory, self._directory.checkpoints):
             # The metadata is unchecked. A file that cannot be judged is never deleted either.
             with contextlib.suppress(OSError, AttributeError, LookupError, TypeError, ValueError):
                 self._rebuild_row(path, metadata)

@@ -135,7 +135,8 @@ class ResumeCallback(Callback):
         self._choice = choose_checkpoint(
             self._directory, self._objection, inside_epochs, self._check
         )
-        return None if self._choice.checkpoint is None else self._choice.checkpoint.name
+        path = self._choice.checkpoint
+        return None if path is None else path.relative_to(self._directory.checkpoints).as_posix()
 
     def _check(self, path: Path) -> Verified | None:
         """Verify a checkpoint. Of a folder, each worker reads a share of the files."""

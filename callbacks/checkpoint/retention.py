@@ -83,15 +83,16 @@ class CheckpointPruner:
             with contextlib.suppress(FileNotFoundError):
                 if _version(path) == version or is_placeholder(path):
                     remove(path)
+                    self._directory.on_checkpoint_gone(path)
 
 
-def own_checkpoints(directory: RunDirectory) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Yield each readable checkpoint that the run wrote itself, with its metadata.
+def own_checkpoints(directory: RunDirectory, folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield each readable checkpoint in a folder that the run wrote itself, with its metadata.
 
     Call it on the training thread. A data loader's worker that was forked while another thread
     was inside h5py would wait for ever for h5py's lock.
     """
-    for path in list_checkpoints(directory.checkpoints):
+    for path in list_checkpoints(folder):
         if is_placeholder(path):  # Only its name is at hand. That tells enough for retention.
             ends_epoch = not (epoch_in_name(path) or 0) % 1
             position = {"closed": ends_epoch, "logs": {}}

@@ -19,10 +19,10 @@ def rewind(
     directory: RunDirectory, metadata: Metadata, passed_over: Iterable[Path], aside: SetAside
 ) -> None:
     """Set aside the checkpoints that are passed over, and the rows after the chosen one."""
-    step, found = metadata["step"], directory.as_found.get(directory.summary)
+    step = metadata["step"]
     _clear_checkpoints(directory, passed_over)
-    if directory.rebuilt_summary and found:
-        aside.add(directory.summary.name, found)
+    if directory.rebuilt_summary:  # Nothing then shows that fitrig had written these.
+        _set_aside_as_found(directory, aside)
     Ledger(directory).set_aside_after(step, aside)
     reached = max(_last_step_in(log) for log in (directory.steps, directory.metrics))
     for log in directory.logs:
@@ -51,15 +51,14 @@ def rewind(
 def start_again(directory: RunDirectory, passed_over: list[Path]) -> None:
     """Move all that a run has recorded to `set_aside/`, with a warning: no checkpoint is usable."""
     logs = [log for log in (*directory.logs, directory.validation) if log.exists()]
-    if not (logs or passed_over or directory.read_summary().get("steps")):
+    has_replaced = directory.rebuilt_summary and any(directory.as_found.values())
+    if not (logs or passed_over or has_replaced or directory.read_summary().get("steps")):
         if directory.run_id is None:
             directory.start_again()
         return
     aside = SetAside(directory.set_aside, 0)
     _clear_checkpoints(directory, passed_over)
-    for path in (directory.summary, directory.config):
-        if content := directory.as_found.get(path):
-            aside.add(path.name, content)
+    _set_aside_as_found(directory, aside)
     for log in logs:
         aside.take_file(log)
     directory.start_again()
@@ -71,6 +70,13 @@ def start_again(directory: RunDirectory, passed_over: list[Path]) -> None:
     )
 
 
+def _set_aside_as_found(directory: RunDirectory, aside: SetAside) -> None:
+    """Keep the summary and the config that opening the run has replaced."""
+    for path in (directory.summary, directory.config):
+        if content := directory.as_found.get(path):
+            aside.add(path.name, content)
+
+
 def _clear_checkpoints(directory: RunDirectory, passed_over: Iterable[Path]) -> None:
     """Set aside the checkpoints that the resume passes over.
 
@@ -78,7 +84,8 @@ def _clear_checkpoints(directory: RunDirectory, passed_over: Iterable[Path]) -> 
     """
     for path in passed_over:
         path.replace(unused_place(directory.checkpoints / "set_aside", path.name))
-    remove_partials(directory.path, directory.private, directory.checkpoints)
+        directory.on_checkpoint_gone(path)
+    remove_partials(directory.path, directory.private, directory.checkpoints, directory.rolling)
 
 
 def _last_step_in(log: Path) -> int:

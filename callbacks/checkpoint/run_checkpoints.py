@@ -20,6 +20,7 @@ from ..storage.run_directory import FOLDER_FORMAT_VERSION, RunDirectory
 from .callback import CheckpointCallback
 from .callback_states import HistoryLog, callback_states
 from .restoring import require_orbax
+from .rolling import RollingCheckpoint
 from .snapshots import NonFiniteStateError, Snapshots, refuse_if_too_large
 from .worker_states import gathered, own_variables
 
@@ -31,7 +32,9 @@ class RunCheckpointCallback(CheckpointCallback):
     their own send it to the chief. Others only keep count of what it saves.
 
     Attributes:
-        on_written: Called, on the background thread, with each new file and its metadata.
+        on_written: Called, on the background thread, with each new file and its metadata. The
+            rolling checkpoint is left out.
+        rolling: What says when a rolling checkpoint is due, and deletes the one before it.
         data: Where the present call to `fit` stands in its data.
         history: Where that call's `History` is kept.
         saves_every_epoch: Whether that call also saves at each epoch's end.
@@ -40,8 +43,15 @@ class RunCheckpointCallback(CheckpointCallback):
     data: DataPosition
     history: HistoryLog
 
-    def __init__(self, period: Period, directory: RunDirectory, format: str = "h5") -> None:
+    def __init__(
+        self,
+        period: Period,
+        directory: RunDirectory,
+        format: str,
+        rolling: RollingCheckpoint,
+    ) -> None:
         super().__init__(period, 0, directory.checkpoints)
+        self.rolling = rolling
         if format == "orbax":
             require_orbax()
             self._suffix = FOLDER_SUFFIX
@@ -80,6 +90,7 @@ class RunCheckpointCallback(CheckpointCallback):
 
     def before_training(self) -> None:
         super().before_training()
+        self.rolling.start(adopts=self._writes())
         if self._suffix == FOLDER_SUFFIX:
             self._refuse_separate_disks()
         if self._suffix == FOLDER_SUFFIX and self._writes():  # Older versions now refuse the run.
@@ -101,8 +112,13 @@ class RunCheckpointCallback(CheckpointCallback):
         if not position.closed:
             self._saved = path, position
 
+    def can_wait(self, step: int) -> bool:
+        return not self.rolling.is_due and super().can_wait(step)
+
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         self.data.after_execution()
+        if self.data.why_unsupported is None:  # Else no resume could begin inside the epoch.
+            self.rolling.after_execution()
         super().after_execution(execution, logs)
 
     def after_epoch(self, logs: Logs) -> None:
@@ -121,7 +137,7 @@ class RunCheckpointCallback(CheckpointCallback):
 
     def check_writer(self) -> None:
         """Raise the error of a write that has ended, or that the next save would wait for."""
-        self._writer.wait() if self.is_due else self._writer.poll()
+        self._writer.wait() if self.is_due or self.rolling.is_due else self._writer.poll()
         self._announce()
 
     def _refuse_separate_disks(self) -> None:
@@ -153,7 +169,24 @@ class RunCheckpointCallback(CheckpointCallback):
         super()._prepare()
 
     def _wait_for_writer(self) -> None:
-        self._on_all_who_save(self.wait)
+        def wait_for_the_file_and_for_room() -> None:
+            self.wait()
+            self._directory.wait_for_room()
+
+        self._on_all_who_save(wait_for_the_file_and_for_room)
+        self.rolling.note_save()
+
+    def _save_if_due(self) -> None:
+        super()._save_if_due()
+        session = self.session
+        if self.rolling.is_due and not session.is_behind and not session.epoch_is_trained:
+            with session.time_spent.on("checkpoints"):
+                path, position = self._path_in(self._directory.rolling), session.loop_position()
+                self._start_writing(path, position, resumable=True, then=lambda: None)
+
+    def _delete(self, path: Path) -> None:
+        super()._delete(path)
+        self._directory.on_checkpoint_gone(path)
 
     def _on_all_who_save(self, work: Callable[[], None]) -> None:
         """Do something that may fail, before a part of a save that needs every worker."""
@@ -205,9 +238,17 @@ class RunCheckpointCallback(CheckpointCallback):
         for log in self._directory.logs if self._writes() else ():
             sync(log)
         self._directory.check_ownership()
+        is_rolling = path.parent == self._directory.rolling
+        if is_rolling:
+            path.parent.mkdir(exist_ok=True)
         try:
             write()
         except NonFiniteStateError as error:
             raise DivergedError(metadata["step"], f"{error} is not finite") from None
-        for listener in self.on_written if self._writes() and metadata["resumable"] else ():
-            listener(path, metadata)
+        if not self._writes():
+            return
+        if metadata["resumable"]:
+            self.rolling.replace_with(path)
+            for listener in () if is_rolling else self.on_written:
+                listener(path, metadata)
+        self._directory.on_checkpoint(path)

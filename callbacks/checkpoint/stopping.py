@@ -9,25 +9,29 @@ from ..backends import device
 from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
-from ..core.process import STOP_SIGNALS, StopHandler, error_for
+from ..core.signals import STOP_SIGNALS, StopHandler, error_for
 from ..session.open_sessions import end_abandoned
+from ..storage.run_directory import RunDirectory
 from .run_checkpoints import RunCheckpointCallback
+from .waiting import StopWhileWaiting
 
 
 class StopSignalsCallback(Callback):
-    """On SIGTERM, SIGUSR1 or Ctrl-C, saves at the end of the execution, and then raises.
+    """On SIGTERM, SIGHUP, SIGUSR1 or Ctrl-C, saves at the end of the execution, and then raises.
 
     Ctrl-C raises `KeyboardInterrupt`, and the others `SystemExit` with 128 plus their number, so
-    that a stopped run never looks finished. A second Ctrl-C does not wait for the save.
+    that a stopped run never looks finished. A second Ctrl-C does not wait for the save, and any
+    other second signal ends the process within seconds.
 
     Attributes:
         received: The signal that this process has got.
         agreed: One that all the workers know any of them to have got.
     """
 
-    def __init__(self, checkpoints: RunCheckpointCallback) -> None:
+    def __init__(self, checkpoints: RunCheckpointCallback, directory: RunDirectory) -> None:
         super().__init__()
         self._checkpoints = checkpoints
+        self._directory = directory
         self._handler = StopHandler(self._handle)
         self.received: int | None = None
         self.agreed: int | None = None
@@ -35,7 +39,10 @@ class StopSignalsCallback(Callback):
     def begin(self) -> None:
         self.received = self.agreed = None
         if self.session.training:
-            self.session.at_close(self._close)
+            self._while_waiting = self._handler.meanwhile = StopWhileWaiting(self._checkpoints)
+            self._directory.is_stopping = lambda: self.received is not None
+            self.session.at_close(self._raise_if_received)
+            self.session.at_close(self._remove_the_handler, last=True)  # After a last upload.
             self._handler.shared = device.own_signals()
             self._handler.install()
 
@@ -75,7 +82,7 @@ class StopSignalsCallback(Callback):
         )
 
     def _handle(self, number: int) -> None:
-        if not self.session.is_open or self.session.call.has_returned:
+        if self.session.call.has_returned:
             end_abandoned()
             self._handler.remove()
             self._handler.pass_on(number)
@@ -90,16 +97,22 @@ class StopSignalsCallback(Callback):
         number = self.received if cluster.size == 1 else self.agreed
         if number is None:
             return
+        self._while_waiting.is_needless.set()
         if cluster.is_chief:
             name, step = signal.Signals(number).name, self.session.progress.step
             logger.warning("fitrig: %s received. Saving step %d, then stopping.", name, step)
         cluster.on_all(self._checkpoints.save_now)
         cluster.raise_together(error_for(number))
 
-    def _close(self, error: BaseException | None) -> None:
-        self._handler.remove()
+    def _raise_if_received(self, error: BaseException | None) -> None:
+        self._while_waiting.is_needless.set()
         if error is None and self.received is not None:  # It came as the run was ending.
             raise error_for(self.received)
+
+    def _remove_the_handler(self, error: BaseException | None) -> None:
+        self._handler.remove()
+        self._directory.is_stopping = lambda: False
+        self._raise_if_received(error)
 
 
 class AgreementCallback(Callback):

@@ -104,10 +104,8 @@ class ListWatch:
 
     def has_batch_hooks(self, known: Callable[[Any], bool]) -> bool:
         """Return whether a callback that is not `known` has a begin hook or an end hook."""
-        names, stock = ("on_train_batch_begin", "on_batch_begin"), keras.callbacks.Callback
         return any(
-            _has_end_hook(each, self._list._progbar)
-            or any(has_own_hook(each, stock, name) for name in names)
+            _has_end_hook(each, self._list._progbar) or has_begin_hook(each)
             for each in self.callbacks
             if not known(each)
         )
@@ -194,6 +192,11 @@ class ListWatch:
 def has_own_hook(callback: Any, base: type, name: str) -> bool:
     """Return whether a callback has another hook of this name than `base` gives it."""
     return name in vars(callback) or _overrides(type(callback), base, name)
+
+
+def has_begin_hook(callback: Any) -> bool:
+    names = ("on_train_batch_begin", "on_batch_begin")
+    return any(has_own_hook(callback, keras.callbacks.Callback, name) for name in names)
 
 
 def _overrides(kind: type, base: type, name: str) -> bool:

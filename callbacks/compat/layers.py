@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from ..core.errors import BadInputError, did_you_mean
 from .version import BACKEND, IS_KERAS_2, keras
@@ -80,3 +80,16 @@ def global_seed_state() -> list[Any]:
 
 def unique(items: Iterable[Any]) -> list[Any]:
     return list({id(item): item for item in items}.values())
+
+
+def keras_state_of_this_thread() -> Callable[[], None]:
+    """Return a function that gives another thread this one's global seeds and distribution.
+
+    Keras keeps those for each thread apart.
+    """
+    if IS_KERAS_2:
+        return lambda: None
+    from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
+
+    own = vars(GLOBAL_STATE_TRACKER)
+    return lambda: vars(GLOBAL_STATE_TRACKER).update(own)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from typing import Sequence
 
 # Warnings are logged, not raised through `warnings`: a filter that turns warnings into errors
 # must not end a run. With no logging set-up, Python prints them to standard error.
@@ -39,3 +40,10 @@ def _over_the_progress_bar() -> str:
         # A notebook knows no code for that, but erases back to a line's start.
         return "\b" * 500 + "\r"
     return "\r\033[K" if sys.stdout.isatty() else "\n"
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    """Return names for a message. Of a long list, the middle is only counted."""
+    if len(names) > most:
+        names = [*names[: most // 2], f"{len(names) - most:,} more", *names[-most // 2 :]]
+    return ", ".join(names)

@@ -174,10 +174,10 @@ class RunSettings(Switches):
         "1ep",
         "The period of rows: steps, or a length such as `0.5ep` or `30s`. 0 is never.",
     )
-    checkpoint_every: Period = _key(
+    checkpoint_every: Period | None = _key(
         "period",
-        "1ep",
-        "The period of checkpoints. An execution ends at each, and the last step is always saved.",
+        help="The period of checkpoints. An execution ends at each, and the last step is always "
+        "saved. By default it is `1ep`, and a long epoch also keeps a rolling checkpoint.",
     )
     validate_every: Period = _key(
         "period",

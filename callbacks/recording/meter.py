@@ -37,6 +37,7 @@ class Meter:
         before_next_call: If set, it is called once with the train function's arguments.
         around_call: If set, it is given the probe and those arguments, and makes each call.
         on_compile: Called before a compilation that the back end announces.
+        arguments: Those of the train function, while a call to it is under way.
         samples_per_step: The size of every step, where that is known without recording it.
     """
 
@@ -72,6 +73,7 @@ class Meter:
         self._last_was_taken_back = False
         self.before_next_call: Callable[..., None] | None = None
         self.on_compile: Callable[[], None] | None = None
+        self.arguments: tuple[Any, ...] | None = None
         self._expected_steps: int | None = None
         self._since: float | None = None
 
@@ -196,8 +198,9 @@ class Meter:
             if self.before_next_call is not None:
                 prepare, self.before_next_call = self.before_next_call, None
                 prepare(*args)
-            around = self.around_call
+            around, self.arguments = self.around_call, args
             result = self.probe(*args, **kwargs) if around is None else around(self.probe, args)
+            self.arguments = None
             self._call = self._note_call()
             if self.waits:  # In the end hook, the wait would count as time spent in callbacks.
                 self._fetched = self._fetch_call()
@@ -207,7 +210,7 @@ class Meter:
             self._on_error(error)
             raise
         finally:
-            self.probe.on_compile = None
+            self.probe.on_compile = self.arguments = None
         return result
 
     def _note_call(self) -> Call | None:

@@ -14,6 +14,8 @@ from .tapes import SUPER_BATCHES, TAPE, Tape, new_tape
 
 # Asks a probe on TensorFlow to keep the batch of the latest step.
 LAST_BATCH = "last_batch"
+# Asks a probe on TensorFlow to begin no part of a step before its batch has come.
+STEP_GATE = "step_gate"
 
 
 class Unobservable(Exception):
@@ -62,6 +64,11 @@ class Probe:
             from .last_batch import LastBatch
 
             self.last_batch = LastBatch()
+        self._gate: Any = None
+        if STEP_GATE in extras:
+            from .step_gate import StepGate
+
+            self._gate = StepGate()
         self.tape: Tape | None = None
         if TAPE in extras:
             self.tape = new_tape(model, SUPER_BATCHES in extras)
@@ -83,6 +90,13 @@ class Probe:
             return
         with whole_executions(model, capacity):
             self._function = self._build(function_name(training), capacity)
+
+    @property
+    def may_have_changed_state(self) -> bool:
+        """While a call waits for a batch, whether any of its steps may have begun."""
+        if BACKEND == "tensorflow":
+            return self._gate is None or not self._gate.is_used
+        return self.recorder.has_rows
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         started, self.compiled = time.perf_counter(), not self._called
@@ -126,7 +140,7 @@ class Probe:
             with Patches() as patches:
                 patches.set(model, self._step_name, self._step)
                 self.input_timer.prepare(model, patches)
-                for keeper in filter(None, (self.last_batch, self.tape)):
+                for keeper in filter(None, (self._gate, self.last_batch, self.tape)):
                     keeper.prepare(model, patches)
                 if BACKEND == "jax":
                     from .jax_outputs import Collector

@@ -97,6 +97,11 @@ class StepRecorder:
         self._received: list[tuple[int, Tensor, int]] = []  # A layout, rows, and how many.
         self._captured_means: set[int] = set()
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether a step has returned a row that `take` has yet to give."""
+        return bool(self._received)
+
     def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Return a step that does what `step` does, and records."""
 

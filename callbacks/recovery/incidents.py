@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import io
-from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ..core.cluster import Cluster
 from ..storage import json_files
-from ..storage.files import write_bytes
+from ..storage.files import read_if_present, write_bytes
 from ..storage.run_directory import RunDirectory
+from ..storage.set_aside import unused_place
 
 _PARTS = ("x", "y", "sample_weight")
 
@@ -50,8 +50,11 @@ def save_batch(directory: RunDirectory, name: str, arrays: Mapping[str, Any]) ->
     """Write the arrays, and return the file's path within the run."""
     directory.check_ownership()
     directory.bad_batches.mkdir(exist_ok=True)
-    write_bytes(directory.bad_batches / name, _as_npz(arrays))
-    return Path(directory.bad_batches.name, name).as_posix()
+    path, content = directory.bad_batches / name, _as_npz(arrays)
+    if read_if_present(path) != content:  # A resumed run finds the same batch again.
+        path = unused_place(directory.bad_batches, name)
+        write_bytes(path, content)
+    return path.relative_to(directory.path).as_posix()
 
 
 def _by_name(batch: Any) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any, Callable, NamedTuple
 from ..backends.copies import Copier
 from ..backends.saved_state import SavedState
 from ..base import Callback
-from ..checkpoint.choice import resumes_exactly
-from ..checkpoint.format import DamagedCheckpointError, list_checkpoints, step_in_name, verify
+from ..checkpoint.choice import resume_points, resumes_exactly
+from ..checkpoint.format import DamagedCheckpointError, step_in_name, verify
 from ..checkpoint.restorer import Restorer
 from ..checkpoint.restoring import decoded
 from ..compat.optimizers import has_been_used
@@ -184,7 +184,7 @@ def _logged_row(directory: RunDirectory, step: int) -> dict[str, Any] | None:
 
 def _checkpoint_before(directory: RunDirectory, step: int, skips: int) -> tuple[Path | None, Logs]:
     """Return the newest one that is whole, and at which the step's batch was yet to be read."""
-    for path in reversed(list_checkpoints(directory.checkpoints)):
+    for path in reversed(resume_points(directory)):
         with contextlib.suppress(DamagedCheckpointError):
             whole = verify(directory.fetch(path)) if (step_in_name(path) or 0) < step else None
             metadata = whole.metadata if whole else {"resumable": False}

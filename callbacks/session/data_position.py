@@ -35,10 +35,11 @@ from ..compat.random_state import (
     states_of,
     unpack,
 )
+from ..compat.version import BACKEND
 from ..core.differences import describe, differences
 from ..core.messages import logger
 from ..core.progress import Position
-from ..recording.probes import LAST_BATCH
+from ..recording.probes import LAST_BATCH, STEP_GATE
 from .open_sessions import aborting_on_error
 from .session import Session
 from .side_effects import BeforeEvaluation
@@ -94,6 +95,8 @@ class DataPosition:
         if self._training is not None and self._training.source.can_show_batches:
             session.train_meter.extras.add(LAST_BATCH)
             self._training.source.last_trained_batch = session.train_meter.last_batch
+        if BACKEND == "tensorflow" and self._training and self._training.source.is_read_in_python:
+            session.train_meter.extras.add(STEP_GATE)
         if fit_variables.get("validation_data") is not None:
             before_each_validation(session.model, self._begin_validation, self._patches)
 
@@ -158,6 +161,20 @@ class DataPosition:
             yield
             self.undo_validation()
             self._is_inside_epoch, self._before_validation = False, None
+
+    @contextlib.contextmanager
+    def held_if_waiting(self, seconds: float) -> Iterator[bool]:
+        """Yield whether the loop has been waiting this long for a batch, in a state fit to save.
+
+        If so, the batch is kept from the loop inside the block, which another thread may run.
+        """
+        session, is_validating = self._session, self._before_validation is not None
+        reader = self._validation if is_validating else self._training
+        if reader is None:
+            yield False
+            return
+        with reader.held_if_waiting(seconds, session.call.thread) as is_waiting:
+            yield is_waiting and session.is_between_steps(is_validating)
 
     def get_state(self, epoch_is_closed: bool) -> Any:
         """Return the state for a checkpoint, or None if a resume could not come back here."""
@@ -291,6 +308,8 @@ class DataPosition:
             reader = self._validation = Reader(iterator, lambda: session.steps_tested, True)
         except UnsupportedLoop:
             return
+        if BACKEND == "tensorflow" and reader.source.is_read_in_python:
+            session.test_meter.extras.add(STEP_GATE)
         # To make a second iterator of a generator would use up some of its batches.
         is_generator = inspect.isgenerator(session.call.variables["val_x"])
         is_early = self._is_inside_epoch if saved is None else saved.get("began_inside_epoch")

@@ -6,6 +6,7 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
+from ..compat.callback_lists import has_begin_hook
 from ..compat.fit_loop import UnsupportedLoop, epoch_iterator_of
 from .run_ahead import RunAhead, RunAheadTogether
 
@@ -49,6 +50,16 @@ class RunAheadRules:
         """Whether a callback has a hook of its own at the beginning or the end of an execution."""
         watch = self._session.watch
         return watch is not None and watch.has_batch_hooks(self._is_known_to_have_none)
+
+    @property
+    def has_begin_hooks(self) -> bool:
+        """Whether a callback has a hook of its own at the beginning of an execution."""
+        members = self._session.members
+        return any(
+            each.has_own_begin_hook if any(each is m for m in members) else has_begin_hook(each)
+            for each in self._session.callbacks
+            if not getattr(each, "is_idle", False)
+        )
 
     @property
     def _waits_for_each(self) -> bool:

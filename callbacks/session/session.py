@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -11,15 +12,17 @@ from typing import Any, Callable, Mapping, Protocol
 from ..backends import device
 from ..backends.clusters import cluster_of
 from ..backends.logs import epoch_numbers, plain_logs
+from ..backends.saved_state import jax_variables
 from ..compat import optimizers, poplar
 from ..compat.callback_lists import ListWatch
-from ..compat.fit_loop import after_each_loop
+from ..compat.fit_loop import after_each_loop, set_jax_state
 from ..compat.frames import CallFrame
 from ..compat.input_errors import InputErrors
 from ..compat.patches import Patches
 from ..compat.version import BACKEND, steps_per_execution
 from ..core.executions import Execution, Logs, is_among
 from ..core.messages import Notices, logger
+from ..core.output import tolerating_lost_output
 from ..core.progress import OWN_LOOP, OwnLoop, Position, Progress
 from ..recording.meter import Meter
 from . import open_sessions
@@ -157,6 +160,8 @@ class Session:
             watch.on_error = self.abort
             input_errors = InputErrors(model, self.call, self.abort, device.end_of_data)
             self.at_close(lambda error: input_errors.close())
+        self._output = contextlib.ExitStack()
+        self._output.enter_context(tolerating_lost_output())
         open_sessions.add(self)
 
     @property
@@ -270,9 +275,31 @@ class Session:
         callbacks = [] if self.watch is None else self.callbacks
         return next((a for a, b in zip(callbacks, callbacks[1:]) if b is member), None)
 
-    def at_close(self, closer: Callable[[BaseException | None], None]) -> None:
-        """Call `closer` with the error, if any, once every member has ended; latest first."""
-        self._closers.append(closer)
+    def at_close(self, closer: Callable[[BaseException | None], None], last: bool = False) -> None:
+        """Call `closer` with the error, if any, once every member has ended.
+
+        The latest to be added is called first, except for one that asks to be `last`.
+        """
+        self._closers.insert(0 if last else len(self._closers), closer)
+
+    def is_between_steps(self, is_validating: bool) -> bool:
+        """Given that the loop waits for a batch, return whether its last step can be saved."""
+        meter = self.test_meter if is_validating else self.train_meter
+        if self.watch is None or self.cluster.size > 1 or (self.screen and self.is_behind):
+            return False
+        if meter.arguments is None or meter.probe is None:
+            return BACKEND == "torch"  # It reads before an execution's begin hook.
+        # What a begin hook has done for the coming step would be done again after a resume.
+        has_begun = not is_validating and self._rules.has_begin_hooks
+        return not has_begun and not meter.probe.may_have_changed_state
+
+    def catch_up_while_waiting(self) -> None:
+        """While the loop waits for a batch, bring callbacks and variables to its last step."""
+        arguments = self.train_meter.arguments
+        if BACKEND == "jax" and arguments is not None:  # The loop has emptied the variables.
+            set_jax_state(self.model, jax_variables(self.model), arguments[0])
+        if self._run_ahead is not None and self.watch is not None:
+            self._run_ahead.catch_up(self.watch.end_execution)
 
     def restart_progress(self) -> None:
         self.progress.restart()
@@ -422,6 +449,7 @@ class Session:
                 _quietly(error, closer, error)
         self.is_open = False
         self._patches.undo()
+        self._output.close()
         self.call.release()
         open_sessions.discard(self)
 

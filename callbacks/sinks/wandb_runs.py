@@ -11,8 +11,9 @@ from typing import Any, Mapping
 from ..core.errors import BadInputError, did_you_mean
 from ..core.installation import needs_extra
 from ..core.messages import logger
-from ..core.process import STOP_SIGNALS, at_fork
+from ..core.process import at_fork
 from ..core.secrets import without_secrets
+from ..core.signals import STOP_SIGNALS
 from ..storage.files import write_text
 
 # fitrig's name for each setting, and that of `wandb.init`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Iterator
 
 _PARTIAL_PREFIX = ".partial-"
+_PARTIAL = re.compile(rf"\{_PARTIAL_PREFIX}([0-9a-f]{{8}}(-.*)?|step_\d{{8}}.*)")
 _PIECE_BYTES = 8 * 2**20
 
 
@@ -64,7 +66,8 @@ def remove_partials(*folders: Path) -> None:
     """Remove the temporary files that a killed process has left."""
     for folder in folders:
         for path in folder.glob(f"{_PARTIAL_PREFIX}*"):
-            remove(path)
+            if _PARTIAL.fullmatch(path.name):
+                remove(path)
 
 
 def sync(path: Path) -> None:

@@ -8,14 +8,13 @@ import os
 import re
 import time
 import uuid
-from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, ContextManager, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterator, Mapping
 
 from ..core.errors import BadInputError, DivergedError
 from ..core.messages import logger
 from ..core.secrets import without_secrets
-from . import json_files
+from . import json_files, ownership
 from .files import read_if_present, write_bytes, write_text
 from .locks import Claim, FileLock, taking_turns
 from .yaml_text import to_yaml
@@ -68,6 +67,7 @@ class RunDirectory:
             None stands for a file that was missing.
         awaits_resume: Whether a resume is to come. Unlike the others, every worker knows this.
         rebuilt_summary: Whether `open` found no usable summary in the run that it took up.
+        is_stopping: Returns whether a signal has told the trainer to stop.
         rows_outlive_checkpoints: Whether a checkpoint's results count once it has been deleted.
     """
 
@@ -76,6 +76,7 @@ class RunDirectory:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._is_named = path is not None
+        self.is_stopping: Callable[[], bool] = lambda: False
         self.move_to(_new_path() if path is None else path)
 
     def move_to(self, path: str | os.PathLike[str], name: str | None = None) -> None:
@@ -96,6 +97,7 @@ class RunDirectory:
         self.summary = self.path / "summary.json"
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
+        self.rolling = self.checkpoints / "rolling"
         self.set_aside = self.path / "set_aside"
         self.assets = self.path / "assets"
         self.class_names = self.assets / "class_names.json"
@@ -136,11 +138,21 @@ class RunDirectory:
         found = [path for path in written if path.exists()]
         if self.checkpoints.is_dir() and any(self.checkpoints.iterdir()):
             found.append(self.checkpoints)
-        if found:
+        if found and self.holds_any_run:
             raise BadInputError(
                 f"{self.name} already holds a run (it has {found[0].name}). "
                 "Resume it, or choose another run_dir."
             )
+        if found:
+            raise BadInputError(
+                f"{self.name} is not a run, and holds {found[0].name}, where a run keeps its own "
+                "files. Choose another run_dir."
+            )
+        ownership.check_may_replace(self.report)
+
+    def check_may_replace(self, product: Path) -> None:
+        """Raise if the report, or an export's folder, is there and was not written by fitrig."""
+        ownership.check_may_replace(product)
 
     def lock(self) -> None:
         """Make the folder and become its only trainer."""
@@ -325,8 +337,14 @@ class RunDirectory:
         """Undo `for_the_user`."""
         return path
 
-    def on_checkpoint(self, path: Path, may_skip: bool) -> None:
-        """A checkpoint is whole. `may_skip` says that no retention bounds their number."""
+    def wait_for_room(self) -> None:
+        """A checkpoint is about to be taken. Wait, if uploads must first make room for it."""
+
+    def on_checkpoint(self, path: Path) -> None:
+        """A checkpoint is whole."""
+
+    def on_checkpoint_gone(self, path: Path) -> None:
+        """The run has deleted one of its checkpoints, or set it aside."""
 
     def rewinding(self) -> ContextManager[None]:
         """Return the context in which a resume cuts the run's files."""
@@ -357,12 +375,11 @@ class RunDirectory:
 
     def _holds_remains(self) -> bool:
         """Return whether files other than the summary show that fitrig has trained here."""
-        written = (self.summary, self.config, self.metrics, self.steps, self.validation)
+        # Not config.yml: users keep their own under that name, and no run has it alone.
+        written = (self.summary, self.metrics, self.steps, self.validation)
         if self._claim.has_been_taken and any(path.exists() for path in written):
             return True
-        names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else ()
-        saved = (name for name in names if name.endswith((".h5", ".orbax")))
-        return any(fnmatch(name, f"step_{'[0-9]' * 8}*") for name in saved)
+        return any(map(ownership.holds_a_checkpoint, (self.checkpoints, self.rolling)))
 
     def _write_summary(self, summary: Mapping[str, Any]) -> None:
         write_text(self.summary, json_files.dumps(summary, indent=2) + "\n")

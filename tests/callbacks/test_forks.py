@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from fitrig.callbacks.core.process import StopHandler
+from fitrig.callbacks.core.signals import StopHandler
 from fitrig.callbacks.storage.run_directory import RunDirectory
 from tests.support.files import read_json, read_rows
 from tests.support.models import keras_3_only

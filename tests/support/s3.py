@@ -1,10 +1,13 @@
 """A real S3 server on loopback, which can be made slow, or made to fail, and counts its requests.
 
-As a script it prints its port, and serves until its standard input ends.
+It is moto or SeaweedFS, behind a front that does those things. As a script it prints its port,
+and serves until its standard input ends.
 """
 
 import contextlib
+import io
 import json
+import logging
 import subprocess
 import sys
 import threading
@@ -12,13 +15,17 @@ import time
 import urllib.request
 import uuid
 
+from tests.support import seaweedfs
+from tests.support.processes import ROOT
+
 KEY, SECRET = "dummy-key-id", "dummy/secret+key"
 
 
 class Server:
-    def __init__(self):
-        command = [sys.executable, __file__]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, kind="moto"):
+        self.kind = kind
+        command, pipe = [sys.executable, "-m", __name__, kind], subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, cwd=ROOT)
         self.endpoint = f"http://127.0.0.1:{int(self._process.stdout.readline())}"
         self.options = {
             "endpoint_url": self.endpoint,
@@ -26,19 +33,28 @@ class Server:
             "secret": SECRET,
             "client_kwargs": {"region_name": "us-east-1"},
         }
+        if kind == "moto":
+            self._ask("PUT", "/runs")
 
     def new_url(self):
-        """Returns the URL of a run in a new bucket."""
-        name = f"b{uuid.uuid4().hex[:10]}"
-        self._ask("PUT", f"/{name}")
-        return f"s3://{name}/runs/a"
+        """Returns the URL of a run that nobody has used."""
+        return f"s3://runs/{uuid.uuid4().hex[:10]}/a"
 
     def set(self, **settings):
-        """Sets `delay` in seconds, or whether it `refuses` to write. Returns the requests since.
+        """Changes how it answers, and returns the requests since the last call.
 
-        Each is its method, its path and the size of its body.
+        Each request is its method, its path and the size of its body.
+
+        Args:
+            delay: Seconds before each answer.
+            refuses: Whether each write is refused.
+            condition: "ignored" or "unknown", for a store that has no conditional write.
+            lost_answers: How many conditional writes are to be stored, and then answered with 500.
         """
         return json.loads(self._ask("POST", "/control", json.dumps(settings).encode()))
+
+    def reset(self):
+        self.set(delay=0, refuses=False, condition=None, lost_answers=0)
 
     def keys(self, url):
         import fsspec
@@ -56,39 +72,70 @@ class Server:
             return answer.read()
 
 
-def _serve():
-    import logging
+def _forwarding_to(port):
+    from werkzeug.wrappers import Request, Response
 
-    from moto.server import create_backend_app
-    from werkzeug.serving import make_server
+    def forward(request):
+        headers = [(k, v) for k, v in request.headers if k not in ("Expect", "Authorization")]
+        path, body = request.environ["REQUEST_URI"], request.get_data()
+        status, headers, body = seaweedfs.request(port, request.method, path, body, headers)
+        answer = Response([body], status)
+        answer.headers.clear()
+        answer.headers.extend((k, v) for k, v in headers if k != "Transfer-Encoding")
+        return answer
 
-    s3, settings, requests = create_backend_app("s3"), {}, []
+    return Request.application(forward)
+
+
+def _front_of(s3):
+    from werkzeug.wrappers import Request, Response
+
+    settings, requests = {}, []
     one_write = threading.Lock()  # Moto checks a condition and then writes.
 
-    def app(request, respond):
-        method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
-        size = int(request.get("CONTENT_LENGTH") or 0)
-        if path == "/control":
-            settings.update(json.loads(request["wsgi.input"].read(size)))
-            answer, requests[:] = json.dumps(requests).encode(), []
-            respond("200 OK", [])
-            return [answer]
-        requests.append([method, path, size])
+    def error(status, code):
+        return Response(f"<Error><Code>{code}</Code><Message>{code}</Message></Error>", status)
+
+    def answer(request):
+        if request.path == "/control":
+            settings.update(json.loads(request.get_data()))
+            since, requests[:] = json.dumps(requests), []
+            return Response(since)
+        requests.append([request.method, request.path, request.content_length or 0])
         time.sleep(settings.get("delay", 0))
-        if settings.get("refuses") and method == "PUT":
-            request["wsgi.input"].read(size)
-            respond("403 Forbidden", [])
-            return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
-        with one_write if method == "PUT" else contextlib.nullcontext():
-            return s3(request, respond)
+        request.environ["wsgi.input"] = io.BytesIO(request.get_data())
+        has_condition = "If-None-Match" in request.headers
+        if settings.get("refuses") and request.method == "PUT":
+            return error(403, "AccessDenied")
+        if has_condition and settings.get("condition") == "unknown":
+            return error(501, "NotImplemented")
+        if has_condition and settings.get("condition") == "ignored":
+            del request.environ["HTTP_IF_NONE_MATCH"]
+        with one_write if request.method == "PUT" else contextlib.nullcontext():
+            real = Response.from_app(s3, request.environ, buffered=True)
+        if has_condition and settings.get("lost_answers"):
+            settings["lost_answers"] -= 1
+            return error(500, "InternalError")
+        return real
+
+    return Request.application(answer)
+
+
+def _serve(s3):
+    from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").disabled = True
-    server = make_server("127.0.0.1", 0, app, threaded=True)
+    server = make_server("127.0.0.1", 0, _front_of(s3), threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.port, flush=True)
     sys.stdin.read()
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # This folder has modules whose names are those of installed packages.
-    _serve()
+    if sys.argv[1] == "moto":
+        from moto.server import create_backend_app
+
+        _serve(create_backend_app("s3"))
+    else:
+        with seaweedfs.running() as port:
+            _serve(_forwarding_to(port))

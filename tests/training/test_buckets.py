@@ -10,7 +10,7 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.buckets import mirror
 from fitrig.training import export, find_checkpoint, load_predictor, validate
-from tests.callbacks.buckets.test_training import at_step, bucket, wait_until  # noqa: F401
+from tests.support.buckets import at_step, wait_until
 from tests.support.command_line import run_here
 from tests.support.files import read_rows
 from tests.support.models import Spy, constant_model
@@ -28,7 +28,7 @@ def train(callbacks, steps):
     model.fit(np.ones((steps, 1)), np.full(steps, 99.0), 1, verbose=0, callbacks=callbacks)
 
 
-def test_a_validators_results_reach_other_readers_and_the_next_trainer(bucket):  # noqa: F811
+def test_a_validators_results_reach_other_readers_and_the_next_trainer(bucket):
     train(bucket.listed(checkpoint_every=1), 4)
     options, model, spy = {"storage_options": bucket.server.options}, constant_model(), Spy()
     for _ in range(2):
@@ -51,7 +51,7 @@ def test_a_validators_results_reach_other_readers_and_the_next_trainer(bucket): 
     assert bucket.read().read_summary()["best"]["checkpoint"] == f"checkpoints/{last.name}"
 
 
-def test_following_a_trainer_that_keeps_only_the_last(bucket, monkeypatch):  # noqa: F811
+def test_following_a_trainer_that_keeps_only_the_last(bucket, monkeypatch):
     monkeypatch.setattr(mirror, "_SECONDS_BETWEEN_MANIFESTS", 0.1)
     model, results, options = constant_model(), [], {"storage_options": bucket.server.options}
     follower = threading.Thread(
@@ -69,7 +69,7 @@ def test_following_a_trainer_that_keeps_only_the_last(bucket, monkeypatch):  # n
     assert [row["metrics"]["loss"] for row in results[0].rows] == [0.5, 0, 0.5, 1]
 
 
-def test_the_commands(bucket, tiny_config, capsys):  # noqa: F811
+def test_the_commands(bucket, tiny_config, capsys):
     url, options = bucket.url, bucket.server.options
     flags = [f"--storage_options.{key}={options[key]}" for key in ("endpoint_url", "key", "secret")]
     Path(tiny_config).write_text(Path(tiny_config).read_text() + "schedule: {name: constant}\n")
@@ -94,3 +94,10 @@ def test_the_commands(bucket, tiny_config, capsys):  # noqa: F811
     sample = np.load("tiny.npz")["x_train"][:1]
     expected = load_predictor(url, storage_options=options).predict(sample)[0]["label"]
     assert load_predictor(exported).predict(sample)[0]["label"] == expected
+    for key in ("report.html", "export/keras/notes.txt", "export/saved_model/mine.pb"):
+        bucket.store.pipe(f"{url}/{key}", b"mine")
+    export(url, storage_options=options)
+    assert run_here("report", url, *flags) == 2
+    assert run_here("export", url, "--format=saved_model", *flags) == 2
+    assert capsys.readouterr().err.count("was not written by fitrig") == 2
+    assert list(bucket.store.cat(url, recursive=True, on_error="omit").values()).count(b"mine") == 3

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...callbacks.harness_api import (
+    EXPORT_MANIFEST,
     BadInputError,
     is_url,
     json_files,
@@ -26,7 +27,7 @@ from ..run.resuming import config_of_run, data_of_run, storage_options_in
 from ..serving.comparison import check, measure
 from ..serving.formats import format_named, library, require_writers
 from ..serving.post_training import quantized
-from .loading import FORMAT_VERSION, MANIFEST, load_export, network_of, served
+from .loading import FORMAT_VERSION, load_export, network_of, served
 
 _WITH_INT8 = ("openvino", "onnx")
 
@@ -91,6 +92,7 @@ def export(
     module, keeps_ranges = format_named(format), is_rounded and format in _WITH_INT8
     model = with_preprocessing(for_serving(network, keeps_ranges), signature, config.data.normalize)
     target = directory.export / (f"{format}_int8" if int8 or keeps_ranges else format)
+    directory.check_may_replace(target)
     with replacing_folder(target, directory.private) as folder:
         if int8 and not is_rounded:
             module.save(quantized(module.convert(model), module, data, max_drop), folder)
@@ -99,13 +101,15 @@ def export(
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         signature.save(folder)
         manifest = {"format_version": FORMAT_VERSION, "format": format, "checkpoint": path.name}
-        write_text(folder / MANIFEST, json_files.dumps(manifest))
+        write_text(folder / EXPORT_MANIFEST, json_files.dumps(manifest))
         runner = served(network, config, signature).runner
         original = measure(runner, data.validation, 4 * network.count_params())
         exported = measure(load_export(folder).runner, data.validation, size)
         check(original, exported, not int8 and not is_rounded, max_drop)
         results = {"original": original.figures, "exported": exported.figures}
-        write_text(folder / MANIFEST, json_files.dumps({**manifest, **results}, indent=2) + "\n")
+        write_text(
+            folder / EXPORT_MANIFEST, json_files.dumps({**manifest, **results}, indent=2) + "\n"
+        )
     directory.publish()
     if is_url(directory.location):
         return Export(directory.for_the_user(target), directory.for_the_user(path), **results)
@@ -130,20 +134,39 @@ def _check_request(format: str, int8: bool, max_drop: float | None, is_rounded: 
 
 @contextlib.contextmanager
 def replacing_folder(target: Path, private: Path) -> Iterator[Path]:
-    """Yield an empty folder within `private`, which takes the target's place if all goes well."""
+    """Yield an empty folder within `private`, which takes the target's place if all goes well.
+
+    The target's files that the new folder lacks are carried over, since a user may have added them.
+    """
     scratch = private / "export"
+    new, old = scratch / "new", scratch / "old"
+
+    def clean_up() -> None:
+        for folder in old.glob("*"):
+            if not (target.parent / folder.name).exists():
+                folder.rename(target.parent / folder.name)
+        shutil.rmtree(scratch, ignore_errors=True)
+
     with taking_turns(private / "export_lock"):
-        shutil.rmtree(scratch, ignore_errors=True)  # What a killed export has left.
+        clean_up()  # What a killed export has left.
         try:
-            (scratch / "new").mkdir(parents=True)
-            yield scratch / "new"
-            for file in filter(Path.is_file, (scratch / "new").rglob("*")):
+            new.mkdir(parents=True)
+            yield new
+            if target.exists():
+                shutil.copytree(
+                    target, new, symlinks=True, copy_function=_copy_if_absent, dirs_exist_ok=True
+                )
+            for file in filter(Path.is_file, new.rglob("*")):
                 sync(file)
             target.parent.mkdir(exist_ok=True)
             if target.exists():
-                target.rename(scratch / "old")
-            (scratch / "new").rename(target)
+                old.mkdir()
+                target.rename(old / target.name)
+            new.rename(target)
         finally:
-            if (scratch / "old").exists() and not target.exists():
-                (scratch / "old").rename(target)
-            shutil.rmtree(scratch, ignore_errors=True)
+            clean_up()
+
+
+def _copy_if_absent(source: str, target: str) -> None:
+    if not os.path.lexists(target):
+        shutil.copy2(source, target)

@@ -22,6 +22,7 @@ from ...callbacks.harness_api import (
     console,
     device,
     show,
+    tolerating_lost_output,
 )
 from ..compat.private_names import is_tf_dataset, is_torch_or_grain_loader
 from ..data import user_data
@@ -30,6 +31,7 @@ from ..loop.requirements import check_count, check_model
 from ..reporting.closing import leaving_a_report
 
 
+@tolerating_lost_output()
 def fit(
     model: keras.Model,
     x: Any,

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...callbacks.harness_api import BadInputError, run_directory
+from ...callbacks.harness_api import EXPORT_MANIFEST, BadInputError, run_directory
 from ..config.schema import Config
 from ..data.signature import Signature
 from ..data.splits import Splits
@@ -20,7 +20,6 @@ from ..serving.predictor import Predictor
 if TYPE_CHECKING:
     import keras
 
-MANIFEST = "fitrig.json"
 FORMAT_VERSION = 1
 
 
@@ -61,7 +60,7 @@ def load(
     if not directory.holds_run:
         raise BadInputError(
             f"{directory.name} is neither a run nor an export: "
-            f"it has no summary.json or {MANIFEST}."
+            f"it has no summary.json or {EXPORT_MANIFEST}."
         )
     config = config_of_run(directory)
     signature = Signature.read(directory.assets)
@@ -72,15 +71,15 @@ def load(
 
 
 def is_export(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
+    return (folder / EXPORT_MANIFEST).is_file()
 
 
 def load_export(folder: Path) -> Loaded:
     try:
-        manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
+        manifest = json.loads((folder / EXPORT_MANIFEST).read_text("utf-8"))
         version, name = manifest["format_version"], manifest["format"]
     except (KeyError, TypeError, ValueError) as error:
-        raise BadInputError(f"Cannot read {folder / MANIFEST}: {error}.") from None
+        raise BadInputError(f"Cannot read {folder / EXPORT_MANIFEST}: {error}.") from None
     if version > FORMAT_VERSION:
         raise BadInputError(f"{folder} has export format {version}. Upgrade fitrig.")
     if name in ("keras", "saved_model"):

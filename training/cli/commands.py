@@ -17,6 +17,7 @@ from ...callbacks.harness_api import (
     list_checkpoints,
     replacing,
     run_directory,
+    tolerating_lost_output,
 )
 from ..api.export import export as export_run
 from ..api.loading import is_export, load, untrained
@@ -42,6 +43,7 @@ _ROWS: dict[str, Callable[[dict[str, float]], str]] = {
 }
 
 
+@tolerating_lost_output()
 @naming_bad_samples()
 def validate(
     arguments: Sequence[str], follow: bool, average: int | None, checkpoint: str | None
@@ -57,7 +59,7 @@ def validate(
     with following(directory) if follow else contextlib.nullcontext():
         summary = directory.read_summary()
         config = config_of_run(directory, flags).with_its_secrets()
-        only = None if follow else checkpoint_named(directory, checkpoint or "last")
+        only = None if follow else checkpoint_named(directory, checkpoint or "last", False)
         count = len(list_checkpoints(directory.checkpoints))
         if average and not follow and average > count:
             raise BadInputError(

@@ -52,7 +52,8 @@ def train(
         bool, typer.Option("--resume", help="Carry on from the run's newest checkpoint, if any.")
     ] = False,
     workers: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Processes to start here, unless in a cluster.")
+        int,
+        typer.Option(min=1, metavar="N", help="Replicas that share each batch, on this machine."),
     ] = 1,
 ) -> None:
     """Train, validate each checkpoint, and test the best one.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field, create_model
@@ -40,16 +41,22 @@ class MlflowParams(Section):
 # The type in a config of each kind of key that the library has.
 _TYPES: dict[str, Any] = {
     "action": Literal["warn", "skip", "stop", "ignore"],
-    "count": Count | None,
-    "mode": Literal["max", "min"] | None,
-    "name": str | None,
+    "count": Count,
+    "mode": Literal["max", "min"],
+    "name": str,
     "names": Names,
     "period": PeriodText,
-    "positive": Positive | None,
+    "positive": Positive,
     "switch": bool,
 }
+
+
+def _type_of(about: Mapping[str, Any]) -> Any:
+    return _TYPES[about["kind"]] | None if about["default"] is None else _TYPES[about["kind"]]
+
+
 _KEYS: dict[str, Any] = {
-    key.name: (_TYPES[about["kind"]], Field(about["default"], description=about["help"]))
+    key.name: (_type_of(about), Field(about["default"], description=about["help"]))
     for key in dataclasses.fields(RunSettings)
     if (about := key.metadata)["help"]
 }

@@ -12,7 +12,7 @@ from ...callbacks.harness_api import (
     BadInputError,
     RunDirectory,
     flattened,
-    list_checkpoints,
+    resume_points,
 )
 from ..compression.config import CompressionConfig, compression_section
 from ..data.config import DataConfig
@@ -91,7 +91,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _can_stop_early(self) -> Config:
         stops = self.validation.stop_at_target or self.validation.patience
-        if stops and not self.callbacks.checkpoint_every:
+        period = self.callbacks.checkpoint_every
+        if stops and period is not None and not period:
             raise key_error(
                 "validation", "can stop early only if callbacks.checkpoint_every is set"
             )
@@ -106,7 +107,7 @@ class Config(Section):
 
     def in_run(self, directory: RunDirectory) -> Config:
         """Return this config for a run that may have begun, and so has its own assets."""
-        if not list_checkpoints(directory.checkpoints):
+        if not resume_points(directory):
             return self
         model, data = (each.with_assets(directory.assets) for each in (self.model, self.data))
         return self.model_copy(update={"model": model, "data": data})

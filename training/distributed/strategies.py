@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.context import context
 
-from ...callbacks.harness_api import BadInputError, cluster_of_strategy
+from ...callbacks.harness_api import BadInputError, cluster_of_strategy, logger
 from ..compat.private_names import patch_models_under
 from ..loop.step_functions import on_replicas
 from .joining import roll_call
@@ -74,6 +74,13 @@ def strategy_for(
     return tf.distribute.get_strategy()
 
 
+def split_the_cpu(replicas: int) -> None:
+    """Make the CPU that many devices, unless there are GPUs, each of which is a replica already."""
+    if replicas > 1 and not tf.config.get_visible_devices("GPU"):
+        parts = [tf.config.LogicalDeviceConfiguration()] * replicas
+        tf.config.set_logical_device_configuration(tf.config.get_visible_devices("CPU")[0], parts)
+
+
 def _join(placement: Placement, timeout_seconds: float) -> ManyWorkers:
     if context()._initialized:
         raise BadInputError(
@@ -89,6 +96,12 @@ def _join(placement: Placement, timeout_seconds: float) -> ManyWorkers:
         rpc_layer="grpc",
     )
     roll_call(placement, timeout_seconds)
+    if placement.rank == 0:  # TensorFlow binds to 0.0.0.0, whatever address it is given.
+        logger.warning(
+            "fitrig: each worker's TensorFlow port, such as %s, is open on every interface, and "
+            "whoever reaches it can run code as you. Keep this job behind a firewall.",
+            placement.addresses[0].rpartition(":")[2],
+        )
     # Not TensorFlow's own timeout: it keeps a thread asleep for each collective until the time is
     # up, and so runs out of threads within seconds.
     strategy = ManyWorkers(resolver)

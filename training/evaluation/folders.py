@@ -14,6 +14,7 @@ from ...callbacks.harness_api import (
     FORMAT_VERSION,
     BadInputError,
     Cluster,
+    Ledger,
     Notices,
     RunDirectory,
     did_you_mean,
@@ -22,6 +23,7 @@ from ...callbacks.harness_api import (
     is_url,
     logger,
     read_metadata,
+    resume_points,
     run_directory,
     step_in_name,
     write_text,
@@ -47,6 +49,12 @@ class PlainFolder(RunDirectory):
         self.summary = self.private / "summary.json"
 
     def prepare(self) -> None:
+        # Data sets often have a validation.jsonl too.
+        if not self.summary.exists() and self.validation.exists() and not Ledger(self).is_ours():
+            raise BadInputError(
+                f"{self.validation} was not written by fitrig, which keeps results under that "
+                "name. Pass another results_dir."
+            )
         try:
             self.private.mkdir(parents=True, exist_ok=True)
             if not self.summary.exists():
@@ -135,8 +143,12 @@ def find_checkpoint(
     return directory.for_the_user(checkpoint_named(directory, checkpoint))
 
 
-def checkpoint_named(directory: RunDirectory, name: str) -> Path:
-    """Return its path in the run. `directory.fetch` makes sure that its bytes are there."""
+def checkpoint_named(directory: RunDirectory, name: str, with_rolling: bool = True) -> Path:
+    """Return its path in the run. `directory.fetch` makes sure that its bytes are there.
+
+    Args:
+        with_rolling: Whether `last` may be the rolling checkpoint, which is never given a score.
+    """
     if name == "best":
         best = directory.read_summary().get("best") if directory.holds_run else None
         if best is None:
@@ -149,6 +161,8 @@ def checkpoint_named(directory: RunDirectory, name: str) -> Path:
             )
         return path
     paths = list(CheckpointFiles(directory.checkpoints).places())
+    if with_rolling and (newest := resume_points(directory)[-1:]) and newest[0] not in paths:
+        paths += newest
     if not paths:
         raise BadInputError(f"{directory.name} has no checkpoints.")
     if name == "last":

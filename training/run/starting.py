@@ -7,12 +7,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...callbacks.harness_api import RunDirectory, is_url
+from ...callbacks.harness_api import (
+    BadInputError,
+    RunDirectory,
+    is_url,
+    not_ours,
+    tolerating_lost_output,
+)
 from ..config.schema import Config
 from ..data.splits import Splits
 from ..data.stores import naming_bad_samples
 from ..distributed.joining import check_alike, leaving_together
-from ..distributed.launcher import launch, stop_with_the_launcher
 from ..distributed.placement import Placement, find_placement, is_in_a_cluster
 from ..fields.overrides import split_arguments, the_only
 from ..process.imports import start_tensorflow
@@ -36,12 +41,8 @@ def train(
     config, directory = find_run(the_only(plain, "config"), flags, resume)
     if is_in_a_cluster():
         train_as_a_worker(config, directory)
-    elif workers > 1:
-        with claimed(config, directory):  # Bad input is then told once, and not by each worker.
-            pass
-        raise SystemExit(launch([*arguments, *["--resume"] * resume], workers))
     else:
-        train_alone(config, directory, threads, stop_rule)
+        train_alone(config, directory, threads, stop_rule, replicas=workers)
 
 
 @contextlib.contextmanager
@@ -62,18 +63,24 @@ def claimed(
         directory.unlock()
 
 
+@tolerating_lost_output()
 @naming_bad_samples()
 def train_alone(
     config: Config,
     directory: RunDirectory,
     threads: int | None = None,
     stop_rule: StopRule | None = None,
+    replicas: int = 1,
 ) -> keras.callbacks.History:
+    """Train in this process. TensorFlow's processes would need a port on every interface."""
+    if replicas > 1 and config.model.pipeline_splits:
+        raise BadInputError("--workers cannot be combined with model.pipeline_splits.")
     with claimed(config, directory) as (config, data, checkpoint):
         start_tensorflow(_threads(config, directory, Placement(), threads))
-        from ..distributed.strategies import strategy_for
+        from ..distributed.strategies import split_the_cpu, strategy_for
         from . import training
 
+        split_the_cpu(replicas)
         strategy = strategy_for(
             Placement(), config.worker_timeout_seconds, mirrors=not config.model.pipeline_splits
         )
@@ -82,9 +89,9 @@ def train_alone(
         )
 
 
+@tolerating_lost_output()
 @naming_bad_samples()
 def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
-    stop_with_the_launcher()
     config = config.in_run(directory) if config.callbacks.resume else config
     data = config.load_data()
     start_tensorflow()
@@ -107,6 +114,8 @@ def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
 
 
 def _claim(config: Config, directory: RunDirectory) -> None:
+    if not directory.holds_any_run and any(directory.assets.glob("*")):
+        raise not_ours(f"{directory.name}/assets")
     # A run in a bucket has its working folder only once it is locked.
     if directory.will_resume(config.callbacks.resume) or is_url(directory.location):
         directory.lock()

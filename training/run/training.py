@@ -74,13 +74,14 @@ def train(
     )
 
     check_shared(cluster, directory)
+    workers = cluster.size if cluster.size > 1 else strategy.num_replicas_in_sync
     with (
         _recording(config, data, model, directory) if cluster.is_chief else contextlib.nullcontext()
     ):
         console.print(
             f"Training {config.model.name} ({model.count_params():,} parameters) on "
             f"{config.data.name} ({len(data.train):,} samples) in {directory.name}"
-            + (f", with {cluster.size} workers" if cluster.size > 1 else "")
+            + (f", with {workers} workers" if workers > 1 else "")
         )
         if features is not None:
             callbacks.append(HeadStartCallback())

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...callbacks.harness_api import needs_extra, without_secrets
+from ...callbacks.harness_api import needs_extra, tolerating_lost_output, without_secrets
 from ..process.exits import FAILED
 from ..process.terminal import open_console
 from ..reporting.closing import print_labelled
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _LEADERS_SHOWN = 20
 
 
+@tolerating_lost_output()
 def run_sweep(source: str, count: int | None, jobs: int, storage: str | None) -> None:
     plan = load_plan(source)
     if importlib.util.find_spec("optuna") is None:

@@ -103,6 +103,8 @@ def load_plan(source: str) -> Plan:
     objective = Objective.of(file.metric, where, configs[0].validation)
     config = configs[0].resolved()
     section, defaults = config["callbacks"], CallbacksConfig().model_dump(mode="json")
+    if section["checkpoint_every"] is None:  # A sweep's name spells this default out.
+        section["checkpoint_every"] = "1ep"
     others = (key for key in section if section[key] != defaults[key])
     config["callbacks"] = {key: section[key] for key in (*_NAMING_KEYS, *others)}
     data = config["data"].items()

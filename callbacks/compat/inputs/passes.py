@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections import deque
 from typing import Any, Callable, Dict, Iterator
 
@@ -108,6 +109,23 @@ class Pass:
         self._reads: deque[_Read] = deque()
         self._opening: Any = None
         self._first: Record | None = None
+        self._reading: tuple[int, float] | None = None  # By which thread, and since when.
+        self._hold: threading.Event | None = None
+
+    @contextlib.contextmanager
+    def held_if_waiting(self, seconds: float) -> Iterator[int | None]:
+        """If a read has been under way for this long, keep it from returning inside the block.
+
+        Yields:
+            The id of the thread that is reading, or None if there is no such read.
+        """
+        hold = self._hold = threading.Event()  # Before the look, so that no read slips past.
+        try:
+            thread, since = self._reading or (None, 0.0)
+            yield thread if time.monotonic() - since > seconds else None
+        finally:
+            self._hold = None
+            hold.set()
 
     def open(self) -> Any:
         self.at = len(self._events)
@@ -141,7 +159,13 @@ class Pass:
         if is_watched:
             with self._lock:
                 self._states_in_call = self._watch.before_call()
-        item = next(iterator, END)
+        self._reading = threading.get_ident(), time.monotonic()
+        try:
+            item = next(iterator, END)
+        finally:
+            self._reading = None
+        if hold := self._hold:
+            hold.wait()
         with self._lock:
             if is_watched:
                 self._note_draws(read)

@@ -57,6 +57,7 @@ class Reader:
         self._iterator = epoch_iterator
         self._clock = clock
         self._is_reset = is_reset
+        self._is_held = False
         self._gate = threading.RLock()
         self._clock_at_start = clock()
         self._own_generators = self.source.generators()
@@ -137,6 +138,26 @@ class Reader:
             if is_paused:
                 self._gate.release()
 
+    @contextlib.contextmanager
+    def held_if_waiting(self, seconds: float, thread: int) -> Iterator[bool]:
+        """Yield whether the loop has been waiting this long for a read, which the block then holds.
+
+        Args:
+            thread: The id of the thread that runs the loop.
+        """
+        current = self._pass
+        if current is None or not self.source.is_read_in_python:
+            yield False
+            return
+        with current.held_if_waiting(seconds) as reader:
+            # TensorFlow reads on another thread, and its loop waits only with no batch in hand.
+            is_awaited = reader == thread or current.index == current.trained()
+            self._is_held = reader is not None and is_awaited
+            try:
+                yield self._is_held
+            finally:
+                self._is_held = False
+
     def get_state(self, steps_are_over: bool) -> dict[str, Any]:
         """Return the record. `steps_are_over` says whether Keras has left the epoch's steps."""
         keras_state, current = self._iterator, self._pass
@@ -148,10 +169,14 @@ class Reader:
             self._events[current.at] = current.reads_made
             if goes_on:
                 live = current.at
-            if goes_on and BACKEND == "tensorflow" and self.source.draws_at_each_read:
+            if self._is_held:  # The read that hangs may have drawn from any of them.
+                states = after_reads
+            elif goes_on and BACKEND == "tensorflow" and self.source.draws_at_each_read:
                 # Its thread reads on, so the states must be those that go with the record.
                 drawn = {name for each in records[current.at]["draws"].values() for name in each}
                 states = {name: after_reads[name] for name in (*drawn, *states)}
+        # Keras counts an execution before it reads the batches.
+        steps_seen = current.trained() if current and self._is_held else keras_state._steps_seen
         return {
             "kind": type(self.source).__name__,
             "identity": self.identity,
@@ -164,7 +189,7 @@ class Reader:
             "keras": {
                 "steps_are_over": steps_are_over,
                 "has_iterator": has_iterator,
-                "steps_seen": keras_state._steps_seen,
+                "steps_seen": steps_seen,
                 "steps_per_execution": keras_state.steps_per_execution,
                 "length": keras_state._num_batches,
                 "length_at_epoch_begin": self._length_at_epoch_begin,

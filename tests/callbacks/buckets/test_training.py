@@ -1,64 +1,40 @@
 """Training with a `run_dir` that is a URL."""
 
+import re
 import shutil
 import sys
-import time
+import types
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.buckets import backlog, logs, mirror
-from fitrig.callbacks.buckets.manifests import Manifest, TakenOverError, commit, newest_manifest
+from fitrig.callbacks.buckets import logs, mirror
+from fitrig.callbacks.buckets.manifests import TakenOverError, commit, newest_manifest, take_over
 from fitrig.callbacks.buckets.run import run_directory
 from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
-from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
+from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2
 from fitrig.callbacks.storage.checksums import is_placeholder
 from tests.support import inputs
+from tests.support.buckets import at_step, count_to, on_another_machine, wait_until
 from tests.support.files import read_rows
 from tests.support.models import constant_model, fit
-from tests.support.resuming import Script, after_executions, killed_after, model_as_new, outcome
+from tests.support.resuming import (
+    Script,
+    after_executions,
+    at_epoch_end,
+    killed_after,
+    model_as_new,
+    outcome,
+)
 from tests.support.s3 import KEY, SECRET
 from tests.support.wandb_files import finished_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(IS_KERAS_2, reason="it has no s3fs")]
 
 
-class Bucket:
-    def __init__(self, server):
-        self.server, self.url = server, server.new_url()
-        self.settings = {"run_dir": self.url, "storage_options": server.options}
-
-    def listed(self, **settings):
-        return CallbackFactory.from_hyperparams({**self.settings, **settings})
-
-    def read(self):
-        run = run_directory(self.url, self.server.options)
-        run.refresh(all_logs=True)
-        return run
-
-    def steps(self):
-        keys = (key for key in self.server.keys(self.url) if "/checkpoints/" in key)
-        return sorted(step_in_name(Path(key)) for key in keys)
-
-
-@pytest.fixture
-def bucket(s3):
-    return Bucket(s3)
-
-
-def at_step(step, action):
-    callback = keras.callbacks.Callback()
-    callback.on_train_batch_begin = lambda batch, logs=None: batch == step and action()
-    return callback
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+def on_this_disk():
+    return sorted(e for e in Path("runs").glob("**/checkpoints/step_*") if not is_placeholder(e))
 
 
 def make():
@@ -102,18 +78,10 @@ def test_other_stores_and_a_second_fit(scheme):
 
 
 def test_retention_applies_in_the_bucket_across_machines(bucket):
-    def train(steps):
-        # Each step adds 1 to the weight, and the validation wants it to be 2.
-        model = constant_model(optimizer=keras.optimizers.SGD(1.0))
-        model.set_weights([np.zeros((1, 1))])
-        more = {"validation_data": (np.ones((1, 1)), np.full(1, 2.0)), "verbose": 0}
-        callbacks = bucket.listed(resume=True, keep_last=2)
-        model.fit(np.ones((1, 1)), np.full(1, 99.0), epochs=steps, callbacks=callbacks, **more)
-
-    train(5)
+    count_to(5, bucket.listed(resume=True, keep_last=2))
     assert bucket.steps() == [2, 4, 5]
     shutil.rmtree("runs")
-    train(8)
+    count_to(8, bucket.listed(resume=True, keep_last=2))
     assert bucket.steps() == [2, 7, 8]
 
 
@@ -121,19 +89,67 @@ def test_the_local_disk_keeps_only_what_the_bucket_lacks(bucket):
     waits = [at_step(n, lambda n=n: wait_until(lambda: n in bucket.steps())) for n in range(1, 6)]
     fit(constant_model(), [1] * 6, [*waits, *bucket.listed(checkpoint_every=1)])
     assert bucket.steps() == [1, 2, 3, 4, 5, 6]
-    here = [path for path in Path("runs").rglob("step_*") if not is_placeholder(path)]
-    assert 6 in map(step_in_name, here)
-    assert len(here) <= 3
+    assert [step_in_name(path) for path in on_this_disk()] == [6]
 
 
-def test_a_slow_bucket_skips_to_the_newest(bucket, monkeypatch, warnings_logged):
-    monkeypatch.setattr(backlog, "_MOST_SECONDS_WAITING", 0.0)
-    slow = at_step(1, lambda: bucket.server.set(delay=0.5))
-    quick = at_step(19, lambda: bucket.server.set(delay=0))
-    fit(constant_model(), [1] * 20, [slow, quick, *bucket.listed(checkpoint_every=1)])
-    assert (bucket.steps()[-1], len(bucket.steps()) < 15) == (20, True)
-    assert ["slower than the checkpoints" in each for each in warnings_logged()] == [True]
-    assert len(read_rows(bucket.read().steps)) == 20
+def test_no_checkpoint_is_skipped_however_long_the_bucket_is_away(bucket, monkeypatch):
+    monkeypatch.setattr(mirror, "_FIRST_SECONDS_BETWEEN_TRIES", 0.01)
+    away = at_step(1, lambda: bucket.server.set(refuses=True))
+    back = at_step(11, lambda: (bucket.server.set(refuses=False), bucket.server.set()))
+    fit(constant_model(), [1] * 12, [away, back, *bucket.listed(checkpoint_every=1)])
+    assert bucket.steps() == list(range(1, 13))
+    assert [step_in_name(path) for path in on_this_disk()] == [12]
+
+
+def test_training_waits_for_uploads_if_the_disk_would_fill(bucket, monkeypatch, warnings_logged):
+    def a_disk_for_four_checkpoints(path):
+        sizes = [each.stat().st_size for each in on_this_disk()]
+        most_at_once.append(len(sizes))
+        if any("nearly full" in each for each in warnings_logged()):
+            bucket.server.set(refuses=False)
+        return types.SimpleNamespace(total=0, free=int(4.5 * max(sizes, default=0)) - sum(sizes))
+
+    most_at_once = []
+    monkeypatch.setattr(mirror, "_FIRST_SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr(shutil, "disk_usage", a_disk_for_four_checkpoints)
+    away = at_step(0, lambda: bucket.server.set(refuses=True))
+    fit(constant_model(), [1] * 8, [away, *bucket.listed(checkpoint_every=1)])
+    assert (max(most_at_once), bucket.steps()) == (3, list(range(1, 9)))
+
+
+def stop_with_a_backlog(bucket, monkeypatch):
+    """Stops at step 5, when nothing has been uploaded. The best checkpoint is that of step 2."""
+    with monkeypatch.context() as patches, pytest.raises(SystemExit):  # noqa: PT012
+        patches.setattr(mirror.Mirror, "start", lambda self: None)
+        count_to(8, [at_epoch_end(5), *bucket.listed()])
+
+
+def test_after_a_signal_the_newest_and_the_best_go_and_the_rest_is_named(
+    bucket, monkeypatch, warnings_logged
+):
+    stop_with_a_backlog(bucket, monkeypatch)
+    assert bucket.steps() == [2, 5]
+    assert re.findall(r"step_0+(\d)", warnings_logged()[-1]) == ["1", "3", "4"]
+    assert f"only in {Path.cwd()}/runs/.buckets/a-" in warnings_logged()[-1]
+    count_to(6, bucket.listed(resume=True))
+    assert bucket.steps() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_backlog_is_sent_when_the_run_comes_back_from_another_machine(bucket, monkeypatch):
+    stop_with_a_backlog(bucket, monkeypatch)
+    with on_another_machine():
+        count_to(6, bucket.listed(resume=True))
+    count_to(7, bucket.listed(resume=True))
+    assert bucket.steps() == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_a_backlog_outlives_the_deletion_of_its_run(bucket, monkeypatch, warnings_logged):
+    stop_with_a_backlog(bucket, monkeypatch)
+    bucket.store.rm(bucket.url, recursive=True)
+    count_to(1, bucket.listed(resume=True))
+    kept = sorted(Path("runs").glob(".buckets/*/not_uploaded/*"))
+    assert ([step_in_name(path) for path in kept], bucket.steps()) == ([1, 3, 4], [1])
+    assert "never uploaded are now in" in warnings_logged()[-1]
 
 
 def test_an_outage_is_ridden_out_and_a_failed_last_upload_loses_nothing(
@@ -157,7 +173,9 @@ def test_an_outage_is_ridden_out_and_a_failed_last_upload_loses_nothing(
     assert [row["step"] for row in read_rows(run.steps)] == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_new_trainer_takes_over_at_once_and_the_old_one_stops(bucket, monkeypatch):
+@pytest.mark.parametrize("condition", [None, "ignored", "unknown"])
+def test_a_new_trainer_takes_over_at_once_and_the_old_one_stops(bucket, monkeypatch, condition):
+    bucket.server.set(condition=condition)
     monkeypatch.setattr(mirror, "_SECONDS_BETWEEN_MANIFESTS", 0.05)
 
     def another_machine():
@@ -174,18 +192,26 @@ def test_a_new_trainer_takes_over_at_once_and_the_old_one_stops(bucket, monkeypa
     assert (run.read_summary()["status"], bucket.steps()) == ("finished", [2, 4, 6, 8])
 
 
-def test_a_number_is_given_to_one_writer_however_late_the_other_comes(bucket):
+@pytest.mark.parametrize("condition", [None, "ignored", "unknown"])
+def test_a_number_is_given_to_one_writer_however_late_the_other_comes(bucket, condition):
+    bucket.server.set(condition=condition)
     store = bucket.read()._bucket
-    old = commit(store, Manifest(trainer="old"))
-    new = commit(store, Manifest(old.number, "new"))
-    with pytest.raises(TakenOverError):
-        commit(store, old)
-    assert commit(store, Manifest(old.number, "new")).number == new.number + 1  # A lost answer.
-    for _ in range(3):
-        new = commit(store, newest_manifest(store))
-    with pytest.raises(TakenOverError):  # Its next number has been deleted again.
-        commit(store, old)
-    assert newest_manifest(store) == new
+    old = take_over(store, lambda last: "old")
+    assert store.refuses_overwrites == (condition is None)
+    new = first = take_over(store, lambda last: "new")
+    for _ in range(4):  # In the end its next number has been deleted again.
+        with pytest.raises(TakenOverError):
+            commit(store, old)
+        assert newest_manifest(store) == new
+        new = commit(store, first)  # As if each answer since the first had been lost.
+    assert (newest_manifest(store), new.number) == (new, 6)
+
+
+def test_a_write_whose_answer_is_lost_holds_nothing_up(bucket, warnings_logged):
+    lose = at_step(1, lambda: bucket.server.set(lost_answers=1))
+    fit(constant_model(), [1] * 4, [lose, *bucket.listed(checkpoint_every=1)])
+    assert (bucket.steps(), warnings_logged()) == ([1, 2, 3, 4], [])
+    assert bucket.read().read_summary()["status"] == "finished"
 
 
 def test_no_byte_of_a_log_is_sent_more_than_twice(bucket, monkeypatch):
@@ -199,7 +225,7 @@ def test_no_byte_of_a_log_is_sent_more_than_twice(bucket, monkeypatch):
                 file.truncate(8 * 1000)
                 uploader.note_cut()
             written += file.write(b"%999d\n" % number)
-        uploader.send()
+        uploader.send(store.delete)
         if number % 3 == 1:
             logs.download_log(store, uploader.state, copy, had)
             had = uploader.state
@@ -215,12 +241,13 @@ def test_what_cannot_work_is_refused_before_the_first_step(bucket, monkeypatch):
             fit(constant_model(), [1], [at_step(0, pytest.fail), *bucket.listed(**settings)])
         return str(caught.value)
 
-    assert "Cannot write to s3://absent/run" in refusal(run_dir="s3://absent/run")
+    if bucket.server.kind == "moto":  # SeaweedFS makes the bucket.
+        assert "Cannot write to s3://absent/run" in refusal(run_dir="s3://absent/run")
     assert "Protocol not known" in refusal(run_dir="s4://a/b")
     assert "not as a Path" in refusal(run_dir=Path(bucket.url))
     assert "must be a mapping" in refusal(storage_options="secret")
     bucket.server.set(refuses=True)
-    assert "Access Denied" in refusal()
+    assert "AccessDenied" in refusal()
     monkeypatch.setitem(sys.modules, "fsspec", None)
     assert "pip install 'fitrig[s3]'" in refusal()
 

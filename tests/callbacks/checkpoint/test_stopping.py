@@ -1,7 +1,10 @@
 """Signals and divergence."""
 
+import asyncio
+import contextlib
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from fitrig.callbacks.compat.version import keras
 from tests.support.files import read_json, read_rows
 from tests.support.models import Signaller, constant_model, fit, losses
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGURG)
 
 
 def callbacks_for(**hyperparams):
@@ -51,6 +54,36 @@ def test_a_signal_saves_and_then_raises(number, hook, step):
     summary = read_json("run/summary.json")
     assert (summary["status"], summary["steps"]) == ("interrupted", step)
     assert handlers() == before
+
+
+@pytest.mark.parametrize(("earlier", "step"), [(signal.SIG_DFL, 2), (signal.SIG_IGN, 6)])
+def test_a_hangup_stops_the_run_unless_it_was_being_ignored(earlier, step):
+    before = signal.signal(signal.SIGHUP, earlier)
+    hangup = Signaller("on_train_batch_begin", signal.SIGHUP)
+    try:
+        with pytest.raises(SystemExit, match="129") if step < 6 else contextlib.nullcontext():
+            fit(constant_model(2), [1] * 6, [*callbacks_for(), hangup])
+    finally:
+        assert signal.signal(signal.SIGHUP, before) == earlier
+    assert saved_steps() == [step]
+
+
+def test_an_event_loop_still_hears_its_signals_during_and_after_fit():
+    async def train():
+        heard = asyncio.Queue()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, heard.put_nowait, 1)
+        during = Signaller("on_train_batch_begin", signal.SIGUSR2)
+        fit(constant_model(), [1] * 2, [*callbacks_for(), during])
+        signal.raise_signal(signal.SIGUSR2)
+        return [await asyncio.wait_for(heard.get(), 60) for _ in range(2)]
+
+    assert asyncio.run(train()) == [1, 1]
+
+
+def test_a_process_with_no_standard_output_trains(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    constant_model().fit(*losses([1]), verbose=1, callbacks=callbacks_for())
+    assert (saved_steps(), sys.stdout) == ([1], None)
 
 
 def test_a_second_ctrl_c_does_not_wait():

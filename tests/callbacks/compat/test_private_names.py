@@ -183,7 +183,8 @@ TABLE = [
         (f"keras.src.{path}", KERAS_3, module(f"keras.src.{path}"), names)
         for path, names in {
             "backend.common.masking": "get_keras_mask set_keras_mask",
-            "backend.common.global_state": "get_global_attribute set_global_attribute",
+            "backend.common.global_state": "get_global_attribute set_global_attribute "
+            "GLOBAL_STATE_TRACKER",
             "backend.common.symbolic_scope": "in_symbolic_scope",
             "models.functional": "Functional unpack_singleton",
             "optimizers.base_optimizer": "BaseOptimizer",

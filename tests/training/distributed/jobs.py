@@ -1,5 +1,6 @@
 """Starts a job's processes together, inside one namespace: `python jobs.py` with a JSON list."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -38,7 +39,9 @@ def _run(members):
                 env = {**os.environ, **variables}
                 processes.append(subprocess.Popen(command, env=env, stdout=file, stderr=file))
         for number, process in enumerate(processes):
-            code = process.wait(timeout=300)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # Its code is then None.
+                process.wait(timeout=20 if number else 300)
+            code = process.returncode
             with open(f"output_{number}") as file:
                 yield code, file.read()
     finally:

@@ -1,5 +1,6 @@
 """`fitrig train` on real worker processes."""
 
+import contextlib
 import shutil
 import signal
 import subprocess
@@ -16,8 +17,7 @@ from fitrig.training import find_checkpoint
 from tests.support.command_line import run_here
 from tests.support.datasets import write_npz
 from tests.support.files import read_json, read_rows
-from tests.support.network import loopback_only
-from tests.support.processes import FITRIG, environment
+from tests.support.processes import FITRIG, environment, run
 from tests.support.wandb_files import offline_runs
 from tests.training.distributed.jobs import by_tf_config, run_job
 
@@ -83,38 +83,33 @@ def assert_close(run, other):
     assert tests[0] == pytest.approx(tests[1], abs=1e-5)
 
 
-def launch(*flags, fate=None, meanwhile=None):
-    """Returns the exit code and the errors of `--workers 2`, once none of its processes is left."""
+def two_workers(*flags, fate=None):
+    """Returns the exit code and the output of the chief, and the other's exit code."""
     if fate is not None:
         Path("fate").write_text(str(int(fate)))
-    command = [*loopback_only(), *TRAIN, "--workers=2", *flags]
-    with open("errors", "w") as errors:
-        launcher = subprocess.Popen(command, env=environment(), stderr=errors)
-    try:
-        while len(workers := psutil.Process(launcher.pid).children()) < 2:
-            assert launcher.poll() is None, Path("errors").read_text()
-            time.sleep(0.05)
-        if meanwhile is not None:
-            meanwhile(launcher)
-        launcher.wait(timeout=400)
-    finally:
-        launcher.kill()
-    while meanwhile is not None and any(map(is_alive, workers)):
-        time.sleep(0.05)
-    assert not any(map(is_alive, workers))
-    return launcher.returncode, Path("errors").read_text()
+    (code, output), (other, _) = run_job(*by_tf_config([*TRAIN, *flags], [*TRAIN, *flags]))
+    return code, output, other
 
 
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def test_replicas_on_one_machine_train_as_one_and_listen_on_no_port():
+    assert run_here("train", "job.yml", "--run_dir=alone") == 0
+    listening, command = set(), [*TRAIN, "--workers=2", "--run_dir=a"]
+    with psutil.Popen(command, env=environment(), stdout=subprocess.PIPE) as job:
+        while job.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sockets = (s for p in (job, *job.children(True)) for s in p.net_connections())
+                listening |= {each.laddr for each in sockets}
+            time.sleep(0.02)
+        assert (job.returncode, listening) == (0, set())
+        assert b"with 2 workers" in job.stdout.read()
+    assert read_json("a/summary.json")["hardware"]["devices"] == 2
+    assert_close("a", "alone")
 
 
 def test_two_workers_train_as_one_and_lose_nothing_to_any_fate():
     assert run_here("train", "job.yml", "--run_dir=alone") == 0
-    assert launch("--run_dir=whole", "--callbacks.wandb=true") == (0, "")
+    code, output, _ = two_workers("--run_dir=whole", "--callbacks.wandb=true")
+    assert (code, output.count("fitrig: "), "open on every interface" in output) == (0, 1, True)
     assert_close("whole", "alone")
     assert len(offline_runs()) == 1
     assert read_json("whole/summary.json")["hardware"]["workers"] == 2
@@ -123,50 +118,34 @@ def test_two_workers_train_as_one_and_lose_nothing_to_any_fate():
     assert len(read_rows("whole/validation.jsonl")) == 6
 
     flags = ["--run_dir=a", "--resume", "--callbacks.keep_last=9"]
-    code, errors = launch(*flags, fate=signal.SIGKILL)
+    code, output, _ = two_workers(*flags, fate=signal.SIGKILL)
     assert (code, read_json("a/summary.json")["status"]) == (1, "failed")
-    assert "another worker has died" in errors
-    assert "worker 1 died of signal 9" in errors
+    assert "another worker has died" in output
     shutil.copytree("a", "b")
-    code, errors = launch(*flags, "--steps_per_execution=1", fate=signal.SIGTERM)
-    assert (code, read_json("a/summary.json")["status"]) == (143, "interrupted")
-    assert errors == "fitrig: SIGTERM received. Saving step 10, then stopping.\n"
-    assert launch(*flags) == (0, "")
+    code, output, other = two_workers(*flags, "--steps_per_execution=1", fate=signal.SIGTERM)
+    assert (code, other, read_json("a/summary.json")["status"]) == (143, 143, "interrupted")
+    assert "fitrig: SIGTERM received. Saving step 10, then stopping.\n" in output
+    assert two_workers(*flags)[0] == 0
     assert weights("a").tobytes() == weights("whole").tobytes()
     assert Path("a/steps.jsonl").read_text() == Path("whole/steps.jsonl").read_text()
 
-    assert run_here("train", "job.yml", "--run_dir=b", "--resume") == 0
+    assert run([*TRAIN, "--run_dir=b", "--resume", "--workers=2"]).returncode == 0
     assert_close("b", "alone")
 
 
 def test_workers_train_a_run_that_is_named_by_a_url():
     url = Path("bucket").absolute().as_uri()
-    assert launch(f"--run_dir={url}", "--epochs=2") == (0, "")
+    assert two_workers(f"--run_dir={url}", "--epochs=2")[0] == 0
     shutil.rmtree("runs")
     assert find_checkpoint(url, "last").name.startswith("step_00000008")
     assert find_checkpoint(url, "best").exists()
 
 
 def test_a_stuck_worker_ends_the_job():
-    code, errors = launch("--run_dir=a", "--worker_timeout_seconds=15", fate=0)
+    code, output, _ = two_workers("--run_dir=a", "--worker_timeout_seconds=15", fate=0)
     assert code == 1
-    assert "has not answered for 15 s" in errors
-    assert "worker 1 did not stop, and is being killed" in errors
+    assert "has not answered for 15 s" in output
     assert "step_00000009" in find_checkpoint("a", "last").name
-
-
-def test_workers_save_and_stop_when_their_launcher_is_killed():
-    def kill(launcher):
-        while len(list(Path("a/checkpoints").glob("step*"))) < 2:
-            assert launcher.poll() is None
-            time.sleep(0.05)
-        launcher.kill()
-
-    flags = ["--epochs=99999", "--callbacks.checkpoint_every=0.3s", "--validation.patience=9999"]
-    launch("--run_dir=a", *flags, meanwhile=kill)
-    summary = read_json("a/summary.json")
-    assert summary["status"] == "interrupted"
-    assert f"step_{summary['steps']:08d}" in find_checkpoint("a", "last").name
 
 
 def test_the_same_command_under_mpiexec_stops_early():
@@ -195,7 +174,8 @@ def test_the_same_command_under_slurm_diverges():
 
 def test_workers_that_differ_are_refused():
     chief, other = run_job(*by_tf_config(TRAIN, [*TRAIN, "--epochs=5"]))
-    assert (chief, other) == ([2, "fitrig: Worker 1 differs from the chief in: epochs.\n"], [2, ""])
+    assert (chief[0], other) == (2, [2, ""])
+    assert chief[1].endswith("\nfitrig: Worker 1 differs from the chief in: epochs.\n")
     assert not Path("runs").exists()
 
 

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ....callbacks.harness_api import BadInputError, RunDirectory, is_url, replacing, run_directory
+from ....callbacks.harness_api import (
+    BadInputError,
+    RunDirectory,
+    check_may_replace,
+    is_url,
+    replacing,
+    run_directory,
+)
 from .run_page import comparison_page, run_page
 from .runs import read_runs
 from .sweep_page import sweep_page
@@ -32,14 +39,19 @@ def write_report(
 
     Raises:
         BadInputError: If a source is neither a run nor a sweep, or `output` cannot be written.
+            By default, that includes a report.html that fitrig did not write.
     """
     directories = _distinct(sources, storage_options)
     folders = [
         each.path if is_url(each.location) else Path(each.name).expanduser() for each in directories
     ]
     is_inside = output is None and len(folders) == 1
-    if output is None:
-        output = folders[0] / "report.html" if len(folders) == 1 else "report.html"
+    if is_inside:
+        directories[0].check_may_replace(directories[0].report)
+        output = folders[0] / "report.html"
+    elif output is None:
+        check_may_replace(output := Path("report.html"))
+    assert output is not None
     path = _checked_output(Path(output).expanduser())
     if len(folders) == 1 and is_sweep(folders[0]):
         page = sweep_page(read_sweep(folders[0]), path.parent)
