@@ -15,6 +15,7 @@ OUTSIDE_COMPAT = {
     "callbacks/backends/clusters.py": {"_num_workers"},
     "callbacks/backends/tensorflow.py": {"_id_in_cluster", "_num_workers", "_numpy", "_replica_id"},
     "callbacks/backends/torch_cluster.py": {"_get_default_store"},
+    "callbacks/buckets/bucket.py": {"_find"},
     "callbacks/checkpoint/workers.py": {"_exit"},
     "callbacks/core/signals.py": {"_exit"},
     "callbacks/recording/input_wait_tensorflow.py": {"_iterator_resource"},

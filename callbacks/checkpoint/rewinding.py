@@ -21,8 +21,11 @@ def rewind(
     """Set aside the checkpoints that are passed over, and the rows after the chosen one."""
     step = metadata["step"]
     _clear_checkpoints(directory, passed_over)
-    if directory.rebuilt_summary:  # Nothing then shows that fitrig had written these.
-        _set_aside_as_found(directory, aside)
+    if directory.rebuilt_summary:
+        # Without its private copy, nothing shows that the config was the run's own.
+        is_ours = directory.as_found.get(directory.config_copy) is not None
+        unknown = [directory.summary] if is_ours else [directory.summary, directory.config]
+        _set_aside_as_found(directory, aside, *unknown)
     Ledger(directory).set_aside_after(step, aside)
     reached = max(_last_step_in(log) for log in (directory.steps, directory.metrics))
     for log in directory.logs:
@@ -58,7 +61,7 @@ def start_again(directory: RunDirectory, passed_over: list[Path]) -> None:
         return
     aside = SetAside(directory.set_aside, 0)
     _clear_checkpoints(directory, passed_over)
-    _set_aside_as_found(directory, aside)
+    _set_aside_as_found(directory, aside, directory.summary, directory.config)
     for log in logs:
         aside.take_file(log)
     directory.start_again()
@@ -70,9 +73,9 @@ def start_again(directory: RunDirectory, passed_over: list[Path]) -> None:
     )
 
 
-def _set_aside_as_found(directory: RunDirectory, aside: SetAside) -> None:
-    """Keep the summary and the config that opening the run has replaced."""
-    for path in (directory.summary, directory.config):
+def _set_aside_as_found(directory: RunDirectory, aside: SetAside, *paths: Path) -> None:
+    """Keep what some files held before the run was opened, and they were replaced."""
+    for path in paths:
         if content := directory.as_found.get(path):
             aside.add(path.name, content)
 

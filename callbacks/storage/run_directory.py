@@ -138,15 +138,10 @@ class RunDirectory:
         found = [path for path in written if path.exists()]
         if self.checkpoints.is_dir() and any(self.checkpoints.iterdir()):
             found.append(self.checkpoints)
-        if found and self.holds_any_run:
-            raise BadInputError(
-                f"{self.name} already holds a run (it has {found[0].name}). "
-                "Resume it, or choose another run_dir."
-            )
         if found:
             raise BadInputError(
-                f"{self.name} is not a run, and holds {found[0].name}, where a run keeps its own "
-                "files. Choose another run_dir."
+                f"{self.name} already holds a run, or files under a run's names (it has "
+                f"{found[0].name}). Resume the run, or choose another run_dir."
             )
         ownership.check_may_replace(self.report)
 

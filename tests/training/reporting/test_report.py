@@ -24,7 +24,9 @@ def test_a_run_gains_its_report_and_nothing_else():
     run = write_run("a", steps=losses([1, 2]), status="running")
     before = snapshot(run)
     (run / "report.html").symlink_to("steps.jsonl")
-    report = write_report([run])
+    with pytest.raises(ValueError, match="not written by fitrig"):
+        write_report([run])
+    report = write_report([run], run / "report.html")
     assert snapshot(run) == {**before, report: report.read_bytes()}
 
 
