@@ -11,6 +11,7 @@ from typing import Iterable, NamedTuple
 
 from ..storage.checksums import is_placeholder, leave_placeholder, stored_checksum
 from ..storage.files import remove
+from ..storage.ownership import CHECKPOINT
 from .bucket import Bucket
 from .uploads import CHECKPOINT_FOLDERS, Upload, files_in, plan_upload, send, version_of
 
@@ -143,11 +144,13 @@ class Backlog:
             return self._unfinished[1]
 
     def _names(self) -> set[str]:
-        names = []
+        """Return the run's own checkpoints. A script may have put other weights beside them."""
+        names = set()
         for folder in CHECKPOINT_FOLDERS:
-            with contextlib.suppress(FileNotFoundError):
-                names += [f"{folder}/{name}" for name in os.listdir(self._folder / folder)]
-        return {e for e in names if e.endswith((".h5", ".orbax")) and "/.partial-" not in e}
+            with contextlib.suppress(FileNotFoundError), os.scandir(self._folder / folder) as found:
+                own = (e.name for e in found if CHECKPOINT.fullmatch(e.name) and not e.is_symlink())
+                names |= {f"{folder}/{name}" for name in own}
+        return names
 
     def _is_among(self, name: str, uploads: dict[str, Upload]) -> bool:
         upload, path = uploads.get(name), self._folder / name

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from ..core.errors import BadInputError
 from ..core.installation import needs_extra
-from ..core.secrets import without_secrets
+from ..core.secrets import without_credentials, without_secrets
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ class Bucket:
     """
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.name: str = without_secrets(url).rstrip("/")
+        self.name: str = without_credentials(url).rstrip("/")
         self.refuses_overwrites = False
         self._credentials = {"url": url, "storage_options": options}
         if keys := _S3_WITH_KEYS.fullmatch(url):  # s3fs would take them for the bucket's name.

@@ -25,7 +25,6 @@ from .working_copy import note_uploaded
 _SECONDS_BETWEEN_MANIFESTS = 15.0
 _FIRST_SECONDS_BETWEEN_TRIES, _MOST_SECONDS_BETWEEN_TRIES = 0.5, 30.0
 _LAST_TRIES = 4
-_SECONDS_BETWEEN_LOOKS = 0.1
 # What the logs and other programs may need of the disk, if that is at most a twentieth of it.
 _BYTES_LEFT_FREE = 2**30
 
@@ -86,26 +85,29 @@ class Mirror:
         self._free_the_disk()
         self._has_news.set()
 
-    def wait_for_room(self) -> None:
-        """Wait for uploads until the disk has room for two more checkpoints, or the run is to stop.
+    @property
+    def is_uploading(self) -> bool:
+        return not (self._is_failing or self.is_replaced) and bool(self.backlog.uncounted())
+
+    def lacks_room(self) -> bool:
+        """Return whether the disk lacks room for two more checkpoints, which uploads will free.
 
         The second is the one that a signal may ask for.
         """
-        while not (self.is_replaced or self._run.is_stopping()):
-            self._free_the_disk()
-            local, disk = self.backlog.local(), shutil.disk_usage(self._run.path)
-            needed = 2 * sum(map(self.backlog.bytes_of, local[:1]))
-            if disk.free >= needed + min(_BYTES_LEFT_FREE, disk.total // 20):
-                return
-            if not self.backlog.uncounted():
-                self._free_the_disk(but_the_newest=False)
-                return
-            self._notices.warn(
-                "room",
-                f"the disk of {self._run.path} is nearly full, so training waits for checkpoints "
-                f"to reach {self._bucket.name}.",
-            )
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        self._free_the_disk()
+        local, disk = self.backlog.local(), shutil.disk_usage(self._run.path)
+        needed = 2 * sum(map(self.backlog.bytes_of, local[:1]))
+        if self.is_replaced or disk.free >= needed + min(_BYTES_LEFT_FREE, disk.total // 20):
+            return False
+        if not self.backlog.uncounted():
+            self._free_the_disk(but_the_newest=False)
+            return False
+        self._notices.warn(
+            "room",
+            f"the disk of {self._run.path} is nearly full, so training waits for checkpoints to "
+            f"reach {self._bucket.name}.",
+        )
+        return True
 
     @contextlib.contextmanager
     def rewinding(self) -> Iterator[None]:

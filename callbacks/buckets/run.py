@@ -223,9 +223,11 @@ class BucketRun(RunDirectory):
             if not is_ours:
                 raise ownership.not_ours(f"{self.name}/{key}")
 
-    def wait_for_room(self) -> None:
-        if self._mirror is not None:
-            self._mirror.wait_for_room()
+    def lacks_room(self) -> bool:
+        return self._mirror is not None and self._mirror.lacks_room()
+
+    def is_uploading(self) -> bool:
+        return self._mirror is not None and self._mirror.is_uploading
 
     def on_checkpoint(self, path: Path) -> None:
         if self._mirror is not None:
@@ -304,7 +306,6 @@ class BucketRun(RunDirectory):
             return
         if not is_taken or not self._is_cleared:
             counted = uploads.list_uploads(self._bucket, manifest)
-            set_trainers(self.path, [])
             self._copy = WorkingCopy(self._bucket, self)
             self._copy.clear(manifest, counted, self.home / "not_uploaded")
         self._messages, self._is_cleared = {}, True

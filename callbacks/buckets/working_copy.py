@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
+from ..core.errors import BadInputError
 from ..core.messages import listed, logger
 from ..storage import json_files
 from ..storage.checksums import is_placeholder, leave_placeholder, stored_checksum
@@ -20,7 +21,6 @@ from .manifests import Manifest
 from .products import PRODUCTS
 from .uploads import CHECKPOINT_FOLDERS, Upload, fetch
 
-_SUFFIXES = (".h5", ".orbax")
 _UPLOADED = "uploaded"
 
 
@@ -72,33 +72,47 @@ class WorkingCopy:
 
         A checkpoint that never reached the bucket is not deleted. If the bucket's run has gone on
         from it or a later one, it stays, to be uploaded. Otherwise it moves to `not_uploaded`.
+
+        Raises:
+            BadInputError: If there is such a checkpoint, and the store shows no run at all.
         """
-        run, moved = self._run, []
-        shared_steps = _shared_steps(run, manifest, uploads)
+        run, shared_steps = self._run, _shared_steps(self._run, manifest, uploads)
         were_uploaded = (read_if_present(run.private / _UPLOADED) or b"").decode().split()
+        copies, strays = [], []
         for name, path in self._checkpoints().items():
             checksum = stored_checksum(path)
             if name in uploads and checksum == uploads[name].checksum:
                 continue
             if is_placeholder(path) or checksum in were_uploaded:
-                remove(path)
-            elif name in uploads or _step_of(name) > shared_steps:
-                moved.append(path.replace(unused_place(not_uploaded, path.name)).name)
-        if moved:
+                copies.append(path)
+            elif checksum and (name in uploads or _step_of(name) > shared_steps):
+                strays.append(path)
+        if strays and not manifest.trainer:
+            raise BadInputError(
+                f"{run.name} holds no run, but {run.path} has checkpoints that never reached it. "
+                "If the store is not mounted, or the endpoint is wrong, mend that. To start a new "
+                "run there, move or delete that folder."
+            )
+        set_trainers(run.path, [])
+        if strays:
+            folder = unused_place(not_uploaded, "run")
+            folder.mkdir()
+            for path in filter(Path.exists, (*strays, *run.logs, run.validation, run.set_aside)):
+                path.replace(folder / path.name)
             logger.warning(
-                "fitrig: %s has changed since this machine last trained it. The checkpoints that "
-                "were never uploaded are now in %s: %s.",
+                "fitrig: %s has been trained elsewhere since. This machine's logs, and its "
+                "checkpoints that were never uploaded, are now in %s: %s.",
                 run.name,
-                not_uploaded,
-                listed(sorted(moved)),
+                folder,
+                listed(sorted(path.name for path in strays)),
             )
         own = (run.config, run.config_copy, run.wandb_id, run.assets, run.validation, *run.logs)
-        for path in (*own, *(run.path / product for product in PRODUCTS), run.summary):
+        for path in (*copies, *own, *(run.path / product for product in PRODUCTS), run.summary):
             remove(path)
 
     def _checkpoints(self) -> dict[str, Path]:
         folders = (self._run.path / folder for folder in CHECKPOINT_FOLDERS)
-        paths = (e for folder in folders for e in folder.glob("[!.]*") if e.suffix in _SUFFIXES)
+        paths = (e for folder in folders for e in folder.glob("[!.]*") if _is_weights(e))
         return {path.relative_to(self._run.path).as_posix(): path for path in paths}
 
     def _pull_checkpoints(self, uploads: Mapping[str, Upload]) -> None:
@@ -143,6 +157,10 @@ def _shared_steps(run: RunDirectory, manifest: Manifest, uploads: Mapping[str, U
         each["step"] for each in there.get("resumes", ()) if each not in here.get("resumes", ())
     ]
     return int(min([*since, max(map(_step_of, uploads), default=0)]))
+
+
+def _is_weights(path: Path) -> bool:
+    return path.suffix in (".h5", ".orbax") and not path.is_symlink()
 
 
 def _step_of(name: str) -> int:

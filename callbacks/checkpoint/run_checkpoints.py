@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 from typing import Any, Callable
 
@@ -23,6 +24,8 @@ from .restoring import require_orbax
 from .rolling import RollingCheckpoint
 from .snapshots import NonFiniteStateError, Snapshots, refuse_if_too_large
 from .worker_states import gathered, own_variables
+
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class RunCheckpointCallback(CheckpointCallback):
@@ -131,6 +134,8 @@ class RunCheckpointCallback(CheckpointCallback):
         end, cluster = super().end, self.session.cluster
         if error is None and self.session.training:
             cluster.on_all(lambda: end(None))
+            if cluster.has_own_state:  # The chief's wait for its last upload must then be short.
+                self._wait_while(self._directory.is_uploading)
         else:
             self.is_due &= not cluster.has_own_state  # The others would not come.
             end(error)
@@ -169,12 +174,21 @@ class RunCheckpointCallback(CheckpointCallback):
         super()._prepare()
 
     def _wait_for_writer(self) -> None:
-        def wait_for_the_file_and_for_room() -> None:
-            self.wait()
-            self._directory.wait_for_room()
-
-        self._on_all_who_save(wait_for_the_file_and_for_room)
+        self._on_all_who_save(self.wait)
+        self._wait_while(self._directory.lacks_room)
         self.rolling.note_save()
+
+    def _wait_while(self, is_waiting: Callable[[], bool]) -> None:
+        """Wait for uploads, or for a signal. Workers keep meeting, so that none seems to hang."""
+        cluster, watch = self.session.cluster, self.session.watch
+        while True:
+            answers = [is_waiting(), self._directory.is_stopping()]
+            waits, stops = cluster.sum(answers) if cluster.has_own_state else answers
+            if stops or not waits:
+                return
+            if watch is not None:
+                watch.hooks_called += 1
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def _save_if_due(self) -> None:
         super()._save_if_due()

@@ -61,6 +61,13 @@ def _plain(value: Any, around: tuple[int, ...]) -> tuple[Any, int]:
     Args:
         around: The ids of the containers that the value is inside.
     """
+    try:
+        return _converted(value, around)
+    except Exception:  # Such as a closed file, or a tensor with no values. It is only a record.
+        return f"(a {type(value).__name__})", 1
+
+
+def _converted(value: Any, around: tuple[int, ...]) -> tuple[Any, int]:
     if isinstance(value, enum.Enum):
         return _plain(value.value, around)
     if value is None or isinstance(value, bool):

@@ -7,20 +7,27 @@ import re
 from typing import Any, Iterator, Match
 
 from .plain_data import plain_data
-from .secret_names import is_secret, may_be_secret
+from .secret_names import is_ordinary_text, is_secret, may_be_secret
 
 HIDDEN = "(hidden)"
 
-# Each matches what precedes a secret in a text, and then the secret.
-_FORMS = (
+# Each matches what precedes a secret in a text, and then the secret. `Path` leaves a URL one slash.
+_IN_URLS = (
     # A bucket's user is a key, and its password may hold a slash.
-    re.compile(r"(\b(?:s3a?|gs|gcs|r2|oss)://)([^/\s:@]+(?::\S+)?)(?=@)"),
-    # Git hosts and web services take a token in the user's place.
-    re.compile(r"(https?://)([^/\s?#]+)(?=@)"),
-    re.compile(r"(://[^/\s:@]*:)(?!\d+/)(\S+)(?=@)"),
-    re.compile(r"([?&][\w-]*(?:sig|signature|token|key|credential|secret)=)([^&\s]+)", re.I),
+    re.compile(r"(\b(?:s3a?|gs|gcs|r2|oss)://?)([^/\s:@]{1,256}(?::\S{1,256})?)(?=@)"),
+    # These take a token in the user's place.
+    re.compile(r"((?:http|redis)s?://?)([^/\s?#]{1,2048})(?=@)"),
+    re.compile(r"(://?[^/\s:]{0,256}:)(?!\d+/)(\S{1,256})(?=@)"),
+    re.compile(r"([?&][\w-]{0,64}(?:sig|signature|token|key|credential|secret)=)([^&\s]+)", re.I),
+)
+_FORMS = (
+    *_IN_URLS,
+    re.compile(r"(\bwandb login (?:--\S+ )*)(\w{20,})"),
     re.compile(r"(hooks\.slack\.com/|discord(?:app)?\.com/api/webhooks/)([\w/-]+)"),
-    re.compile(r"(\bBearer |[Aa]uthorization\W+(?:[Bb]asic|[Bb]earer|[Tt]oken) )([\w.~+/=-]+)"),
+    re.compile(
+        r"(\bBearer |\bbearer (?=\S*\d)"
+        r"|[Aa]uthorization\W+(?:[Bb]asic|[Bb]earer|[Tt]oken) )([\w.~+/=-]+)"
+    ),
     re.compile(r"((?:^|\s)(?:-u|--user)[ =]['\"]?[^\s:]+:)([^\s'\"]+)"),
     re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)([^-]+)"),
     # JSON Web Tokens, and those of Hugging Face, GitHub, GitLab, OpenAI, Slack, AWS and Google.
@@ -32,13 +39,13 @@ _FORMS = (
 )
 # The name in `name=value`, `"name": value` and `--name value`, with what leads up to the value.
 _NAME = re.compile(
-    r"(?<![\w./-])(?:(--[\w.-]+)[ \t]+(?![-=:])|([\w.-]+)['\"]?[ \t]*(?:=|:(?!//))[ \t]*)"
+    r"(?<![\w./-])(?:(--?[a-zA-Z][\w.-]+)(?:[ \t]|\\\n)+(?![-=:])"
+    r"|([\w.-]+)['\"]?[ \t]*(?:=|:(?!//))[ \t]*)"
 )
 _VALUE = re.compile(r"""b?"[^"]*"|b?'[^']*'|\[[^\]]*]|\{[^}]*}|\([^)]*\)|[^\s;]+""")
 _FLAG = re.compile(r"--?[\w.-]+")
 # A known secret is hidden where a whole text equals it. Inside a text, a short one is just a word.
 _SHORTEST_KNOWN, _SHORTEST_KNOWN_INSIDE_TEXT = 4, 8
-_FOLDER_VARIABLES = ("PWD", "OLDPWD")
 
 
 def recordable(value: Any) -> Any:
@@ -55,11 +62,19 @@ def without_secrets(data: Any, also_those_in: Any = None) -> Any:
     finder = _Finder()
     finder.hide(plain_data(also_those_in))
     for name, value in os.environ.items():
-        if name not in _FOLDER_VARIABLES and is_secret(name, value):
+        is_a_path = value.startswith("/") and (name.endswith("PWD") or os.path.exists(value))
+        if is_secret(name, value) and not is_a_path and not name.endswith(("_USER", "_ID")):
             finder.found.add(value)
     shown = finder.hide(data)
     known = (text for text in finder.found if len(text) >= _SHORTEST_KNOWN and text != HIDDEN)
     return _without(shown, sorted(known, key=len, reverse=True))
+
+
+def without_credentials(url: str) -> str:
+    """Return a URL with only its credentials hidden, so that it still names one place."""
+    for form in _IN_URLS:
+        url = form.sub(rf"\1{HIDDEN}", url)
+    return url
 
 
 class _Finder:
@@ -76,14 +91,14 @@ class _Finder:
         if isinstance(value, str):
             return self._in_text(value)
         if isinstance(value, dict):
-            return {self.hide(key): self._named(key, item) for key, item in value.items()}
+            # `{"name": "HF_TOKEN", "value": ...}` is how job files list their variables.
+            names = {"value": value["name"]} if isinstance(value.get("name"), str) else {}
+            return {self.hide(k): self._named(names.get(k, k), item) for k, item in value.items()}
         if not isinstance(value, (list, tuple)):
             return value
-        # The word after a flag is that flag's value, as is the second of a header's two parts.
-        names = [each if _is_name(each, len(value) == 2) else "" for each in value]
+        befores = ["", *value]
         return [
-            self._named("" if _is_name(item, False) else name, item)
-            for name, item in zip(["", *names], value)
+            self._named(_name_of(e, before, len(value)), e) for before, e in zip(befores, value)
         ]
 
     def _named(self, name: Any, value: Any) -> Any:
@@ -98,7 +113,8 @@ class _Finder:
             text = form.sub(self._by_form, text)
         pieces, done = [], 0
         for name in _NAME.finditer(text):
-            value = _VALUE.match(text, name.end()) if name.start() >= done else None
+            is_wanted = name.start() >= done and may_be_secret(name[1] or name[2])
+            value = _VALUE.match(text, name.end()) if is_wanted else None
             if value and is_secret(name[1] or name[2], secret := value[0].strip("'\",)}")):
                 self.found.add(secret)
                 pieces += [text[done : value.start()], HIDDEN]
@@ -111,9 +127,17 @@ class _Finder:
         return match[1] + HIDDEN
 
 
-def _is_name(item: Any, is_in_a_pair: bool) -> bool:
-    pattern = r"-?-?[\w.-]+" if is_in_a_pair else _FLAG
-    return isinstance(item, str) and re.fullmatch(pattern, item) is not None
+def _name_of(item: Any, before: Any, length: int) -> str:
+    """Return the name that an item of a list gets from the item before it, if any.
+
+    The word after a flag is that flag's value, and the second of a pair may be a header's.
+    """
+    if not isinstance(before, str) or (isinstance(item, str) and _FLAG.fullmatch(item)):
+        return ""
+    if before in ("-u", "--user") and ":" in str(item):
+        return "credentials"
+    is_a_header = length == 2 and _FLAG.fullmatch(f"-{before}") and not is_ordinary_text(item)
+    return before if is_a_header or _FLAG.fullmatch(before) else ""
 
 
 def _secrets_inside(value: Any) -> Iterator[str]:

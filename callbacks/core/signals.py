@@ -32,6 +32,8 @@ STOP_SIGNALS = tuple(
 _SECONDS_OF_ECHOES = 1.0
 # After a second signal, for a save that is nearly done.
 _SECONDS_OF_GRACE = 3.0
+# After its warning, a scheduler sends SIGTERM, and by default SIGKILL 30 s later.
+_SECONDS_OF_GRACE_AFTER_A_WARNING = 25.0
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 _installed: list[StopHandler] = []
@@ -139,9 +141,12 @@ def wake_the_main_thread(action: Callable[[], None] | None = None) -> None:
         listener.wake_the_main_thread(action)
 
 
-def may_end_the_process(number: int) -> bool:
-    """Return False for a notebook's interrupt, which must not cost the user their kernel."""
-    return number != signal.SIGINT or "ipykernel" not in sys.modules
+def _may_end_the_process(number: int) -> bool:
+    """Return False for Ctrl-C in a notebook or a shell, which must not cost the user all else."""
+    has_ipython = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)() is not None
+    return number != signal.SIGINT or not (
+        has_ipython or sys.flags.interactive or hasattr(sys, "ps1")
+    )
 
 
 def end_the_process(number: int) -> None:
@@ -188,9 +193,12 @@ class _Listener:
                     continue
                 if first_at == math.inf:
                     first_at = now
+                    is_warning = number == signal.SIGUSR1
+                    grace = _SECONDS_OF_GRACE_AFTER_A_WARNING if is_warning else _SECONDS_OF_GRACE
                     threading.Thread(target=meanwhile, args=(number,), daemon=True).start()
-                elif now - first_at > _SECONDS_OF_ECHOES and may_end_the_process(number):
-                    deadline, last = min(deadline, now + _SECONDS_OF_GRACE), number
+                elif now - first_at > _SECONDS_OF_ECHOES and _may_end_the_process(number):
+                    deadline, last = min(deadline, now + grace), number
+                    grace = _SECONDS_OF_GRACE
             if first_at < math.inf and not self._is_closed:
                 if time.monotonic() > deadline:
                     end_the_process(last)

@@ -14,7 +14,7 @@ EXPORT_MANIFEST = "fitrig.json"
 # The title of every report ends so, within the file's first bytes.
 _REPORT_MARK = "\N{MIDDLE DOT} fitrig</title>".encode()
 REPORT_MARK_BYTES = 2**14
-_CHECKPOINT = re.compile(r"step_\d{8}.*\.(h5|orbax)")
+CHECKPOINT = re.compile(r"step_\d{8}.*\.(h5|orbax)")
 
 
 def is_a_report(first_bytes: bytes) -> bool:
@@ -31,7 +31,7 @@ def is_a_checkpoint(path: Path) -> bool:
 
 def holds_a_checkpoint(folder: Path) -> bool:
     names = os.listdir(folder) if folder.is_dir() else ()
-    return any(_CHECKPOINT.fullmatch(name) and is_a_checkpoint(folder / name) for name in names)
+    return any(CHECKPOINT.fullmatch(name) and is_a_checkpoint(folder / name) for name in names)
 
 
 def check_may_replace(product: Path) -> None:

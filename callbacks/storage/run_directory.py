@@ -332,8 +332,13 @@ class RunDirectory:
         """Undo `for_the_user`."""
         return path
 
-    def wait_for_room(self) -> None:
-        """A checkpoint is about to be taken. Wait, if uploads must first make room for it."""
+    def lacks_room(self) -> bool:
+        """Return whether uploads must make room on the disk before the next checkpoint."""
+        return False
+
+    def is_uploading(self) -> bool:
+        """Return whether checkpoints are on their way to a bucket that is answering."""
+        return False
 
     def on_checkpoint(self, path: Path) -> None:
         """A checkpoint is whole."""

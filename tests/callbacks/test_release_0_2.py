@@ -53,7 +53,10 @@ def test_it_resumes(run):
 
 
 @pytest.mark.skipif(BACKEND != "jax", reason="JAX wrote it")
-def test_it_resumes_from_a_bucket(capsys):
-    bucket = Path(shutil.copytree(FIXTURES / "bucket", "bucket")).absolute()
+@pytest.mark.parametrize("fixture", [FIXTURES / "bucket", FIXTURES.parent / "manifest_2"])
+def test_it_resumes_from_a_bucket(capsys, fixture):
+    bucket = Path(shutil.copytree(fixture, "bucket")).absolute()
     assert_ends_as_stock_keras(train(f"file://{bucket}"))
     assert "Resuming from step_00000007" in capsys.readouterr().out
+    (steps,) = Path("runs").glob(".buckets/*/run/steps.jsonl")
+    assert [row["step"] for row in read_rows(steps)] == list(range(1, 13))

@@ -13,11 +13,11 @@ from fitrig.callbacks.buckets import logs, mirror
 from fitrig.callbacks.buckets.manifests import TakenOverError, commit, newest_manifest, take_over
 from fitrig.callbacks.buckets.run import run_directory
 from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
-from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2
+from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 from fitrig.callbacks.storage.checksums import is_placeholder
 from tests.support import inputs
 from tests.support.buckets import at_step, count_to, on_another_machine, wait_until
-from tests.support.files import read_rows
+from tests.support.files import read_rows, snapshot
 from tests.support.models import constant_model, fit
 from tests.support.resuming import (
     Script,
@@ -143,13 +143,36 @@ def test_a_backlog_is_sent_when_the_run_comes_back_from_another_machine(bucket, 
     assert bucket.steps() == [1, 2, 3, 4, 5, 6, 7]
 
 
-def test_a_backlog_outlives_the_deletion_of_its_run(bucket, monkeypatch, warnings_logged):
+def test_a_backlog_outlives_a_store_that_looks_empty_and_another_run(
+    bucket, monkeypatch, warnings_logged
+):
     stop_with_a_backlog(bucket, monkeypatch)
     bucket.store.rm(bucket.url, recursive=True)
-    count_to(1, bucket.listed(resume=True))
-    kept = sorted(Path("runs").glob(".buckets/*/not_uploaded/*"))
-    assert ([step_in_name(path) for path in kept], bucket.steps()) == ([1, 3, 4], [1])
-    assert "never uploaded are now in" in warnings_logged()[-1]
+    before = snapshot("runs")
+    with pytest.raises(ValueError, match="has checkpoints that never reached it"):
+        count_to(1, bucket.listed(resume=True))
+    assert snapshot("runs") == before
+    with on_another_machine():
+        count_to(1, bucket.listed())
+    count_to(2, bucket.listed(resume=True))
+    (kept,) = Path("runs").glob(".buckets/*/not_uploaded/run")
+    assert [step_in_name(path) for path in list_checkpoints(kept)] == [1, 3, 4]
+    assert (len(read_rows(kept / "steps.jsonl")), bucket.steps()) == (5, [1, 2])
+    assert any("never uploaded, are now in" in each for each in warnings_logged())
+
+
+def test_weights_that_a_script_puts_beside_the_checkpoints_are_left_alone(bucket):
+    class Beside(keras.callbacks.Callback):
+        def on_checkpoint(self, path):
+            path.with_name("best.weights.h5").write_text(path.name)
+            path.with_name("latest.h5").unlink(missing_ok=True)
+            path.with_name("latest.h5").symlink_to("gone")
+
+    for machine, epochs in (("a", 3), ("b", 4), ("a", 4)):
+        with on_another_machine(machine):
+            count_to(epochs, [*bucket.listed(resume=True), Beside()])
+    (mine,) = Path("a").glob("*/run/checkpoints/best.weights.h5")
+    assert (mine.read_text()[:13], bucket.steps()) == ("step_00000003", [1, 2, 3, 4])
 
 
 def test_an_outage_is_ridden_out_and_a_failed_last_upload_loses_nothing(

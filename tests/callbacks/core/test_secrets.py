@@ -34,7 +34,11 @@ SECRETS = [
     *({name: S} for name in ("hf_token", "openai_key", "db_pass", "db_pwd", "hf_token_write")),
     *({name: S} for name in ("apiKey", "WANDB_API_KEY", "client-secret", "dbpassword", "token")),
     *({name: S} for name in ("mistral_key", "hub.token", "key", "my_token", "slack_webhook")),
-    {"openai_key": "hunter"},
+    *({name: "hunter"} for name in ("openai_key", "hftoken", "PGPASS", "github_pat", "db_pass")),
+    {"tokens": {"hf": S}},
+    {"env": [{"name": "HF_TOKEN", "value": S}]},
+    {"argv": ["curl", "-u", f"me:{S}"]},
+    {"path": Path(f"https://me:{S}@host/a")},
     {"db_pass": 918273},
     {"api_keys": [S]},
     {"api_keys": {"first": S}},
@@ -56,6 +60,11 @@ SECRETS = [
         for text in (
             f"python train.py --hf_token={S} --lr 1",
             f"python train.py --lr 1 --hf-token {S}",
+            f"train --token \\\n  {S}",
+            f"train -password {S}",
+            f"wandb login {S * 5}",
+            f"postgresql://me@corp.invalid:{S}@db/train",
+            f"redis://{S}@host",
             f"HF_TOKEN={S} python train.py",
             f"train --password 'two {S}'",
             f"train --model.params={{'token': '{S}'}}",
@@ -105,6 +114,15 @@ VISIBLE = {
     "num_pass": 2,
     "keyword": "Cat9",
     "monkey": "X1",
+    "token_mixer": "MLP",
+    "dataset_key": "CIFAR10",
+    "render_pass": "depth",
+    "lang_token": "en_XX",
+    "key_scale": 128**-0.5,
+    "secret_loss_weight": 1e-5,
+    "classes": ["pass", "fail"],
+    "ignore_keys": ["model.head.0.weight"],
+    "obs_keys": ["robot0_eef_pos"],
     "tokens": {"train": 10**9, "unit": "BPE"},
     "command": "python train.py --max_tokens=4096 --sort_key len --pad_token '[PAD]' --lr 1e-3",
     "argv": ["--use_auth_token", "--lr", "1"],
@@ -168,6 +186,13 @@ def test_cycles_and_large_values_are_described():
     assert len(repr(shown)) < 500
     array[5, 5] = 1
     assert recordable(config)["array"] != shown["array"]
+
+
+def test_a_value_that_cannot_be_read_is_named():
+    np.savez("arrays.npz", a=[1])
+    with np.load("arrays.npz") as closed:
+        pass
+    assert recordable({"data": closed, "depth": 2}) == {"data": "(a NpzFile)", "depth": 2}
 
 
 def test_no_file_of_a_run_and_nothing_sent_to_wandb_has_a_secret(monkeypatch, warnings_logged):

@@ -1,6 +1,7 @@
 """What each worker of a job runs. The assertions hold on every one of them."""
 
 import contextlib
+import functools
 import io
 import os
 import shutil
@@ -18,13 +19,18 @@ from fitrig.callbacks import (
     DivergedError,
     OutfeedQueue,
     OutFeedQueueCallback,
+    factory,
 )
 from fitrig.callbacks.backends import variables
 from fitrig.callbacks.backends.clusters import cluster_of
+from fitrig.callbacks.buckets.bucket import Bucket
 from fitrig.callbacks.buckets.run import run_directory
 from fitrig.callbacks.checkpoint.format import list_checkpoints, read_metadata, step_in_name
+from fitrig.callbacks.checkpoint.rolling import RollingCheckpoint
+from fitrig.callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
 from fitrig.callbacks.checkpoint.writer import FileImage
 from fitrig.callbacks.compat.version import BACKEND, keras
+from tests.support.clocks import Clock, Takes
 from tests.support.files import read_json, read_rows
 from tests.support.models import Signaller, Spy, blobs, constant_model, fit, learning_model, losses
 from tests.support.processes import ROOT
@@ -345,6 +351,35 @@ def a_run_in_a_bucket_resumes_on_new_disks_and_counts_all_tokens():
         assert len(run.read_summary()["resumes"]) == 1
         tokens = [row["tokens"] for row in read_rows(run.metrics) if "tokens" in row]
         assert tokens == [480 * SIZE, 960 * SIZE]
+
+
+def a_wait_for_uploads_is_no_hang_and_a_rolling_checkpoint_follows_the_chiefs_clock():
+    def slow_upload(self, path, key):
+        time.sleep(2 * key.endswith(".h5"))
+        upload(self, path, key)
+
+    distribute()
+    upload, url = Bucket.upload, Path("slow").absolute().as_uri()
+    with mock.patch.object(Bucket, "upload", slow_upload):
+        fit(
+            constant_model(), [1] * 12, listed(url, checkpoint_every=1, worker_timeout_seconds=8), 2
+        )
+    assert len(list_checkpoints(run_directory(url).checkpoints)) == 6
+
+    clock, seen = Clock(), []
+    rolling = functools.partial(RollingCheckpoint, clock=clock)
+    with mock.patch.object(factory, "RollingCheckpoint", rolling):
+        callbacks = [Takes(clock, 240 * (RANK == 0)), Spy(), *listed("rolls")]
+    start_writing = RunCheckpointCallback._start_writing
+
+    def noting(self, path, *arguments, **named):
+        seen.append((path.parent.name, step_in_name(path)))
+        start_writing(self, path, *arguments, **named)
+
+    with mock.patch.object(RunCheckpointCallback, "_start_writing", noting):
+        fit(constant_model(), [1] * 10, callbacks, 2)
+    assert seen == [("rolling", 2), ("rolling", 4), ("checkpoints", 5)]
+    assert not Path("rolls/checkpoints/rolling").exists()
 
 
 def leave_runs_for_another_job():

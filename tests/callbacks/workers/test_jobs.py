@@ -34,6 +34,7 @@ SCRIPTS = [
     scripts.queues_and_layer_taps_see_all_workers,
     scripts.validation_inside_epochs_and_afterwards_counts_all_workers,
     scripts.a_run_in_a_bucket_resumes_on_new_disks_and_counts_all_tokens,
+    scripts.a_wait_for_uploads_is_no_hang_and_a_rolling_checkpoint_follows_the_chiefs_clock,
     scripts.leave_runs_for_another_job,
 ]
 if BACKEND == "jax":
