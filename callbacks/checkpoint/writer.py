@@ -214,6 +214,7 @@ class BackgroundWriter:
         """Wait for the job, if there is one, and leave its error for later."""
         if self._thread is not None:
             self._done.wait()  # After a Ctrl-C, the thread's `join` can take it for ended.
+            self._thread.join()
 
     def wait(self) -> None:
         """Wait for the job, if there is one, and raise its error."""

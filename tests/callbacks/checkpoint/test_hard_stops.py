@@ -78,7 +78,7 @@ def script(name):
 def train_with_a_step_that_hangs():
     hook = keras.callbacks.Callback()
     hook.on_train_batch_end = lambda batch, logs=None: batch == 2 and hang()
-    Script(lambda: (dropout_model(), inputs.arrays())).run("run", hook)
+    Script(lambda: (dropout_model(), inputs.arrays()), seeded=False).run("run", hook)
 
 
 def train_and_talk(characters):
@@ -99,7 +99,7 @@ def train_and_talk(characters):
     data = {"x": np.zeros((10**6, 4)), "y": np.zeros(10**6), "batch_size": 1, "verbose": 1}
     hook = keras.callbacks.Callback()
     hook.on_train_batch_end = talk
-    Script(lambda: (dropout_model(), data), log_every=1).run("run", hook)
+    Script(lambda: (dropout_model(), data), seeded=False, log_every=1).run("run", hook)
 
 
 @contextlib.contextmanager
@@ -160,7 +160,7 @@ def test_a_second_signal_ends_a_process_that_hangs_inside_a_graph():
 import tensorflow as tf
 kinds = (tf.TensorSpec((4, 4)), tf.TensorSpec((4,), tf.int64))
 data = tf.data.Dataset.from_generator(lambda: generator(5)["x"], output_signature=kinds)
-Script(lambda: (dropout_model(), {"x": data})).run("run")
+Script(lambda: (dropout_model(), {"x": data}), seeded=False).run("run")
 """
     Path("hangs").touch()
     with started(call) as process:

@@ -359,7 +359,7 @@ def a_wait_for_uploads_is_no_hang_and_a_rolling_checkpoint_follows_the_chiefs_cl
         upload(self, path, key)
 
     distribute()
-    upload, url = Bucket.upload, Path("slow").absolute().as_uri()
+    upload, url = Bucket.upload, Path("slow_bucket").absolute().as_uri()
     with mock.patch.object(Bucket, "upload", slow_upload):
         fit(
             constant_model(), [1] * 12, listed(url, checkpoint_every=1, worker_timeout_seconds=8), 2

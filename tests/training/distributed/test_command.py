@@ -23,12 +23,12 @@ from tests.training.distributed.jobs import by_tf_config, run_job
 
 # Worker 1 sends itself the signal in the file `fate`, before the 10th step. With 0, Python hangs.
 MODEL = """
-import ctypes, json, os, pathlib
+import ctypes, os, pathlib
 import keras, tensorflow as tf
 
 def meet_fate(step):
     fate = pathlib.Path("fate")
-    if step == 9 and fate.exists() and json.loads(os.environ["TF_CONFIG"])["task"]["index"]:
+    if step == 9 and fate.exists() and '"type": "worker"' in os.environ["TF_CONFIG"]:
         number = int(fate.read_text())
         fate.unlink()
         os.kill(os.getpid(), number) if number else ctypes.PyDLL(None).sleep(999)
