@@ -56,10 +56,13 @@ def restore_callbacks(
 
 
 def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Yield each callback with the name under which its state is kept."""
+    """Yield each callback with the name under which its state is kept.
+
+    That is its class's own `state_key`, or else the class's name. A subclass does not inherit a key.
+    """
     seen: Counter[str] = Counter()
     for callback in callbacks:
-        name = type(callback).__name__
+        name = vars(type(callback)).get("state_key", type(callback).__name__)
         seen[name] += 1
         name = name if seen[name] == 1 else f"{name}#{seen[name]}"
         yield name, callback

@@ -194,4 +194,4 @@ def _checkpoint_before(directory: RunDirectory, step: int, skips: int) -> tuple[
 
 
 def _skips_in(metadata: Logs) -> int:
-    return int(metadata.get("callbacks", {}).get(SpikeCallback.__name__, {}).get("skips", 0))
+    return int(metadata.get("callbacks", {}).get(SpikeCallback.state_key, {}).get("skips", 0))

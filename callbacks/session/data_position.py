@@ -230,7 +230,7 @@ class DataPosition:
         executions = executions_of(iterator)
         if reader is None:
             return executions
-        if saved is None or saved["kind"] != type(reader.source).__name__:
+        if saved is None or saved["kind"] != reader.source.state_key:
             if position.closed:
                 if iterator.steps_per_epoch or not _reads_arrays(iterator):
                     self._warn(
@@ -316,7 +316,7 @@ class DataPosition:
         self._validation_state = {"random": first_states}
         if is_early and not is_generator:
             self._validation_state["began_inside_epoch"] = True
-        if saved is not None and saved["reader"]["kind"] == type(reader.source).__name__:
+        if saved is not None and saved["reader"]["kind"] == reader.source.state_key:
             reader.resume(saved["reader"], self._report())
 
     def _report(self) -> Callable[[int, int], None]:

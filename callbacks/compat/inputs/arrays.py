@@ -61,6 +61,7 @@ class _Arrays(Source):
 
 
 class JaxArrays(_Arrays):
+    state_key = "JaxArrays"
     needs = (*ARRAY_ATTRIBUTES, "_get_iterator")
 
     def __init__(self, epoch_iterator: Any) -> None:
@@ -99,6 +100,7 @@ class JaxArrays(_Arrays):
 
 
 class TorchArrays(_Arrays):
+    state_key = "TorchArrays"
     needs = ARRAY_ATTRIBUTES
 
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:

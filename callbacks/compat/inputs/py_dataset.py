@@ -27,6 +27,7 @@ _LEFT_BY_KERAS = -1
 
 
 class PyDatasetSource(Source):
+    state_key = "PyDatasetSource"
     needs: tuple[str, ...] = ("py_dataset", "_get_iterator", "_standardize_batch")
     has_hooks = True
     always_seeks = True
@@ -86,6 +87,7 @@ class PyDatasetWithWorkers(PyDatasetSource):
     So the batches that wait there are kept, by their indices, and a resume fetches them again.
     """
 
+    state_key = "PyDatasetWithWorkers"
     needs = (*PyDatasetSource.needs, "enqueuer")
     draws_at_each_read = False
 

@@ -178,7 +178,7 @@ class Reader:
         # Keras counts an execution before it reads the batches.
         steps_seen = current.trained() if current and self._is_held else keras_state._steps_seen
         return {
-            "kind": type(self.source).__name__,
+            "kind": self.source.state_key,
             "identity": self.identity,
             "events": _compressed(self._events),
             "hook_draws": dict(self._hook_draws),

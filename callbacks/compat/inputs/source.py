@@ -49,6 +49,7 @@ class Source:
 
     Attributes:
         needs: The private attributes of Keras's adapter that it uses.
+        state_key: What a checkpoint calls this kind of source. It never changes.
         is_read_in_python: False where TensorFlow's graph reads the iterator itself.
         draws_at_each_read: Whether reading a batch, other than the first, may draw random numbers.
         draws_in_background: Whether threads of its own may draw from the global generators.
@@ -63,6 +64,7 @@ class Source:
     """
 
     needs: tuple[str, ...] = ()
+    state_key: str
     is_read_in_python = True
     draws_at_each_read = True
     draws_in_background = False

@@ -9,6 +9,7 @@ from .source import Memory, Opened, OpenPass, Source
 
 
 class GeneratorSource(Source):
+    state_key = "GeneratorSource"
     needs = ("generator",)
     passes_kept = 8  # As validation data it has a pass an epoch, and may shuffle in any of them.
 
@@ -29,6 +30,7 @@ class GeneratorSource(Source):
 class GrainSource(Source):
     """A `MapDataset`, an `IterDataset` or a `DataLoader`."""
 
+    state_key = "GrainSource"
     needs = ("_dataset",)
     draws_at_each_read = False  # grain gives each element a generator of its own.
 

@@ -93,6 +93,7 @@ class _Dataset(Source):
 class DatasetInGraph(_Dataset):
     """A `tf.data.Dataset` on TensorFlow, where the train function reads the iterator itself."""
 
+    state_key = "DatasetInGraph"
     is_read_in_python = False
 
     def __init__(self, epoch_iterator: Any) -> None:
@@ -114,6 +115,7 @@ class DatasetInPython(_Dataset):
     On JAX and PyTorch. From 3.16, Keras has tf.data group a fused JAX execution's batches.
     """
 
+    state_key = "DatasetInPython"
     needs = ("_dataset",)
 
     def __init__(self, epoch_iterator: Any) -> None:
@@ -177,6 +179,7 @@ class TensorFlowArrays(Source):
     Keras 3.15 shuffles them with no seed unless the script has one. Each pass then gets a seed.
     """
 
+    state_key = "TensorFlowArrays"
     needs = ARRAY_ATTRIBUTES
     is_read_in_python = False
     always_seeks = True

@@ -24,6 +24,7 @@ class DataLoaderSource(Source):
     Their generators are out of reach, and come to the same state only by loading the same samples.
     """
 
+    state_key = "DataLoaderSource"
     needs = ("_dataloader",)
 
     def __init__(self, epoch_iterator: Any) -> None:
@@ -99,6 +100,8 @@ class DataLoaderSource(Source):
 
 
 class StatefulLoaderSource(DataLoaderSource):
+    state_key = "StatefulLoaderSource"
+
     def __init__(self, epoch_iterator: Any) -> None:
         super().__init__(epoch_iterator)
         self.always_seeks = self._shows_indices = False  # It saves the state of its sampler.
