@@ -18,7 +18,6 @@ OUTSIDE_COMPAT = {
     "callbacks/buckets/bucket.py": {"_find"},
     "callbacks/checkpoint/workers.py": {"_exit"},
     "callbacks/core/signals.py": {"_exit"},
-    "callbacks/recording/input_wait_tensorflow.py": {"_iterator_resource"},
     "callbacks/recording/tapes_tensorflow.py": {"_value_specs"},
     "training/distributed/joining.py": {"_exit"},
     "training/distributed/strategies.py": {"_initialized"},

@@ -58,7 +58,7 @@ def restore_callbacks(
 def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     """Yield each callback with the name under which its state is kept.
 
-    That is its class's own `state_key`, or else the class's name. A subclass does not inherit a key.
+    That is its class's own `state_key`, or else the class's name. A subclass inherits no key.
     """
     seen: Counter[str] = Counter()
     for callback in callbacks:

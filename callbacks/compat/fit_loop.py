@@ -264,6 +264,6 @@ def after(count: int, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def around_step(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a train function of our own: wrap its step as Keras does, so that it can be timed."""
+    """Wrap the step of a train function of our own as Keras does, for what keeps its batches."""
     wrapper = getattr(model, STEP_WRAPPER, None)
     return step if wrapper is None else wrapper(step)

@@ -9,10 +9,10 @@ import numpy as np
 from ..backends import device
 from ..compat import poplar
 from ..compat.layers import find_layer
-from ..compat.version import is_building, steps_per_execution
+from ..compat.version import BACKEND, is_building, steps_per_execution
 from ..core.errors import BadInputError
 from ..core.messages import logger
-from ..recording.rings import new_ring
+from ..recording.rings import Ring
 from ..recording.taps import LayerTap
 from ..session.session import Session
 
@@ -42,7 +42,7 @@ class OutfeedQueue:
             raise BadInputError(f"capacity must be a whole number above 0, not {capacity!r}.")
         self.capacity = capacity
         self.dropped = 0
-        self._ring = new_ring(capacity)
+        self._ring = _new_ring(capacity)
         self._layout: Any = None
         self._warn_at = 1
 
@@ -255,3 +255,11 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _is_part(item: Any) -> bool:
     """Return whether this is a part of a nested value, and not one number in a list of steps."""
     return isinstance(item, Mapping) or bool(getattr(item, "shape", ()))
+
+
+def _new_ring(capacity: int) -> Any:
+    if BACKEND == "jax":
+        from ..recording.jax_outputs import HostRing
+
+        return HostRing(capacity)
+    return Ring(capacity)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import Any, Callable, Hashable, Protocol, Sequence
 
 from ..backends import device
 from ..backends.base import Tensor
@@ -13,11 +13,22 @@ from ..compat.named_optimizers import NamedOptimizers, named_optimizers
 from ..compat.optimizers import is_torch_optimizer
 from ..compat.version import BACKEND, IS_KERAS_2, keras
 
-if TYPE_CHECKING:
-    from .taps import Taps
-
 LEARNING_RATE = "lr"
 GRADIENT_NORM = "grad_norm"
+
+
+class Tapper(Protocol):
+    """What `OptimizerTaps` needs of the step's `Taps`."""
+
+    def capture(self, name: Hashable, value: Any) -> None: ...
+
+    def before(self, target: Any, method: str, listen: Callable[..., None]) -> None: ...
+
+    def after(self, target: Any, method: str, listen: Callable[[Any], None]) -> None: ...
+
+    def replace(self, target: Any, method: str, tapped: Callable[..., Any]) -> None: ...
+
+    def is_new(self, target: Any) -> bool: ...
 
 
 class OptimizerTaps:
@@ -26,7 +37,7 @@ class OptimizerTaps:
     The compiled optimizer has the keys `lr` and `grad_norm`, and any other `lr/<name>` and so on.
     """
 
-    def __init__(self, taps: Taps, model: Any, gradient_norm: bool) -> None:
+    def __init__(self, taps: Tapper, model: Any, gradient_norm: bool) -> None:
         self._taps = taps
         self._model = model
         self._kinds = (LEARNING_RATE, GRADIENT_NORM) if gradient_norm else (LEARNING_RATE,)

@@ -8,9 +8,9 @@ from typing import Any, Callable
 from ..backends import device
 from ..compat.patches import Patches
 from ..compat.version import BACKEND, keras, whole_executions
-from .input_wait import INPUT_WAIT, InputTimer, input_timer
+from .input_wait import INPUT_WAIT, InputTimer
 from .recorder import Extras, StepRecorder
-from .tapes import SUPER_BATCHES, TAPE, Tape, new_tape
+from .tapes import SUPER_BATCHES, TAPE, Tape
 
 # Asks a probe on TensorFlow to keep the batch of the latest step.
 LAST_BATCH = "last_batch"
@@ -58,7 +58,8 @@ class Probe:
 
     def __init__(self, model: Any, training: bool, capacity: int, extras: Extras) -> None:
         self.recorder = StepRecorder(model, training, capacity, extras)
-        self.input_timer = input_timer(model, capacity) if INPUT_WAIT in extras else InputTimer()
+        self.input_timer = InputTimer()
+        self._times_input = BACKEND == "jax" and INPUT_WAIT in extras
         self.last_batch: Any = None
         if LAST_BATCH in extras:
             from .last_batch import LastBatch
@@ -71,7 +72,7 @@ class Probe:
             self._gate = StepGate()
         self.tape: Tape | None = None
         if TAPE in extras:
-            self.tape = new_tape(model, SUPER_BATCHES in extras)
+            self.tape = _new_tape(model, SUPER_BATCHES in extras)
         self.compiled = False
         self.on_compile: Callable[[], None] | None = None
         self.tracing_seconds = 0.0
@@ -105,13 +106,14 @@ class Probe:
             # Keras 2.6 and some versions on PyTorch look the step up when they call it.
             if not self.recorder.from_outside:
                 self._patches.set(self._model, self._step_name, self._step)
-            result = self._function(*self.input_timer.watch(args), **kwargs)
+            timed = self.input_timer.watch(args) if self._times_input else args
+            result = self._function(*timed, **kwargs)
         finally:
             self._patches.undo()
             device.on_compile(None)
         traced = self._traces and self._traced_at > started
         self.tracing_seconds = self._traced_at - started if traced else 0.0
-        self.compiled |= traced or self.input_timer.switches_graph
+        self.compiled |= traced
         self._called = True
         return self.recorder.take_from(result)
 
@@ -139,7 +141,6 @@ class Probe:
         try:
             with Patches() as patches:
                 patches.set(model, self._step_name, self._step)
-                self.input_timer.prepare(model, patches)
                 for keeper in filter(None, (self._gate, self.last_batch, self.tape)):
                     keeper.prepare(model, patches)
                 if BACKEND == "jax":
@@ -158,6 +159,18 @@ class Probe:
         if collector is not None and not collector.is_used and self._traces and capacity > 1:
             raise Unobservable(f"its `make_{name}` fuses the steps in a way of its own")
         return twin
+
+
+def _new_tape(model: Any, in_super_batches: bool) -> Tape:
+    if BACKEND == "jax":
+        from .tapes_jax import JaxTape
+
+        return JaxTape(model, in_super_batches)
+    if BACKEND == "tensorflow":
+        from .tapes_tensorflow import TensorFlowTape
+
+        return TensorFlowTape(model)
+    return Tape()
 
 
 def function_name(training: bool) -> str:

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from ..backends import device
 from ..backends.base import Tensor
-from ..compat.version import BACKEND
-
-if TYPE_CHECKING:
-    from .jax_outputs import HostRing
 
 
 class Drained(NamedTuple):
@@ -38,15 +34,6 @@ class Ring:
     def drain(self) -> list[Drained]:
         """Return what each of this process's replicas has pushed since the last call."""
         return [self._replicas[replica].drain() for replica in sorted(self._replicas)]
-
-
-def new_ring(capacity: int) -> Ring | HostRing:
-    """Return the ring that suits this back end."""
-    if BACKEND == "jax":
-        from .jax_outputs import HostRing
-
-        return HostRing(capacity)
-    return Ring(capacity)
 
 
 class _ReplicaRing:

@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 from ..backends import device
 from ..compat.patches import Patches
-from ..compat.version import BACKEND, keras
+from ..compat.version import keras
 
 # These ask a probe for a tape, and tell it that Keras groups the batches of an execution.
 TAPE, SUPER_BATCHES = "tape", "super_batches"
@@ -55,18 +55,6 @@ class Tape:
 
     def bytes_of(self, batch: Any) -> int:
         return sum(map(device.bytes_of, keras.tree.flatten(batch)))
-
-
-def new_tape(model: Any, in_super_batches: bool) -> Tape:
-    if BACKEND == "jax":
-        from .tapes_jax import JaxTape
-
-        return JaxTape(model, in_super_batches)
-    if BACKEND == "tensorflow":
-        from .tapes_tensorflow import TensorFlowTape
-
-        return TensorFlowTape(model)
-    return Tape()
 
 
 def _cloned(batches: Sequence[Any]) -> list[Any]:

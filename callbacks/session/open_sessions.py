@@ -5,12 +5,20 @@ from __future__ import annotations
 import atexit
 import contextlib
 import sys
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import Any, Iterator, Protocol
 
 from ..core.process import at_fork
 
-if TYPE_CHECKING:
-    from .session import Session
+
+class Session(Protocol):
+    """What this module needs of a session."""
+
+    model: Any
+    call: Any
+    is_open: bool
+
+    def abort(self, error: BaseException) -> None: ...
+
 
 _open: list[Session] = []
 
@@ -27,7 +35,7 @@ def discard(session: Session) -> None:
         _open.remove(session)
 
 
-def of_model(model: Any) -> list[Session]:
+def of_model(model: Any) -> list[Any]:
     return [session for session in _open if session.model is model]
 
 

@@ -44,9 +44,11 @@ def test_each_of_the_factorys_callbacks_with_state_has_a_key_of_its_own():
     assert [kind for kind in kinds if "state_key" not in vars(kind)] == []
 
 
-def test_a_renamed_class_keeps_its_key_and_a_users_subclass_has_its_own_name(monkeypatch):
-    class Mine(LRLoggerCallback):
+def test_a_renamed_class_keeps_its_key_and_a_users_subclass_has_its_own_name():
+    class Renamed(LRLoggerCallback):
+        state_key = "OldName"
+
+    class Mine(Renamed):
         pass
 
-    monkeypatch.setattr(LRLoggerCallback, "__name__", "Renamed")
-    assert [key for key, _ in named([LRLoggerCallback(), Mine()])] == ["LRLoggerCallback", "Mine"]
+    assert [key for key, _ in named([Renamed(), Mine()])] == ["OldName", "Mine"]

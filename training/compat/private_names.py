@@ -69,12 +69,6 @@ def loss_weights_of(model: keras.Model) -> Any:
     return getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
 
 
-def compiled_metrics_of(model: keras.Model) -> list[Any]:
-    """Return the `metrics` and the `weighted_metrics` that `compile` was given."""
-    held = getattr(model, "_compile_metrics", None)
-    return [getattr(held, "_user_metrics", None), getattr(held, "_user_weighted_metrics", None)]
-
-
 def batch_moments(layer: keras.layers.BatchNormalization, inputs: Any, mask: Any) -> Any:
     """Return the mean and the variance that a batch norm would use in training."""
     return layer._moments(inputs, mask)

@@ -65,7 +65,7 @@ class DataConfig(Choice, Feed, abc.ABC):
     pixel_range: Annotated[list[Number], BeforeValidator(listed)] | None = None
     """The values of black and white in image files of more than 8 bits, such as `[0, 4095]`. By
     default they are [found from the files](data.md#images)."""
-    _rule: PixelRule | None = PrivateAttr(PixelRule())
+    _rule: PixelRule = PrivateAttr(PixelRule())
     _is_of_a_run: bool = PrivateAttr(False)
 
     @field_validator("pixel_range")

@@ -8,8 +8,8 @@ import functools
 import io
 import re
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,6 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from ...callbacks.harness_api import BadInputError, Notices, logger
 from .class_folders import Listing
 from .pixels import PixelRule, Pixels, Range
-
-if TYPE_CHECKING:
-    from .stores import Store
 
 ENDINGS = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
@@ -43,8 +40,7 @@ class ImageFormat:
         size: Height and width. None keeps them.
         channels: 1 or 3, for files.
         crops: Whether another aspect ratio is cut to its middle, or else stretched.
-        rule: How deep and transparent files become bytes. None is for the runs of fitrig 0.1,
-            which go on reading their data as they began to.
+        rule: How deep and transparent files become bytes.
         awaits_rule: Whether `suited_to` is to choose the rule from the samples.
         pixel_range: The values of black and white, if that choice is not to look for them.
     """
@@ -52,22 +48,28 @@ class ImageFormat:
     size: tuple[int, int] | None = None
     channels: int | None = None
     crops: bool = True
-    rule: PixelRule | None = PixelRule()  # noqa: RUF009
+    rule: PixelRule = PixelRule()  # noqa: RUF009
     awaits_rule: bool = False
     pixel_range: Range | None = None
 
     @property
     def listing(self) -> Listing:
-        if self.rule is None:
-            return Listing(tuple(each for each in ENDINGS if each != ".avif"), follows_links=False)
-        return Listing(ENDINGS)
+        reads_all = self.rule.reads_avif_and_links
+        return Listing(
+            tuple(e for e in ENDINGS if reads_all or e != ".avif"), follows_links=reads_all
+        )
 
-    def suited_to(self, store: Store, count: int) -> ImageFormat:
-        """Return this format with a size and a rule, taken from a store's files if it has none."""
-        size = self.size or self._size_of(store.raw(0), store.name(0))
+    def suited_to(self, read: Callable[[int], Any], count: int, first_name: str) -> ImageFormat:
+        """Return this format with a size and a rule, taken from some files if it has none.
+
+        Args:
+            read: Returns a file's content by its position among `count` files.
+            first_name: What an error calls the first file.
+        """
+        size = self.size or self._size_of(read(0), first_name)
         if not self.awaits_rule:
             return dataclasses.replace(self, size=size)
-        rule = PixelRule.suiting(self._some_that_need_a_rule(store, count), self.pixel_range)
+        rule = PixelRule.suiting(self._some_that_need_a_rule(read, count), self.pixel_range)
         for kind in (
             k for k in ("integers", "floats") if getattr(rule, k) and not self.pixel_range
         ):
@@ -79,13 +81,10 @@ class ImageFormat:
         """Return a file's pixels as opaque bytes, the right way up."""
         with self._opened(content, name) as file:
             image: Image.Image = file
-            if self.rule is not None and _needs_a_rule(file):
+            if _needs_a_rule(file):
                 image = _by_rule(self.rule, _pixels_of(file, content), name)
             else:
                 ImageOps.exif_transpose(file, in_place=True)
-                if image.mode.startswith("I"):
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("RGBA") if "transparency" in image.info else image
             image = image if image.mode == self._mode else image.convert(self._mode)
             pixels = np.asarray(self._resized(image))
         return pixels.reshape(*pixels.shape[:2], -1)
@@ -93,7 +92,7 @@ class ImageFormat:
     def suits_any_decoder(self, content: bytes, name: str) -> bool:
         """Return whether a file's pixels are the same without the rule. It reads the header."""
         with self._opened(content, name) as file:
-            return self.rule is None or not _needs_a_rule(file)
+            return not _needs_a_rule(file)
 
     def fit(self, array: NDArray[Any]) -> NDArray[Any]:
         """Return an image of bytes or floats, with any number of channels, in this size."""
@@ -112,7 +111,7 @@ class ImageFormat:
             with Image.open(io.BytesIO(content)) as file:
                 if self.size is not None:  # A JPEG decodes much faster at a fraction of its size.
                     file.draft(self._mode, (max(self.size),) * 2)
-                if self.rule is not None and file.width * file.height > MOST_PIXELS:
+                if file.width * file.height > MOST_PIXELS:
                     raise ValueError(
                         f"it has {file.width:,} by {file.height:,} pixels, and the limit is "
                         f"{MOST_PIXELS / 1e6:.0f} million. Save a smaller copy"
@@ -133,11 +132,11 @@ class ImageFormat:
             ImageOps.exif_transpose(file, in_place=True)
             return file.height, file.width
 
-    def _some_that_need_a_rule(self, store: Store, count: int) -> Iterator[Pixels]:
+    def _some_that_need_a_rule(self, read: Callable[[int], Any], count: int) -> Iterator[Pixels]:
         for position in np.linspace(0, count - 1, min(count, _SAMPLES_FOR_A_RULE), dtype=int):
             # A file that cannot be read is named when training reaches it.
             with contextlib.suppress(BadInputError):
-                content = store.raw(int(position))
+                content = read(int(position))
                 with self._opened(content, "") as file:
                     if _needs_a_rule(file):
                         yield _pixels_of(file, content)

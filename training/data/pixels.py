@@ -35,12 +35,15 @@ class PixelRule(NamedTuple):
         integers: The values of black and of white in files of 16 or 32 bits; None if the data set
             has none.
         floats: The same for files of floats.
-        background: The grey, from 0 to 255, that shows where an image is transparent.
+        background: The grey, from 0 to 255, that shows where an image is transparent. With None,
+            transparency is ignored.
+        reads_avif_and_links: Whether a folder's AVIF files and linked folders are part of the set.
     """
 
     integers: Range | None = None
     floats: Range | None = None
-    background: int = 255
+    background: int | None = 255
+    reads_avif_and_links: bool = True
 
     @classmethod
     def suiting(cls, images: Iterable[Pixels], given: Range | None) -> PixelRule:
@@ -69,7 +72,7 @@ class PixelRule(NamedTuple):
             values -= black
             values *= 255 / (white - black)
             np.nan_to_num(values, copy=False).clip(0, 255, out=values)
-        if image.opacity is not None:
+        if image.opacity is not None and self.background is not None:
             values -= self.background
             values *= image.opacity
             values += self.background

@@ -19,6 +19,8 @@ Shape = tuple[int | None, ...]
 TOKEN_IDS: Shape = (None,)
 
 _CLASS_NAMES, _INPUTS = "class_names.json", "inputs.json"
+# Runs of 0.1 have no rule. These ranges round as those runs did, which was down to a whole byte.
+_RULE_OF_VERSION_0_1 = PixelRule((127.5, 127.5 + 255 * 256), (0.499, 255.499), None, False)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Signature:
 
     Attributes:
         crops: Whether an image of another aspect ratio is cut to its middle, or else stretched.
-        pixels: How image files become bytes. It is None for the runs of fitrig 0.1.
+        pixels: How image files become bytes.
     """
 
     shape: Shape
@@ -35,7 +37,7 @@ class Signature:
     class_names: list[str]
     crops: bool = True
     tokenizer: tokenizers.Tokenizer | None = None
-    pixels: PixelRule | None = PixelRule()  # noqa: RUF009
+    pixels: PixelRule = PixelRule()  # noqa: RUF009
 
     @classmethod
     def read(cls, folder: Path) -> Signature:
@@ -47,8 +49,7 @@ class Signature:
 
     def save(self, folder: Path) -> None:
         inputs = {"shape": list(self.shape), "dtype": self.dtype, "crops": self.crops}
-        if self.pixels is not None:
-            inputs["pixels"] = self.pixels._asdict()
+        inputs["pixels"] = self.pixels._asdict()
         if self.tokenizer is not None:
             self.tokenizer.save(folder)
         write_text(folder / _INPUTS, json_files.dumps(inputs))
@@ -59,16 +60,15 @@ class Signature:
         return np.ones((count, *(size or 2 for size in self.shape)), self.dtype)
 
 
-def pixel_rule_in(folder: Path) -> PixelRule | None:
+def pixel_rule_in(folder: Path) -> PixelRule:
     """Return the rule in a run's assets, without reading its tokenizer."""
     return _rule_in(_read(folder, _INPUTS))
 
 
-def _rule_in(inputs: dict[str, Any]) -> PixelRule | None:
-    if "pixels" not in inputs:
-        return None
-    integers, floats, background = (inputs["pixels"][key] for key in PixelRule._fields)
-    return PixelRule(integers and tuple(integers), floats and tuple(floats), background)
+def _rule_in(inputs: dict[str, Any]) -> PixelRule:
+    rule = PixelRule(**inputs["pixels"]) if "pixels" in inputs else _RULE_OF_VERSION_0_1
+    integers, floats = (each and (each[0], each[1]) for each in (rule.integers, rule.floats))
+    return rule._replace(integers=integers, floats=floats)
 
 
 def _read(folder: Path, name: str) -> Any:

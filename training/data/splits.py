@@ -73,7 +73,7 @@ class Splits:
     feed: Feed = field(default_factory=Feed)
     crops: bool = True
     tokenizer: Tokenizer | None = None
-    pixels: PixelRule | None = PixelRule()  # noqa: RUF009
+    pixels: PixelRule = PixelRule()  # noqa: RUF009
 
     @property
     def fingerprint(self) -> str:

@@ -8,17 +8,13 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...callbacks.harness_api import BadInputError
 from .images import ImageFormat
-from .tokens import Tokens
-
-if TYPE_CHECKING:
-    from .splits import SampleSet
 
 # TensorFlow turns an exception inside a pipeline into one of its own, with a traceback as its text.
 bad_samples: list[BadInputError] = []
@@ -107,11 +103,10 @@ class _Arrays(Store):
         return np.asarray(self._x[position])
 
 
-def streamed(samples: SampleSet, image_format: ImageFormat) -> StreamedSamples:
+def streamed(samples: Any, image_format: ImageFormat) -> StreamedSamples:
     """Return samples in memory as a store, which resizes each as it is read."""
     if isinstance(samples, StreamedSamples):
         return samples
-    assert not isinstance(samples, Tokens)
     return StreamedSamples.all_of(_Arrays(samples.x, samples.fingerprint, image_format), samples.y)
 
 

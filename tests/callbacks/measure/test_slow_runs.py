@@ -1,16 +1,13 @@
 """The keys that say why a run is slow."""
 
-import time
-
-import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.backends import device
-from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
+from fitrig.callbacks.compat.version import BACKEND, keras
 from tests.support.clocks import Clock, Takes
 from tests.support.files import read_rows
-from tests.support.models import constant_model, fit, keras_3_only, losses, tensorflow_only
+from tests.support.models import Spy, constant_model, fit, keras_3_only, losses
 
 
 def recording(**hyperparams):
@@ -92,58 +89,18 @@ def test_device_memory_is_logged_just_where_there_is_a_device():
     assert (column("device_memory_mb")[0] is not None) == bool(device.accelerators())
 
 
-def delayed(count, seconds):
-    import tensorflow as tf
-
-    def delay(x, y):
-        late = tf.numpy_function(lambda x: time.sleep(seconds) or x, [x], tf.float32)
-        return tf.ensure_shape(late, x.shape), y
-
-    return tf.data.Dataset.from_tensor_slices(losses([1] * count)).batch(1).map(delay)
-
-
-@pytest.mark.parametrize("fused", [1, 4])
-@pytest.mark.tf_data
-def test_a_pipeline_with_a_known_delay_shows_it(fused):
-    constant_model(fused).fit(delayed(16, 0.05), epochs=2, verbose=0, callbacks=recording())
-    share = column("input_wait_share")[1]
-    if IS_KERAS_2:
-        assert share is None
-    else:
-        # A lower bound on sleep holds however slow the machine is.
-        assert 16 / column("throughput")[1] >= 16 * 0.05 * 0.7
-        assert 0.5 < share <= 1
-
-
 @keras_3_only
-@tensorflow_only
-def test_a_delay_that_the_step_hides_is_not_waited_for():
-    import tensorflow as tf
+def test_the_wait_for_input_is_its_share_of_the_clock(monkeypatch):
+    def batches():
+        for _ in range(8):
+            clock.now += 3
+            yield losses([1])
 
-    def slow_loss(y, predicted):
-        late = tf.numpy_function(lambda y: time.sleep(0.1) or y, [y], tf.float32)
-        return abs(tf.reshape(late, tf.shape(y)) - predicted)
-
-    data = delayed(16, 0.03).prefetch(1)
-    constant_model(4, loss=slow_loss).fit(data, verbose=0, callbacks=recording())
-    assert column("input_wait_share")[0] < 0.1
-
-
-@keras_3_only
-@tensorflow_only
-def test_sampling_the_wait_changes_neither_weights_nor_rows(monkeypatch):
-    from fitrig.callbacks.recording import input_wait
-    from tests.support.models import blobs, learning_model
-
-    for name, value in {"CREDIT_TO_REST": 2, "QUICK_STEP_SECONDS": 99}.items():
-        monkeypatch.setattr(input_wait, f"_{name}", value)
-    models = [learning_model(2), learning_model(2)]
-    for model, callbacks in zip(models, ([], recording(log_every=2))):
-        model.fit(*blobs(60), batch_size=2, shuffle=False, verbose=0, callbacks=callbacks)
-    np.testing.assert_array_equal(*(model.get_weights()[0] for model in models))
-    # The first execution compiles, and so does the first that is not timed.
-    assert [share is None for share in column("input_wait_share")].count(True) == 2
-    assert len(read_rows("run/steps.jsonl")) == 30
+    clock = Clock(monkeypatch)
+    callbacks = [Takes(clock, 1), Spy(), *recording(log_every=1)]
+    constant_model().fit(batches(), shuffle=False, verbose=0, callbacks=callbacks)
+    # Keras reads some batches ahead, before the first step. TensorFlow reads inside its graph.
+    assert column("input_wait_share")[4] == (None if BACKEND == "tensorflow" else 0.75)
 
 
 @pytest.mark.skipif(BACKEND != "jax", reason="TensorFlow soon settles on a general shape")

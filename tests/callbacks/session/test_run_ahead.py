@@ -15,6 +15,7 @@ from fitrig.callbacks.checkpoint.format import list_checkpoints, verify
 from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.session import run_ahead
 from tests.callbacks.checkpoint.test_files import datasets
+from tests.support.clocks import Clock
 from tests.support.models import (
     Rows,
     Signaller,
@@ -185,20 +186,18 @@ def test_a_checkpoint_on_a_period_in_seconds_holds_its_own_step(monkeypatch):
             assert file["optimizer/vars/0"][()] == verify(path).metadata["step"]
 
 
-def test_rows_come_within_a_second_when_steps_turn_slow_and_all_the_time_is_counted():
-    rows, reports, lags = Rows(1), Reports(), []
+def test_rows_come_within_a_second_when_steps_turn_slow_and_all_the_time_is_counted(monkeypatch):
+    rows, reports, lags, clock = Rows(1), Reports(), [], Clock(monkeypatch)
 
-    def slow_down(batch, logs):
-        if batch >= 20:
-            lags.append(batch - max(len(rows.rows), 20))
-            time.sleep(0.1)
+    def take_time(batch, logs):
+        lags.append(batch - max(len(rows.rows), 20))
+        clock.now += 0.1 if batch >= 20 else 0.001
 
-    pause, started = keras.callbacks.LambdaCallback(on_train_batch_begin=slow_down), time.time()
+    pause = keras.callbacks.LambdaCallback(on_train_batch_begin=take_time)
     fit(constant_model(), [1] * 34, [pause, reports, rows])
-    steady = sum(execution.seconds for execution in reports.executions[1:])
     assert reports.has_run_ahead
     assert max(lags) < 10
-    assert 1.4 <= steady <= time.time() - started - reports.executions[0].seconds
+    assert sum(each.seconds for each in reports.executions[1:]) == pytest.approx(0.019 + 1.4)
 
 
 def test_which_callbacks_need_each_execution():

@@ -2,7 +2,6 @@
 
 import gc
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from fitrig.callbacks import CallbackFactory, OutfeedQueue, OutFeedQueueCallback
 from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support import inputs
+from tests.support.clocks import Clock, Takes
 from tests.support.files import read_json, read_rows
 from tests.support.inputs import X, Y
 from tests.support.models import Rows, constant_model, fit, losses, weights_of
@@ -154,15 +154,10 @@ def test_state_that_a_test_step_changes_is_put_back():
 
 
 @keras_3
-def test_it_is_not_counted_as_training_time():
-    model = constant_model()
-    arguments = {"validation_data": losses([1])}
-    fit(model, [1], listed(run_dir="warm"), **arguments)
-    nap = keras.callbacks.Callback()
-    nap.on_test_end = lambda logs: time.sleep(0.3)
-    started = time.perf_counter()
-    fit(model, [1] * 6, [nap, *listed(validate_every=2)], **arguments)
-    assert read_json("run/summary.json")["seconds"] < time.perf_counter() - started - 0.9
+def test_it_is_not_counted_as_training_time(monkeypatch):
+    takes = Takes(Clock(monkeypatch), 1, in_evaluation=100)
+    fit(constant_model(), [1] * 6, [*listed(validate_every=2), takes], validation_data=losses([1]))
+    assert read_json("run/summary.json")["seconds"] == 6
 
 
 @keras_3

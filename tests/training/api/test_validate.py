@@ -253,7 +253,6 @@ def test_every_input_of_evaluate_kept_or_too_large(kind, is_kept, monkeypatch):
 
 
 def test_many_short_steps_give_just_what_keras_gives():
-    """Those are run side by side on TensorFlow, and replayed on PyTorch."""
     train(epochs=5)
     model, (x, y) = learning_model(), blobs(403)
     for row in validate(model, "run", x, y, batch_size=4).rows:

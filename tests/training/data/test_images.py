@@ -15,7 +15,7 @@ from fitrig.callbacks.core.errors import BadInputError
 from fitrig.training.data.batches import evaluation_batches
 from fitrig.training.data.images import ImageFormat
 from fitrig.training.data.pixels import PixelRule
-from fitrig.training.data.signature import Signature
+from fitrig.training.data.signature import Signature, pixel_rule_in
 from fitrig.training.data.sources.catalog import data_section
 from fitrig.training.serving.inputs import as_samples
 from tests.support.command_line import run_here
@@ -132,18 +132,33 @@ def test_avif_and_linked_folders_are_read_and_other_files_are_named(warnings_log
     assert "left out, for their endings: 1 .heic. No class is made of d." in warning
 
 
+def test_the_rule_of_a_run_with_none_keeps_high_bytes_and_ignores_transparency():
+    Path("inputs.json").write_text("{}")
+    rule, random = pixel_rule_in(Path()), np.random.default_rng(0)
+    deep = np.arange(2**16, dtype="u2").reshape(256, 256)
+    floats = np.arange(-8, 1032, dtype="f4").reshape(26, 40) / 4
+    see_through = random.integers(0, 256, (8, 8, 4), "u1")
+    for values, kind, expected in [
+        (deep, "PNG", deep[..., None] >> 8),
+        (floats, "TIFF", np.asarray(Image.fromarray(floats).convert("L"))[..., None]),
+        (see_through, "PNG", see_through[..., :3]),
+    ]:
+        image_format = ImageFormat(channels=expected.shape[-1], rule=rule)
+        assert np.array_equal(image_format.decode(encoded(values, kind), "x"), expected)
+
+
 @pytest.mark.slow
 def test_a_run_with_no_rule_goes_on_reading_as_it_did(capsys):
     write(encoded((RAMP * 16).astype("u2")))
     flags = ["--data.name=images", "--data.path=images", "--model.name=mlp", "--run_dir=run"]
     assert run_here("train", *flags, "--epochs=1") == 0
     inputs = read_json("run/assets/inputs.json")
-    assert inputs.pop("pixels") == {"integers": [0, 4095], "floats": None, "background": 255}
+    assert list(inputs.pop("pixels").values()) == [[0, 4095], None, 255, True]
     Path("run/assets/inputs.json").write_text(json.dumps(inputs))  # As fitrig 0.1 wrote it.
     with_avif_and_links()
     write(encoded((RAMP * 16).astype("u2")))
     assert run_here("train", "run", "--resume", "--epochs=2") == 0
-    assert read_json("run/assets/inputs.json") == inputs
+    assert read_json("run/assets/inputs.json")["pixels"]["reads_avif_and_links"] is False
     assert as_samples(["images/a/0.png"], Signature.read(Path("run/assets"))).first.max() == 15
     data = section().with_assets(Path("run/assets")).load(0)
     assert data.train.first.max() == 15

@@ -72,7 +72,7 @@ class _Items(Store):
             labels = [self._item(position)[1] for position in range(count)]
         self.labels = as_labels(np.asarray(labels), f"{name}'s labels")
         if isinstance(self.raw(0), bytes):
-            self.format = image_format.suited_to(self, count)
+            self.format = image_format.suited_to(self.raw, count, self.name(0))
         some = range(0, count, max(count // _SAMPLES_HASHED, 1))
         self.identity = hashlib.sha256(b"".join(self.read(n).tobytes() for n in some)).hexdigest()
 

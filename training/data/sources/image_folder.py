@@ -65,7 +65,7 @@ class ImageFiles(Store):
         self._root, self._files = root, files
         # Names alone, so that a run can be resumed once a corrupt file has been replaced.
         self.identity = hashlib.sha256(os.fsencode("\n".join(files))).hexdigest()
-        self.format = image_format.suited_to(self, len(files))
+        self.format = image_format.suited_to(self.raw, len(files), self.name(0))
 
     def name(self, position: int) -> str:
         return str(self._root / self._files[position])

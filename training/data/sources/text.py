@@ -128,8 +128,8 @@ class Text(DataConfig):
 
     def _read_sets(self) -> dict[str, Labelled]:
         columns = Columns(self.text_column, self.label_column)
-        # The runs of fitrig 0.1, which have no pixel rule, did not follow links.
-        how = columns, self.encoding, TEXT_FILES._replace(follows_links=self._rule is not None)
+        files = TEXT_FILES._replace(follows_links=self._rule.reads_avif_and_links)
+        how = columns, self.encoding, files
         if self.texts is not None:
             sets = {"train": from_lists(self.texts, self.labels)}
         elif self.dataset is not None:

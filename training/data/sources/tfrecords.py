@@ -74,7 +74,7 @@ class _Records(Store):
             raise BadInputError(f"{files[0]} holds no records.")
         self._places, self.identity = np.array(places), digest.hexdigest()
         self.labels = np.array([v.decode() if isinstance(v, bytes) else int(v) for v in labels])
-        self.format = image_format.suited_to(self, len(places))
+        self.format = image_format.suited_to(self.raw, len(places), self.name(0))
 
     def name(self, position: int) -> str:
         number, offset, _ = self._places[position]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,10 +13,6 @@ from ....callbacks.harness_api import Patches, device
 from ...data.batches import untuned
 from ...loop.losses import rows_in, weight_by_samples
 from ...loop.step_functions import on_one_device
-
-# A step so short keeps a CPU's cores busier if a few run side by side.
-_SHORT_STEP_SECONDS = 0.002
-_SIDE_BY_SIDE = 4
 
 
 def kept(batch: Any) -> Any:
@@ -45,38 +40,11 @@ def _as_array(leaf: Any) -> Any:
 class TestFunction:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._is_short = False
-        self._run = self._on_replicas() if device.replicas(model) > 1 else None
-        self._may_overlap = not (
-            self._run or model.run_eagerly or model.jit_compile or device.accelerators()
-        )
-        self._run = self._run or on_one_device(model, self._test_step)
-        self._overlapped = tf.function(self._rounds, autograph=False)
+        is_distributed = device.replicas(model) > 1
+        self._run = self._on_replicas() if is_distributed else on_one_device(model, self._test_step)
 
     def __call__(self, execution: tuple[Any, int]) -> Any:
-        batches, steps = execution
-        assert self._run is not None
-        rounds, started = (steps - 1) // _SIDE_BY_SIDE if self._is_short else 0, time.perf_counter()
-        try:
-            if rounds:
-                self._overlapped(batches, tf.constant(rounds))
-        except tf.errors.OutOfRangeError:
-            raise StopIteration from None
-        logs = self._run(batches, steps - rounds * _SIDE_BY_SIDE)
-        if self._may_overlap and steps > 4 * _SIDE_BY_SIDE:
-            self._is_short |= time.perf_counter() - started < steps * _SHORT_STEP_SECONDS
-        return logs
-
-    def _rounds(self, batches: Any, rounds: tf.Tensor) -> None:
-        """Run a few steps a round. They wait for one another only to update the metrics."""
-        step = tf.function(self._test_step, autograph=False)
-
-        def one_round(done: tf.Tensor) -> list[tf.Tensor]:
-            for batch in [next(batches) for _ in range(_SIDE_BY_SIDE)]:
-                step(batch)
-            return [done + 1]
-
-        tf.while_loop(lambda done: done < rounds, one_round, [0], parallel_iterations=1)
+        return self._run(*execution)
 
     def _test_step(self, batch: Any) -> Any:
         def without_optionals(part: Any) -> Any:  # How Keras carries an input that is None.
