@@ -7,6 +7,7 @@ from typing import Any, Collection, Sequence
 
 from .backends.clusters import cluster_of
 from .compat.callback_lists import HOOKS, ListWatch, has_own_hook
+from .compat.fit_call import calling_list
 from .compat.patches import Patches
 from .compat.version import keras
 from .core.executions import Execution, Logs
@@ -114,7 +115,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         self._raw_model = model
-        self._watch = ListWatch.of_caller()
+        self._watch = ListWatch.of(calling_list())
         self.is_idle = self.chief_only and not cluster_of(model).is_chief
         self._idle_hooks.undo()
         for name in HOOKS if self.is_idle else ():

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from .checkpoint.snapshots import write_weights
     from .checkpoint.stopping import StopSignalsCallback
     from .compat import fit_loop
-    from .compat.frames import CallFrame
+    from .compat.fit_call import FitCall
     from .compat.layers import all_layers, children_of, is_variable
     from .compat.metrics import all_metrics, output_losses
     from .compat.optimizers import all_optimizers, innermost, optimizers_of, scales_loss, wrapped

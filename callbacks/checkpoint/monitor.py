@@ -71,7 +71,7 @@ class MonitorCallback(Callback):
 
     def begin(self) -> None:
         self._was_absent = False
-        has_no_data = self.session.call.variables.get("validation_data", ()) is None
+        has_no_data = self.session.call.has_validation_data is False
         self._asks_validator = self._is_validated and has_no_data
         # Where hooks are called by hand, a resume comes before this.
         if self.session.training and self.session.fit_number == 1 and not self._has_caught_up:

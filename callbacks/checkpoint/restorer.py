@@ -12,7 +12,7 @@ from ..backends.saved_state import sync
 from ..compat.optimizers import parts_of
 from ..compat.patches import Patches
 from ..compat.random_state import restore_global
-from ..compat.resuming import build_optimizer, data_of_fit, rehearse_ddp, start_at_epoch, trace_step
+from ..compat.resuming import build_optimizer, rehearse_ddp, start_at_epoch, trace_step
 from ..core.differences import describe, differences
 from ..core.executions import Logs
 from ..core.progress import Position
@@ -84,15 +84,14 @@ class Restorer:
                 session.train_meter.set_state(own["running_means"])
 
         sync(model)
-        fit_variables = session.call.variables
-        make_variables(model, path, metadata, lambda: trace_step(model, data_of_fit(fit_variables)))
+        make_variables(model, path, metadata, lambda: trace_step(model, session.call.dataset))
         progress = metadata["progress"]
         # With other workers, an epoch may have another number of steps.
         session.resume_at(
             position, {**progress, "epoch_length": None} if has_other_workers else progress
         )
         restore()
-        asked_for = fit_variables.get("initial_epoch", 0)
+        asked_for = session.call.initial_epoch
         has_ended = position.closed and position.stopped
         # With a later `initial_epoch`, the script itself leaves the rest of this epoch out.
         goes_on = not has_ended and (position.closed or asked_for <= epoch)

@@ -90,10 +90,8 @@ class ResumeCallback(Callback):
         self._checkpoints.saves_every_epoch = reason is not None
         if reason is not None and not self._has_warned:
             self._has_warned = True
-            self._warn(
-                f"this run can resume only from an epoch's end, because {reason}. "
-                "So a checkpoint is also saved at the end of each epoch."
-            )
+            what = "this run can resume only from an epoch's end, where it now always saves"
+            self.session.warn_of_loss(what, reason)
 
     def _resume(self) -> None:
         started = time.perf_counter()

@@ -76,10 +76,7 @@ class StopSignalsCallback(Callback):
 
         That takes only a moment, and Keras 2.6 can resume from nowhere else.
         """
-        call = self.session.call
-        return (
-            self.session.epoch_is_trained and call.variables.get("validation_data", False) is None
-        )
+        return self.session.epoch_is_trained and self.session.call.has_validation_data is False
 
     def _handle(self, number: int) -> None:
         if self.session.call.has_returned:

@@ -7,12 +7,10 @@ Keras tells a callback neither who its neighbours are nor that one of them has r
 from __future__ import annotations
 
 import contextlib
-import sys
 import time
 from typing import Any, Callable, Iterator
 
 from ..core.executions import is_among
-from .frames import stack_of
 from .patches import Patches
 from .version import keras
 
@@ -51,15 +49,12 @@ class ListWatch:
     """
 
     @classmethod
-    def of_caller(cls) -> ListWatch | None:
-        """Return the watch on the list that is calling, or None if hooks are called by hand."""
-        for frame in stack_of(sys._getframe(1)):
-            if frame.f_code.co_name == "set_model":
-                owner = frame.f_locals.get("self")
-                if isinstance(owner, keras.callbacks.CallbackList):
-                    watch: ListWatch = owner.__dict__.get("_fitrig_watch") or cls(owner)
-                    return watch
-        return None
+    def of(cls, callback_list: Any) -> ListWatch | None:
+        """Return a list's one watch. Where hooks are called by hand, there is no list."""
+        if callback_list is None:
+            return None
+        watch: ListWatch = callback_list.__dict__.get("_fitrig_watch") or cls(callback_list)
+        return watch
 
     def __init__(self, callback_list: Any) -> None:
         self.on_error: Callable[[BaseException], None] | None = None
@@ -82,9 +77,8 @@ class ListWatch:
         callback_list._fitrig_watch = self
         for name in HOOKS:
             setattr(callback_list, name, self._guarded(name, getattr(callback_list, name)))
-        if getattr(callback_list, "_progbar", None) is not None:
+        if (bar := self._progress_bar) is not None:
             for name in ("on_train_batch_end", "on_test_batch_end", "on_epoch_end", "on_test_end"):
-                bar = callback_list._progbar
                 setattr(bar, name, self._filtered(getattr(type(bar), name).__get__(bar)))
 
     @property
@@ -93,19 +87,19 @@ class ListWatch:
 
     @property
     def draws_progress_bar(self) -> bool:
-        return getattr(getattr(self._list, "_progbar", None), "verbose", 0) == 1
+        return getattr(self._progress_bar, "verbose", 0) == 1
 
     def needs_each_execution(self, known: Callable[[Any], bool]) -> bool:
         """Return whether the list, or a callback in it that is not `known`, has an end hook."""
         stock = keras.callbacks
         return _overrides(type(self._list), stock.CallbackList, "on_train_batch_end") or any(
-            not known(each) and _has_end_hook(each, self._list._progbar) for each in self.callbacks
+            not known(each) and _has_end_hook(each, self._progress_bar) for each in self.callbacks
         )
 
     def has_batch_hooks(self, known: Callable[[Any], bool]) -> bool:
         """Return whether a callback that is not `known` has a begin hook or an end hook."""
         return any(
-            _has_end_hook(each, self._list._progbar) or has_begin_hook(each)
+            _has_end_hook(each, self._progress_bar) or has_begin_hook(each)
             for each in self.callbacks
             if not known(each)
         )
@@ -133,13 +127,18 @@ class ListWatch:
         self._left_out = left_out + time.perf_counter() - started
 
     def hide_progress_bar(self) -> None:
-        bar = getattr(self._list, "_progbar", None)
+        bar = self._progress_bar
         if bar is not None:
             bar.verbose = 0
 
     def replace_hook(self, name: str, hook: Callable[..., None], patches: Patches) -> None:
         """Have Keras call `hook`, and none of the callbacks, until the patches are undone."""
         patches.set(self._list, name, hook)
+
+    @property
+    def _progress_bar(self) -> Any:
+        bars = (each for each in self.callbacks if isinstance(each, keras.callbacks.ProgbarLogger))
+        return next(bars, None)
 
     def _guarded(self, name: str, hook: Callable[..., None]) -> Callable[..., None]:
         timed = name.startswith(("on_epoch", "on_train_batch"))

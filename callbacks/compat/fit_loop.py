@@ -1,6 +1,6 @@
 """Keras's own loop in `fit`: starting it inside an epoch, and steering its validation.
 
-On each back end, `fit` loops over a local `epoch_iterator`. For each epoch that makes a generator,
+On each back end, `fit` loops over an epoch iterator. For each epoch that makes a generator,
 with `_enumerate_iterator`, which yields an execution's first step, its last step and the batches.
 """
 
@@ -9,27 +9,14 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-import sys
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple
 
 from .callback_lists import ListWatch
 from .patches import Patches
-from .version import BACKEND, IS_KERAS_2, KERAS_VERSION
+from .version import BACKEND
 
 Executions = Iterator[Tuple[int, int, Any]]
 
-_OF_THE_ITERATOR = (
-    "_enumerate_iterator",
-    "_get_iterator",
-    "_current_iterator",
-    "_steps_seen",
-    "_num_batches",
-    "data_adapter",
-    "steps_per_epoch",
-    "steps_per_execution",
-    *(("_distributed_dataset", "_distribute_strategy") if BACKEND == "tensorflow" else ()),
-)
-_OF_THE_MODEL = ("_get_metrics_result_or_logs", "_should_eval")
 _JAX_STATE = (
     *("trainable_variables", "non_trainable_variables"),
     *("optimizer_variables", "metrics_variables"),
@@ -41,24 +28,6 @@ STEP_WRAPPER = "_autoconvert_optionals"
 
 class UnsupportedLoop(Exception):
     """This call to `fit` cannot be started inside an epoch. The message says why."""
-
-
-def epoch_iterator_of(model: Any, fit_variables: Mapping[str, Any]) -> Any:
-    """Return the iterator over which a call to `fit` loops.
-
-    Raises:
-        UnsupportedLoop: If it, or the model, lacks what this package uses.
-    """
-    if IS_KERAS_2:
-        raise UnsupportedLoop(f"Keras {KERAS_VERSION} cannot begin inside an epoch")
-    iterator = fit_variables.get("epoch_iterator")
-    if iterator is None:
-        raise UnsupportedLoop("the loop that calls its hooks has no `epoch_iterator`")
-    for owner, names in ((iterator, _OF_THE_ITERATOR), (model, _OF_THE_MODEL)):
-        for name in names:
-            if not hasattr(owner, name):
-                raise UnsupportedLoop(f"this Keras's {type(owner).__name__} has no `{name}`")
-    return iterator
 
 
 def executions_of(iterator: Any) -> Executions:
@@ -210,40 +179,6 @@ def validate_also_if(model: Any, is_due: Callable[[], bool], patches: Patches) -
     """Have an epoch end with a validation if a function says so, whatever `validation_freq` is."""
     should_eval = model._should_eval
     patches.set(model, "_should_eval", lambda at, freq: should_eval(at, 1 if is_due() else freq))
-
-
-def evaluate_as_fit_would(model: Any, fit_variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Validate in just the way that `fit` does at an epoch's end, and return the results."""
-    model._should_eval(0, 1)  # For those who are waiting in `before_each_validation`.
-    if is_first_validation(model):
-        kind = type(fit_variables["epoch_iterator"])
-        watched = getattr(sys.modules[kind.__module__], kind.__name__)  # See `InputErrors`.
-        model._eval_epoch_iterator = new_validation_iterator(model, fit_variables, watched)
-    results: dict[str, Any] = model.evaluate(
-        **_validation_arguments(fit_variables),
-        steps=fit_variables["validation_steps"],
-        callbacks=fit_variables["callbacks"],
-        return_dict=True,
-        _use_cached_eval_dataset=True,
-    )
-    return results
-
-
-def new_validation_iterator(model: Any, fit_variables: Mapping[str, Any], kind: Any = None) -> Any:
-    """Return an epoch iterator of the validation data, as `fit` makes one."""
-    return (kind or type(fit_variables["epoch_iterator"]))(
-        **_validation_arguments(fit_variables),
-        **({"distribute_strategy": model.distribute_strategy} if BACKEND == "tensorflow" else {}),
-        steps_per_execution=model.steps_per_execution,
-        steps_per_epoch=fit_variables["validation_steps"],
-        shuffle=False,
-    )
-
-
-def _validation_arguments(fit_variables: Mapping[str, Any]) -> dict[str, Any]:
-    batch_size = fit_variables["validation_batch_size"] or fit_variables["batch_size"]
-    parts = {name: fit_variables[f"val_{name}"] for name in ("x", "y", "sample_weight")}
-    return {**parts, "batch_size": batch_size}
 
 
 def validation_iterator_of(model: Any) -> Any:

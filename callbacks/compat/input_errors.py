@@ -7,8 +7,8 @@ import sys
 import threading
 from typing import Any, Callable, Iterator
 
+from .fit_call import FitCall
 from .fit_loop import before_each_validation, is_first_validation
-from .frames import CallFrame
 from .patches import Patches
 
 
@@ -22,7 +22,7 @@ class InputErrors:
     def __init__(
         self,
         model: Any,
-        call: CallFrame,
+        call: FitCall,
         on_error: Callable[[BaseException], None],
         end_of_data: tuple[type, ...],
     ) -> None:
@@ -30,12 +30,9 @@ class InputErrors:
         self._end_of_data = end_of_data
         self._thread = call.thread
         self._patches, self._until_validation = Patches(), Patches()
-        variables = call.variables
-        iterator = variables.get("epoch_iterator")
-        self._watch(iterator)
-        is_validated = variables.get("validation_data") is not None
-        if iterator is not None and is_validated and hasattr(model, "_should_eval"):
-            self._watch_validation(model, type(iterator))
+        self._watch(call.iterator)
+        if call.has_validation_data and call.why_cannot_steer is None:
+            self._watch_validation(model, type(call.iterator))
 
     def close(self) -> None:
         self._until_validation.undo()

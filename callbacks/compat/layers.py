@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable, Iterable, Iterator
 
 from ..core.errors import BadInputError, did_you_mean
+from .missing import private
 from .version import BACKEND, IS_KERAS_2, keras
 
 
 def all_layers(model: Any) -> list[Any]:
     """Return the model and each layer in it, at any depth, once."""
-    return list(model._flatten_layers())
+    return _layers_of(model, recursive=True)
 
 
 def children_of(layer: Any) -> list[Any]:
     """Return the layers that a layer holds itself."""
-    return list(layer._flatten_layers(include_self=False, recursive=False))
+    return _layers_of(layer, recursive=False)[1:]
+
+
+def _layers_of(layer: Any, recursive: bool) -> list[Any]:
+    """Return a layer, and then the layers inside it."""
+    lost = "what the inner layers of a custom layer hold beside their weights is not saved"
+    if flatten := private(layer, "_flatten_layers", lost):
+        return list(flatten(recursive=recursive))
+    inner = getattr(layer, "layers", ())
+    return unique(
+        [layer, *(e for part in inner for e in (all_layers(part) if recursive else [part]))]
+    )
 
 
 def find_layer(model: Any, name: str) -> Any:
     """Return the one layer of this name, at any depth."""
-    layers = list(model._flatten_layers(include_self=False))
+    layers = all_layers(model)[1:]
     found = [layer for layer in layers if layer.name == name]
     if not found:
         hint = did_you_mean(name, (layer.name for layer in layers))
@@ -36,7 +49,7 @@ def is_variable(value: Any) -> bool:
 
 def held_by(model: Any) -> Iterator[tuple[str, Any]]:
     """Yield the attributes of a model and its inner models, and their items, with a name each."""
-    for part in model._flatten_layers():
+    for part in all_layers(model):
         for name, value in sorted(vars(part).items()) if isinstance(part, keras.Model) else ():
             if isinstance(value, dict):
                 yield from ((str(key), item) for key, item in value.items())
@@ -61,7 +74,7 @@ def untracked_variables(model: Any) -> list[Any]:
         return recurrent_states(model)
     import tensorflow as tf
 
-    held = [value for layer in model._flatten_layers() for _, value in sorted(vars(layer).items())]
+    held = [value for layer in all_layers(model) for _, value in sorted(vars(layer).items())]
     held = [value.state if isinstance(value, tf.random.Generator) else value for value in held]
     # Keras 2.6 counts batches in variables of the model, which each call resets.
     own = {id(value) for name, value in vars(model).items() if IS_KERAS_2 and name[0] == "_"}
@@ -70,11 +83,7 @@ def untracked_variables(model: Any) -> list[Any]:
 
 
 def global_seed_state() -> list[Any]:
-    if IS_KERAS_2:
-        return []
-    from keras.src.backend.common.global_state import get_global_attribute
-
-    generator = get_global_attribute("global_seed_generator")
+    generator = _state_of_this_thread().get("global_seed_generator")
     return [] if generator is None else [generator.state]
 
 
@@ -87,9 +96,13 @@ def keras_state_of_this_thread() -> Callable[[], None]:
 
     Keras keeps those for each thread apart.
     """
-    if IS_KERAS_2:
-        return lambda: None
-    from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
+    own = _state_of_this_thread()
+    return lambda: _state_of_this_thread().update(own)
 
-    own = vars(GLOBAL_STATE_TRACKER)
-    return lambda: vars(GLOBAL_STATE_TRACKER).update(own)
+
+def _state_of_this_thread() -> dict[str, Any]:
+    if IS_KERAS_2:
+        return {}
+    module = sys.modules.get("keras.src.backend.common.global_state")
+    tracker = private(module, "GLOBAL_STATE_TRACKER", "Keras's global seed is not saved")
+    return {} if tracker is None else vars(tracker)

@@ -8,6 +8,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from .layers import held_by, is_variable, unique
+from .missing import private
 from .version import BACKEND, IS_KERAS_2, keras
 
 # The last is that of the Poplar SDK's wrappers, such as `ALSOptimizer`.
@@ -151,7 +152,9 @@ def moving_averages(model: Any) -> dict[int, Any]:
     found = {}
     for each in updaters_of(model.optimizer):
         if getattr(each, "use_ema", False) and each.built:
-            pairs = zip(each._trainable_variables, each._model_variables_moving_average)
+            lost = "the last checkpoint has its step's own weights, and not their moving averages"
+            names = ("_trainable_variables", "_model_variables_moving_average")
+            pairs = zip(*(private(each, name, lost) or () for name in names))
             found.update({id(weight): average for weight, average in pairs if average is not None})
     return found
 
@@ -198,4 +201,5 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 def is_update_due(optimizer: Any) -> Any:
     """Inside a step that accumulates gradients, return whether this one will apply them."""
-    return (optimizer._iterations + 1) % optimizer.gradient_accumulation_steps == 0
+    steps = private(optimizer, "_iterations", "`lr` is also logged at steps that apply no update")
+    return 1.0 if steps is None else (steps + 1) % optimizer.gradient_accumulation_steps == 0

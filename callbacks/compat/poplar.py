@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import BadInputError
-from .frames import CallFrame
+from .fit_call import FitCall
 from .version import keras
 
 
@@ -30,11 +30,11 @@ def refuse_asynchronous_callbacks(model: Any) -> None:
         )
 
 
-def samples_per_step(model: Any, call: CallFrame) -> float | None:
+def samples_per_step(model: Any, call: FitCall) -> float | None:
     """Return a step's samples over this process's replicas. The IPU has no short batches."""
     if not runs_on_ipu(model):
         return None
-    batch_size = getattr(call.variables.get("data_handler"), "batch_size", None)
+    batch_size = getattr(call.iterator, "batch_size", None)
     return float(batch_size * model._get_replication_factor()) if batch_size else None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Sequence
 
 from .optimizers import all_optimizers
 from .patches import Patches
@@ -58,13 +58,6 @@ def first_values_of(optimizer: Any) -> list[tuple[Any, Any]]:
     twin = type(optimizer).from_config(optimizer.get_config())
     twin.build(optimizer._trainable_variables)
     return list(zip(optimizer.variables, twin.variables))
-
-
-def data_of_fit(fit_locals: Mapping[str, Any]) -> Any:
-    """Return the tf.data.Dataset that `fit` is reading, or None. Callbacks are not given it."""
-    if IS_KERAS_2:
-        return getattr(fit_locals.get("data_handler"), "_dataset", None)
-    return getattr(fit_locals.get("epoch_iterator"), "_distributed_dataset", None)
 
 
 def trace_step(model: Any, dataset: Any) -> None:

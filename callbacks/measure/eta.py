@@ -38,7 +38,7 @@ class EtaCallback(Callback):
         self._step, self._inside_epochs, self._between_epochs = Ratio(), Ratio(), {}
         self._last_ended = self._validation = self._validated_at = None
         self._after_epochs = 0.0
-        self._frequency = self.session.call.variables.get("validation_freq", 1)
+        self._frequency = self.session.call.validation_freq
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         session, now = self.session, time.perf_counter()

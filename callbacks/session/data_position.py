@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import time
 import weakref
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
@@ -16,10 +15,8 @@ from ..compat.fit_loop import (
     before_each_validation,
     between_epochs,
     empty_execution,
-    epoch_iterator_of,
     executions_of,
     is_first_validation,
-    new_validation_iterator,
     next_epoch_from,
     rest_of_epoch,
     validation_iterator_of,
@@ -78,9 +75,8 @@ class DataPosition:
         self._reported_at = 0.0
         self._check_for_signal: Callable[[], None] = lambda: None
         self._patches, self._first_epoch, self._epoch_logs = Patches(), Patches(), Patches()
-        fit_variables = session.call.variables
         try:
-            self._iterator = epoch_iterator_of(session.model, fit_variables)
+            self._iterator = session.call.steerable_iterator()
             if session.own_loop is None:
                 meter = session.train_meter
                 self._training = Reader(
@@ -91,13 +87,13 @@ class DataPosition:
             return
         if self._training is not None and not _reads_arrays(self._iterator):
             with contextlib.suppress(TypeError):  # Not every object allows it.
-                self.input_with_memory = weakref.ref(fit_variables.get("x"))
+                self.input_with_memory = weakref.ref(session.call.x)
         if self._training is not None and self._training.source.can_show_batches:
             session.train_meter.extras.add(LAST_BATCH)
             self._training.source.last_trained_batch = session.train_meter.last_batch
         if BACKEND == "tensorflow" and self._training and self._training.source.is_read_in_python:
             session.train_meter.extras.add(STEP_GATE)
-        if fit_variables.get("validation_data") is not None:
+        if session.call.has_validation_data:
             before_each_validation(session.model, self._begin_validation, self._patches)
 
     def close(self) -> None:
@@ -269,7 +265,7 @@ class DataPosition:
         if not is_inside and followed.get("began_inside_epoch"):
             self._validation_state = {**followed, "began_inside_epoch": False}
             # Stock Keras would make its iterator only now, and may draw random numbers for it.
-            new_validation_iterator(model, session.call.variables)
+            session.call.new_validation_iterator(model)
         if is_first_validation(model):
             self._before_first_validation()
 
@@ -311,7 +307,7 @@ class DataPosition:
         if BACKEND == "tensorflow" and reader.source.is_read_in_python:
             session.test_meter.extras.add(STEP_GATE)
         # To make a second iterator of a generator would use up some of its batches.
-        is_generator = inspect.isgenerator(session.call.variables["val_x"])
+        is_generator = session.call.validates_on_a_generator
         is_early = self._is_inside_epoch if saved is None else saved.get("began_inside_epoch")
         self._validation_state = {"random": first_states}
         if is_early and not is_generator:

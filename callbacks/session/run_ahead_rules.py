@@ -7,7 +7,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ..compat.callback_lists import has_begin_hook
-from ..compat.fit_loop import UnsupportedLoop, epoch_iterator_of
 from .run_ahead import RunAhead, RunAheadTogether
 
 if TYPE_CHECKING:
@@ -25,9 +24,7 @@ class RunAheadRules:
         session = self._session
         if session.watch is None or (self._waits_for_each and session.screen is None):
             return None
-        try:
-            epoch_iterator_of(session.model, session.call.variables)
-        except UnsupportedLoop:
+        if session.call.why_cannot_steer is not None:
             return None
         shared = session.train_meter, session.watch, self._can_wait
         meet = session.cluster.size > 1 and any(each.meets_workers for each in session.members)

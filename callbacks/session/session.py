@@ -15,8 +15,8 @@ from ..backends.logs import epoch_numbers, plain_logs
 from ..backends.saved_state import jax_variables
 from ..compat import optimizers, poplar
 from ..compat.callback_lists import ListWatch
+from ..compat.fit_call import FitCall
 from ..compat.fit_loop import after_each_loop, set_jax_state
-from ..compat.frames import CallFrame
 from ..compat.input_errors import InputErrors
 from ..compat.patches import Patches
 from ..compat.version import BACKEND, steps_per_execution
@@ -139,6 +139,7 @@ class Session:
         self.members: list[Member] = []
         self._ended: list[Member] = []
         self._closers: list[Callable[[BaseException | None], None]] = []
+        self._lost: dict[str, list[str]] = {}
         self._under_way = False
         self.last_logs: Logs = {}
         self._last_step_keys: set[str] = set()
@@ -147,9 +148,9 @@ class Session:
         self._rules = RunAheadRules(self)
         self._run_ahead: RunAhead | None = None
         self._patches = Patches()
-        self.call = CallFrame()
+        self.call = FitCall()
         # Keras's loop reads on until it has had `steps_per_epoch` steps.
-        self._skips_shorten = bool(self.own_loop) or not self.call.variables.get("steps_per_epoch")
+        self._skips_shorten = bool(self.own_loop) or not self.call.steps_per_epoch
         meter = self.train_meter if training else self.test_meter
         meter.samples_per_step = poplar.samples_per_step(model, self.call)
         if training:
@@ -256,6 +257,16 @@ class Session:
             action()
         elif self.is_open:
             self.watch.afterwards.insert(0 if first else len(self.watch.afterwards), action)
+
+    def warn_of_loss(self, what: str, why: str) -> None:
+        """Say that something cannot be done in this call. Those with one cause share a warning."""
+
+        def warn() -> None:
+            if lost := self._lost.pop(why, None):
+                self.notices.warn(why, f"{', and '.join(lost)}, because {why}.")
+
+        self._lost.setdefault(why, []).append(what)
+        self.after_hook(warn)
 
     def keep_quiet(self) -> None:
         """Leave it to the chief to warn, and to draw Keras's progress bar."""

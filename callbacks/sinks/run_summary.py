@@ -153,7 +153,7 @@ class RunSummaryCallback(Callback):
     def _batching(self) -> dict[str, Any]:
         """Return the arguments of `fit` that decide on its batches, for a replay to repeat."""
         loop = self.session.own_loop
-        given = self.session.call.variables if loop is None else loop.identity
+        given = self.session.call.batching if loop is None else loop.identity
         return {"own_loop": loop is not None, **{k: given[k] for k in _BATCHING if k in given}}
 
     def _progress(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 
 from ..base import Callback
 from ..checkpoint.run_checkpoints import RunCheckpointCallback
-from ..compat.fit_loop import evaluate_as_fit_would, validate_also_if
+from ..compat.fit_loop import validate_also_if
 from ..compat.patches import Patches
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
@@ -51,15 +51,14 @@ class ValidateEveryCallback(Callback):
         self._trigger.check(session.progress)
         if self.only_saves:
             return
-        if session.call.variables.get("validation_data", ()) is None:
+        if session.call.has_validation_data is False:
             raise BadInputError(
                 "validate_every is set, but `fit` has neither validation_data nor validation_split."
             )
         self._checkpoints.follow(session)
         data, patches = self._checkpoints.data, Patches()
         if data.why_unsupported is not None:
-            message = f"validate_every is ignored, because {data.why_unsupported}."
-            session.notices.warn("validate_every", message)
+            session.warn_of_loss("validate_every is ignored", data.why_unsupported)
             return
         validate_also_if(session.model, lambda: self.is_due, patches)
         session.at_close(lambda error: patches.undo())
@@ -101,7 +100,7 @@ class ValidateEveryCallback(Callback):
             return False
         started, execution = time.perf_counter(), session.execution
         with session.watch.inside_a_hook(), self._checkpoints.data.validating_inside_epoch():
-            results = evaluate_as_fit_would(session.model, session.call.variables)
+            results = session.call.validate(session.model)
             session.end_validation({f"val_{name}": value for name, value in results.items()})
         session.execution, self.is_due = execution, False
         session.train_meter.leave_out(time.perf_counter() - started)

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import BACKEND, BadInputError, CallFrame, Patches
+from ...callbacks.harness_api import BACKEND, BadInputError, FitCall, Patches
 
 # The first step, the last step, and what the test function is given.
 Execution = tuple[int, int, Any]
@@ -59,7 +59,7 @@ def inputs_of(model: keras.Model, x: Any, batch_size: int) -> Passes:
 
 def _iterator_of(model: keras.Model, data: dict[str, Any]) -> Any:
     def take_the_iterator(force: bool = False) -> None:
-        raise _Found(CallFrame().variables["epoch_iterator"])
+        raise _Found(FitCall().iterator)
 
     with Patches() as patches:
         patches.set(model, "steps_per_execution", 1)

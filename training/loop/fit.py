@@ -13,7 +13,7 @@ from ...callbacks.harness_api import (
     BACKEND,
     OWN_LOOP,
     BadInputError,
-    CallFrame,
+    FitCall,
     OwnLoop,
     Patches,
     aborting_on_error,
@@ -112,7 +112,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         self._until_begin.undo()
         with contextlib.suppress(fit_loop.UnsupportedLoop):
-            iterator = fit_loop.epoch_iterator_of(self._trained, CallFrame().variables)
+            iterator = FitCall().steerable_iterator()
             fit_loop.every_epoch_from(iterator, lambda: self._executions(iterator), self._until_end)
         super().on_train_begin(logs)
 

@@ -104,7 +104,10 @@ def only_from_epoch_ends(monkeypatch):
 def test_a_keras_that_cannot_begin_inside_an_epoch_loses_at_most_one(warnings_logged):
     train(die_after=5, checkpoint_every=10)
     (warning,) = warnings_logged()
-    assert "this run can resume only from an epoch's end, because" in warning
+    assert (
+        "this run can resume only from an epoch's end, where it now always saves, because"
+        in warning
+    )
     assert ("Keras 2.6" if IS_KERAS_2 else "has no `_enumerate_iterator`") in warning
     assert steps_of("run/checkpoints") == [4, 8, 10]
     resumed = train(checkpoint_every=10)

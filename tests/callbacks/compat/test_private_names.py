@@ -6,14 +6,20 @@ the table is complete.
 
 import functools
 import importlib
+import json
 import multiprocessing.pool
+import os
+import re
+import sys
 
 import numpy as np
 import pytest
 
-from fitrig.callbacks.compat.frames import CallFrame
+from fitrig.callbacks.compat.fit_call import FitCall, calling_list
 from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 from tests.support import inputs
+from tests.support.models import keras_3_only
+from tests.support.processes import ROOT, run
 
 X, Y = np.ones((8, 4), "float32"), np.zeros(8, "int32")
 # Where a row of the table holds.
@@ -23,12 +29,16 @@ TENSORFLOW_3 = KERAS_3 and BACKEND == "tensorflow"
 
 @functools.lru_cache(maxsize=None)
 def in_fit(kind="arrays"):
-    """Returns the variables of a call to `fit`, as its second epoch begins."""
+    """Returns the model, the callback list and the iterator of a `fit`, in its second epoch."""
     found = {}
 
     class Look(keras.callbacks.Callback):
+        def set_model(self, model):
+            super().set_model(model)
+            found["callbacks"] = calling_list()
+
         def on_epoch_begin(self, epoch, logs=None):
-            found.update(CallFrame().variables)
+            found.update(self=self.model, iterator=FitCall().iterator)
             found["model_then"] = type("Model", (), dict.fromkeys(dir(self.model)))
 
     optimizer = keras.optimizers.SGD(**{} if IS_KERAS_2 else {"use_ema": True})
@@ -45,7 +55,7 @@ def model():
 
 
 def adapter(kind="arrays"):
-    return in_fit(kind)["epoch_iterator"].data_adapter
+    return in_fit(kind)["iterator"].data_adapter
 
 
 def dataset():
@@ -129,19 +139,18 @@ TABLE = [
         lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()),
         "_tf_apply _common_apply",
     ),
-    ("CallbackList", ALL, lambda: in_fit()["callbacks"], "_progbar"),
     ("CallbackList", KERAS_3, lambda: in_fit()["callbacks"], "_async_train _async_test"),
-    ("DataHandler", KERAS_2, lambda: in_fit()["data_handler"], "_dataset"),
+    ("DataHandler", KERAS_2, lambda: in_fit()["iterator"], "_dataset"),
     (
         "EpochIterator",
         KERAS_3,
-        lambda: in_fit()["epoch_iterator"],
+        lambda: in_fit()["iterator"],
         "_enumerate_iterator _get_iterator _current_iterator _steps_seen _num_batches",
     ),
     (
         "EpochIterator",
         TENSORFLOW_3,
-        lambda: in_fit()["epoch_iterator"],
+        lambda: in_fit()["iterator"],
         "_distributed_dataset _distribute_strategy",
     ),
     (
@@ -189,7 +198,10 @@ TABLE = [
             "trainers.data_adapters.generator_data_adapter": "GeneratorDataAdapter",
         }.items()
     ),
-    # The inputs that Keras reads, and the generators that they draw from.
+]
+KERAS_NAMES = [name for _, holds, _, names in TABLE if holds for name in names.split()]
+# The inputs that Keras reads, and the generators that they draw from.
+TABLE += [
     (
         "A mapped Dataset",
         TENSORFLOW_3,
@@ -213,6 +225,7 @@ OPTIONAL = {
     "_backend_maybe_overwrite_model_variables",
     "the Poplar SDK": "_asynchronous_callbacks _evaluate_delegate _fit_delegate "
     "_get_replication_factor _opt _outfeed_mode",
+    "Keras 3, as a keyword of `evaluate`": "_use_cached_eval_dataset",
     "a distributed Dataset": "_original_dataset",
     "PyTorch on Apple's GPUs": "_get_default_mps_generator",
 }
@@ -233,3 +246,27 @@ def py_dataset():
 )
 def test_the_private_name_is_there(owner, make, name):
     assert hasattr(make(), name), f"{owner} has no `{name}`, on which fitrig's compat relies."
+
+
+@pytest.mark.slow
+@keras_3_only
+def test_training_goes_on_without_any_one_of_them_or_of_the_locals_of_fit():
+    """PyTorch tries them all. The others try every third, and with `EVERY_CASE=1` all."""
+    from tests.support.other_keras import locals_of_fit
+
+    library = "".join(path.read_text() for path in (ROOT / "callbacks").rglob("*.py"))
+    used = [*KERAS_NAMES, "_use_cached_eval_dataset"]
+    names = [name for name in dict.fromkeys(used) if re.search(rf"\b{name}\b", library)]
+    names += locals_of_fit()
+    names = names if BACKEND == "torch" or os.environ.get("EVERY_CASE") else names[::3]
+    done = run([sys.executable, "-m", "tests.support.other_keras", *names])
+    assert done.returncode == 0, done.stderr[-2000:]
+    outcomes = json.loads(done.stdout)
+    assert len(outcomes) > 15
+    for name, outcome in outcomes.items():
+        assert "error" not in outcome, (name, outcome["error"])
+        first, resumed = outcome["warnings"]
+        resumed = [each for each in resumed if "is passed over" not in each]
+        assert max(len(first), len(resumed)) <= 1, (name, first, resumed)
+        assert outcome["is_exact"] or resumed, name
+        assert name not in locals_of_fit() or outcome["warnings"] == [[], []], name

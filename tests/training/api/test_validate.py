@@ -12,7 +12,7 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint import ledger
 from fitrig.callbacks.checkpoint.format import verify
-from fitrig.callbacks.compat.frames import CallFrame
+from fitrig.callbacks.compat.fit_call import FitCall
 from fitrig.callbacks.compat.version import BACKEND
 from fitrig.training import find_checkpoint, validate
 from fitrig.training.compat.evaluating import batches_of
@@ -267,7 +267,7 @@ def test_the_callbacks_are_called_by_the_models_own_evaluate():
 
     class Witness(keras.callbacks.Callback):
         def on_test_end(self, logs):
-            logs["bleu"] = float(CallFrame().variables["self"] is model)
+            logs["bleu"] = float(FitCall().model is model)
 
     write_lines({1: 3})
     model = Doubling([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
