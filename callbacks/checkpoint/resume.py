@@ -59,7 +59,7 @@ class ResumeCallback(Callback):
             if self.session.fit_number == 1:
                 self._directory.awaits_resume, self._unread_input = True, None
             self._checkpoints.follow(self.session)
-            self.session.after_hook(self._fall_back_if_needed)
+            self._fall_back_if_needed()
             self.session.after_hook(self._warn_of_unread_input)
             if self._directory.awaits_resume:
                 self.session.after_hook(self._resume)

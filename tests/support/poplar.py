@@ -63,6 +63,14 @@ class IPUStrategy(tf.distribute.Strategy):
         super().__init__(OneDeviceExtended(self, "/device:CPU:0"))
 
 
+class DataHandler(types.SimpleNamespace):
+    """Stands for Keras 2.6's class, from which the SDK derives its own."""
+
+
+class IPUDataHandler(DataHandler):
+    pass
+
+
 class _Loop:
     """What the SDK mixes into a model. The loop's functions and variables have the SDK's names."""
 
@@ -123,9 +131,7 @@ class _Loop:
         steps = (batches or len(data)) // self._get_replication_factor()
         batch_size = data.element_spec[0].shape[0]
         assert batch_size is not None
-        return types.SimpleNamespace(
-            batches=iter(data.repeat()), steps=steps, batch_size=batch_size
-        )
+        return IPUDataHandler(batches=iter(data.repeat()), steps=steps, batch_size=batch_size)
 
     def _epoch(self, handler, hooks, mode):
         length = min(int(self._steps_per_execution), handler.steps)
