@@ -69,7 +69,13 @@ def trace_step(model: Any, dataset: Any) -> None:
     def step(batch: Any) -> None:
         model.distribute_strategy.run(model.train_step, args=(batch,))
 
-    tf.function(step, autograph=IS_KERAS_2).get_concrete_function(dataset.element_spec)
+    with Patches() as patches:
+        if model.distribute_strategy.num_replicas_in_sync > 1:
+            # An update makes no variables, and Keras cannot trace one that replicas accumulate.
+            for optimizer in all_optimizers(model):
+                if getattr(optimizer, "built", False):
+                    patches.set(optimizer, "apply", lambda *args, **kwargs: None)
+        tf.function(step, autograph=IS_KERAS_2).get_concrete_function(dataset.element_spec)
 
 
 def rehearse_ddp(model: Any, batch: Any, changing: Iterable[Any]) -> None:

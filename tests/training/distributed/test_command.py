@@ -129,7 +129,8 @@ def test_two_workers_train_as_one_and_lose_nothing_to_any_fate():
     assert weights("a").tobytes() == weights("whole").tobytes()
     assert Path("a/steps.jsonl").read_text() == Path("whole/steps.jsonl").read_text()
 
-    assert run([*TRAIN, "--run_dir=b", "--resume", "--workers=2"]).returncode == 0
+    resumed = run([*TRAIN, "--run_dir=b", "--resume", "--workers=2"])
+    assert resumed.returncode == 0, resumed.stderr
     assert_close("b", "alone")
 
 
