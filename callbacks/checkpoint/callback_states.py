@@ -55,14 +55,16 @@ def restore_callbacks(
             callback.set_state(states[name])
 
 
-def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Yield each callback with the name under which its state is kept.
+def state_key_of(kind: type) -> str:
+    """Return a class's own `_state_key`, or else its name. A subclass inherits no key."""
+    return str(vars(kind).get("_state_key", kind.__name__))
 
-    That is its class's own `state_key`, or else the class's name. A subclass inherits no key.
-    """
+
+def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each callback with the name under which its state is kept."""
     seen: Counter[str] = Counter()
     for callback in callbacks:
-        name = vars(type(callback)).get("state_key", type(callback).__name__)
+        name = state_key_of(type(callback))
         seen[name] += 1
         name = name if seen[name] == 1 else f"{name}#{seen[name]}"
         yield name, callback

@@ -23,7 +23,7 @@ class LRLoggerCallback(Callback):
         name: The key.
     """
 
-    state_key = "LRLoggerCallback"
+    _state_key = "LRLoggerCallback"
     on_progress_bar = True
 
     def __init__(self, name: str = "lr") -> None:

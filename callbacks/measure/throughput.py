@@ -22,7 +22,7 @@ class ThroughputEstimatorCallback(Callback):
             for its share. With None, the batches are measured.
     """
 
-    state_key = "ThroughputEstimatorCallback"
+    _state_key = "ThroughputEstimatorCallback"
     provides = (KEY,)
     on_progress_bar = True
 

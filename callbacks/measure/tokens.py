@@ -16,7 +16,7 @@ class TokensCallback(Callback):
         tokens_per_sample: How many tokens a sample has, such as the length of a sequence.
     """
 
-    state_key = "TokensCallback"
+    _state_key = "TokensCallback"
     requires = ("throughput",)
     provides = ("tokens_per_second", "tokens")
     meets_workers = True

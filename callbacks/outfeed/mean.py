@@ -24,7 +24,7 @@ class OutFeedQueueCallback(Callback):
         name: The key.
     """
 
-    state_key = "OutFeedQueueCallback"
+    _state_key = "OutFeedQueueCallback"
     on_progress_bar = provides_metrics = True
 
     def __init__(self, queue: Queue, name: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Callable, NamedTuple
 from ..backends.copies import Copier
 from ..backends.saved_state import SavedState
 from ..base import Callback
+from ..checkpoint.callback_states import state_key_of
 from ..checkpoint.choice import resume_points, resumes_exactly
 from ..checkpoint.format import DamagedCheckpointError, step_in_name, verify
 from ..checkpoint.restorer import Restorer
@@ -194,4 +195,4 @@ def _checkpoint_before(directory: RunDirectory, step: int, skips: int) -> tuple[
 
 
 def _skips_in(metadata: Logs) -> int:
-    return int(metadata.get("callbacks", {}).get(SpikeCallback.state_key, {}).get("skips", 0))
+    return int(metadata.get("callbacks", {}).get(state_key_of(SpikeCallback), {}).get("skips", 0))

@@ -31,7 +31,7 @@ class SpikeCallback(Callback):
     first, through a `Rollback`. It must stand before the checkpoint callback.
     """
 
-    state_key = "SpikeCallback"
+    _state_key = "SpikeCallback"
 
     def __init__(
         self, settings: RunSettings, directory: RunDirectory, checkpoints: RunCheckpointCallback

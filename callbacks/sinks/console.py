@@ -26,7 +26,7 @@ class RunLoggingCallback(Sink):
     The lines go to the logger `logging_callback` or, if logging would drop them, are printed.
     """
 
-    state_key = "RunLoggingCallback"
+    _state_key = "RunLoggingCallback"
     evaluation_prefix = "val_"
 
     def write(self, rows: list[Row]) -> None:

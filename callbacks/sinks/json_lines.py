@@ -17,7 +17,7 @@ _KNOWN = (__name__.rsplit(".", 3)[0] + ".", "keras.")
 class JsonLinesCallback(Sink):
     """Appends each row of a `fit` to metrics.jsonl, as one line of strict JSON."""
 
-    state_key = "JsonLinesCallback"
+    _state_key = "JsonLinesCallback"
 
     def __init__(self, log_period: PeriodLike, directory: RunDirectory) -> None:
         super().__init__(log_period)

@@ -32,7 +32,7 @@ class LoggingCallback(Sink):
         log_period: Steps in a window, or a period such as `"1ep"` or `"30s"`.
     """
 
-    state_key = "LoggingCallback"
+    _state_key = "LoggingCallback"
     _has_begun = False
 
     def begin(self) -> None:

@@ -39,7 +39,7 @@ class MlflowCallback(Sink):
         run_id: Returns the id of fitrig's run, once that has begun.
     """
 
-    state_key = "MlflowCallback"
+    _state_key = "MlflowCallback"
     evaluation_prefix = "val_"
 
     def __init__(

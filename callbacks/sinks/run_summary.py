@@ -46,7 +46,7 @@ class RunSummaryCallback(Callback):
         says_where: Whether `fit` ends by saying where the run is, and how to see its report.
     """
 
-    state_key = "RunSummaryCallback"
+    _state_key = "RunSummaryCallback"
 
     def __init__(
         self, directory: RunDirectory, config: Mapping[str, Any] | None, resume: bool = False

@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_FLUSHES = 5
 class TensorBoardCallback(Sink):
     """Writes the numbers of each row as scalars at the row's step, under the same keys."""
 
-    state_key = "TensorBoardCallback"
+    _state_key = "TensorBoardCallback"
     evaluation_prefix = "val_"
 
     def __init__(self, log_period: PeriodLike, directory: RunDirectory) -> None:

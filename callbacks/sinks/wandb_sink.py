@@ -35,7 +35,7 @@ class CustomWandbCallback(Sink):
             is being trained.
     """
 
-    state_key = "CustomWandbCallback"
+    _state_key = "CustomWandbCallback"
 
     def __init__(self, log_period: PeriodLike, hyperparams: Any = None, model: Any = None) -> None:
         super().__init__(log_period)
@@ -145,7 +145,7 @@ class RunWandbCallback(CustomWandbCallback):
     A W&B run takes one writer at a time. So a validator beside a live trainer gets one of its own.
     """
 
-    state_key = "RunWandbCallback"
+    _state_key = "RunWandbCallback"
     evaluation_prefix = "val_"
 
     def __init__(self, log_period: PeriodLike, hyperparams: Any, directory: RunDirectory) -> None:

@@ -30,7 +30,7 @@ class ValidateEveryCallback(Callback):
         only_saves: Set by a loop that validates each checkpoint itself, and so needs only those.
     """
 
-    state_key = "ValidateEveryCallback"
+    _state_key = "ValidateEveryCallback"
 
     def __init__(self, period: Period, checkpoints: RunCheckpointCallback) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ def test_each_released_key_belongs_to_one_class():
         for node in nodes
         if isinstance(node, ast.ClassDef)
         for line in node.body
-        if isinstance(line, ast.Assign) and line.targets[0].id == "state_key"
+        if isinstance(line, ast.Assign) and line.targets[0].id in ("state_key", "_state_key")
     ]
     assert sorted(keys) == sorted(RELEASED.split())
 
@@ -41,12 +41,12 @@ def test_each_of_the_factorys_callbacks_with_state_has_a_key_of_its_own():
     callbacks += CallbackFactory.get_callbacks(1, 1, None, 1, hyperparams=settings)
     kinds = {type(each) for each in callbacks if hasattr(each, "get_state")}
     assert len(kinds) > 8
-    assert [kind for kind in kinds if "state_key" not in vars(kind)] == []
+    assert [kind for kind in kinds if "_state_key" not in vars(kind)] == []
 
 
 def test_a_renamed_class_keeps_its_key_and_a_users_subclass_has_its_own_name():
     class Renamed(LRLoggerCallback):
-        state_key = "OldName"
+        _state_key = "OldName"
 
     class Mine(Renamed):
         pass

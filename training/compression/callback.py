@@ -46,7 +46,7 @@ class CompressionCallback(Callback):
         export_error: What the last export failed with, or None.
     """
 
-    state_key = "CompressionCallback"
+    _state_key = "CompressionCallback"
     provides = ("sparsity",)
     on_progress_bar = True
 
