@@ -19,7 +19,6 @@ import keras
 import numpy as np
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
 
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 EARLY, LATE, AROUND = 20, 2000, 10
@@ -31,8 +30,8 @@ def costs(retention: dict[str, int]) -> list[list[float]]:
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
     model.compile("adam", "mse")
     callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "log_every": 0, **retention})
-    saver: Any = next(each for each in callbacks if isinstance(each, RunCheckpointCallback))
-    save, saves = saver._save, []
+    saver: Any = callbacks[0].saver
+    save, saves = saver.save, []
 
     def timed_save(**options: Any) -> None:
         """The whole of it: the pause, the write, the scores and retention."""
@@ -45,7 +44,7 @@ def costs(retention: dict[str, int]) -> list[list[float]]:
         logs.update({f"metric_{n}": value for n, value in enumerate(chance.random(500).tolist())})
         logs["val_loss"] = 1 / (1 + epoch)  # Each checkpoint is the best so far.
 
-    saver._save = timed_save
+    saver.save = timed_save
     mine = [keras.callbacks.LambdaCallback(on_epoch_end=add_metrics)]
     mine.append(keras.callbacks.CSVLogger("log.csv"))
     model.fit(x, x, epochs=LATE + AROUND, verbose=0, callbacks=[*mine, *callbacks])

@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from .adjust.all_reduce import AllReduceMetricsCallback as AllReduceMetricsCallback
     from .adjust.correction import CorrectionMetricCallback as CorrectionMetricCallback
     from .adjust.remover import DataRemoverCallback as DataRemoverCallback
+    from .callback import Callback as Callback
+    from .callback import Sink as Sink
     from .checkpoint.callback import CheckpointCallback as CheckpointCallback
     from .core.errors import DivergedError as DivergedError
     from .core.rows import Row as Row
-    from .extension import Callback as Callback
-    from .extension import Sink as Sink
     from .factory import CallbackFactory as CallbackFactory
     from .measure.compilation_time import CompilationTimeCallback as CompilationTimeCallback
     from .measure.cpu_memory import CPUMemoryCallback as CPUMemoryCallback

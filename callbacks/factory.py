@@ -5,24 +5,19 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence
 
 from .adjust.all_reduce import AllReduceMetricsCallback
 from .adjust.correction import CorrectionMetricCallback
 from .adjust.remover import DataRemoverCallback
 from .backends import device
-from .base import Callback, Sink
 from .buckets.run import run_directory
+from .callback import Callback, Sink
 from .checkpoint.callback import CheckpointCallback
-from .checkpoint.guard import NonFiniteGuardCallback
-from .checkpoint.monitor import MonitorCallback
-from .checkpoint.resume import ResumeCallback
-from .checkpoint.rolling import RollingCheckpoint
-from .checkpoint.run_checkpoints import RunCheckpointCallback
-from .checkpoint.stopping import AgreementCallback, StopSignalsCallback
-from .checkpoint.workers import WorkersCallback
 from .core.errors import BadInputError
-from .core.periods import Period
+from .core.periods import Period, Trigger
+from .core.schedule import Schedule
 from .core.secrets import recordable
 from .core.settings import RunSettings, Switches, as_dict, set_by_sweep, warn_of_near_misses
 from .core.targets import Criterion, Target, infer_mode
@@ -42,22 +37,28 @@ from .outfeed.mean import OutFeedQueueCallback
 from .outfeed.queue import Queue
 from .outfeed.step_values import StepValuesCallback
 from .recording.taps import LOSS_SCALE
-from .recovery.spikes import SpikeCallback
+from .run.record import RunRecord
+from .run.resume import Resumer
+from .run.run import Run
+from .run.saver import RunSaver
+from .run.signals import StopSignals
+from .run.validator import CheckpointValidator
+from .run.workers import Workers
+from .scores.scorer import Scorer
 from .sinks import wandb_runs
 from .sinks.console import RunLoggingCallback
 from .sinks.json_lines import JsonLinesCallback
 from .sinks.logging_lines import LoggingCallback
 from .sinks.mlflow_sink import MlflowCallback
-from .sinks.run_summary import RunSummaryCallback
 from .sinks.steps_file import StepsFileCallback
 from .sinks.tensorboard_sink import TensorBoardCallback
 from .sinks.wandb_sink import CustomWandbCallback, RunWandbCallback
+from .spikes.guard import Guard
 from .storage.run_directory import RunDirectory
 from .validation.checkpoint_epoch import EpochFromCkptNameCallback
 from .validation.epochs_to_target import EpochsToTargetCallback
 from .validation.optimization_metric import OptimizationMetricCallback
-from .validation.periodic import ValidateEveryCallback
-from .validation.recording import RecordOwnLoopCallback, RecordResultsCallback
+from .validation.recording import RecordResultsCallback, RecordUsersLoopCallback
 from .validation.target import TargetCallback
 
 _EPOCH_TYPES = (EpochCalculationCallback, EpochFromCkptNameCallback)
@@ -88,12 +89,8 @@ class CallbackFactory:
         directory = run_directory(settings.run_dir, settings.storage_options)
         # A folder that can be neither trained in nor validated is refused at once.
         directory.will_resume(resume=True)
-        config = recordable(values)
-        return [
-            WorkersCallback(directory, settings.worker_timeout_seconds),
-            RunSummaryCallback(directory, config, settings.resume),
-            *run_callbacks(settings, directory, values, extra=_checked(extra)),
-        ]
+        run = new_run(settings, RunRecord(directory, recordable(values), settings.resume))
+        return [run, *observers(settings, directory, values, extra=_checked(extra))]
 
     @staticmethod
     def get_callbacks(
@@ -188,12 +185,13 @@ class CallbackFactory:
                 "Pass a list from CallbackFactory.get_callbacks or from_hyperparams."
             )
         target = Target(target_value, mode, tolerance) if sweep else None
-        run = next((each for each in callbacks if isinstance(each, RunSummaryCallback)), None)
+        run = run_in(callbacks)
         recorder = None
         if run is not None:
             metric = re.sub("^val_", "", str(target_field))
             by = Criterion(metric, mode if sweep else infer_mode(metric) or mode, target)
-            recorder = RecordOwnLoopCallback(run.directory.for_a_validator(), run.config or {}, by)
+            directory, config = run.record.directory.for_a_validator(), run.record.config
+            recorder = RecordUsersLoopCallback(directory, config or {}, by)
         callbacks[:] = for_validation(callbacks, ckpt_list, target_field, target, recorder)
         return callbacks
 
@@ -216,7 +214,7 @@ def for_validation(
     target: Target | None,
     recorder: RecordResultsCallback | None,
 ) -> list[Any]:
-    """Return a list rewritten for validating checkpoints. The harness shares this."""
+    """Return a list rewritten for validating checkpoints."""
     from_checkpoint = EpochFromCkptNameCallback(ckpt_list)
     rewritten = [
         from_checkpoint if isinstance(callback, _EPOCH_TYPES) else callback
@@ -235,7 +233,56 @@ def for_validation(
     return rewritten if recorder is None else [*rewritten, recorder]
 
 
-def run_callbacks(
+def run_in(callbacks: Iterable[Any]) -> Run | None:
+    """Return the `Run` of a list from `from_hyperparams`, or None for any other list."""
+    return next((each for each in callbacks if isinstance(each, Run)), None)
+
+
+def with_a_run(callbacks: Sequence[Any], hyperparams: Mapping[str, Any]) -> list[Any]:
+    """Return a user's callbacks together with those of `from_hyperparams`.
+
+    Callbacks that are written for fitrig go where they see its measurements. The others go first.
+    """
+    extra = [each for each in callbacks if isinstance(each, Callback)]
+    first = [each for each in callbacks if not isinstance(each, Callback)]
+    return [*first, *CallbackFactory.from_hyperparams(hyperparams, extra=extra)]
+
+
+def new_run(
+    settings: RunSettings,
+    record: RunRecord,
+    validator: CheckpointValidator | None = None,
+    verified: Path | None = None,
+) -> Run:
+    """Return a `Run`, which stands before the `observers` in a list.
+
+    Args:
+        settings: The run's settings.
+        record: Opens and closes its directory.
+        validator: Scores each checkpoint. With one, `validate_every` only saves a checkpoint.
+        verified: A checkpoint that a resume need not verify again.
+    """
+    directory, period = record.directory, settings.checkpoint_every
+    saves = [Trigger(Period(1, "epochs") if period is None else period)]
+    if validator is None:
+        schedule = Schedule(saves, settings.validate_every, rolls=period is None)
+    else:
+        schedule = Schedule([*saves, Trigger(settings.validate_every)], rolls=period is None)
+    scorer = Scorer(directory, settings, waits_for_validator=validator is not None)
+    return Run(
+        record=record,
+        workers=Workers(directory, settings.worker_timeout_seconds),
+        signals=StopSignals(directory),
+        guard=Guard(settings, directory),
+        schedule=schedule,
+        saver=RunSaver(schedule, directory, settings.checkpoint_format, on_written=scorer.judge),
+        scorer=scorer,
+        resumer=Resumer(directory, verified) if settings.resume else None,
+        validator=validator,
+    )
+
+
+def observers(
     settings: RunSettings,
     directory: RunDirectory,
     config: Mapping[str, Any],
@@ -244,7 +291,7 @@ def run_callbacks(
     console: bool = True,
     extra: Sequence[Any] = (),
 ) -> list[Any]:
-    """Return the callbacks that fill an open run directory. The harness shares this."""
+    """Return a run's measurements, then the callbacks in `extra`, and then the run's sinks."""
     if LOSS_SCALE in settings.per_step:
         settings = dataclasses.replace(settings, auto_loss_scaling=True)
     callbacks = _measuring(settings, None, steps_per_epoch)
@@ -258,7 +305,6 @@ def run_callbacks(
     callbacks.append(StepValuesCallback(settings.per_step))
     if settings.tokens_per_sample:
         callbacks.append(TokensCallback(settings.tokens_per_sample))
-    callbacks += _safeguarding(settings, directory)
     callbacks += [each for each in extra if not isinstance(each, Sink)]
     writers = _writing(settings, directory, config, console)
     writers += [each for each in extra if isinstance(each, Sink)]
@@ -293,32 +339,6 @@ def _writing(
         params, shown = as_dict(config.get("mlflow_params")), recordable(config)
         callbacks.append(MlflowCallback(period, params, shown, lambda: directory.run_id))
     return callbacks
-
-
-def _safeguarding(settings: RunSettings, directory: RunDirectory) -> list[Callback]:
-    # Each acts after its hook, in this order: a diverged step is not saved, a stopped one is.
-    period = settings.checkpoint_every
-    rolling = RollingCheckpoint(directory, is_on=period is None)
-    checkpoints = RunCheckpointCallback(
-        Period(1, "epochs") if period is None else period,
-        directory,
-        settings.checkpoint_format,
-        rolling,
-    )
-    signals = StopSignalsCallback(checkpoints, directory)
-    resume = ResumeCallback(directory, checkpoints, signals)
-    period = settings.validate_every
-    validating = [ValidateEveryCallback(period, checkpoints)] if period else []
-    agreement = AgreementCallback(checkpoints, signals, [rolling, *validating])
-    monitor = MonitorCallback(directory, settings)
-    checkpoints.on_written.append(monitor.judge)
-    resume.on_resumed.append(monitor.catch_up)
-    spikes = (
-        [] if settings.on_spike == "ignore" else [SpikeCallback(settings, directory, checkpoints)]
-    )
-    guards = [*spikes, NonFiniteGuardCallback()]
-    callbacks = [*guards, agreement, *validating, checkpoints, signals, monitor]
-    return [resume, *callbacks] if settings.resume else callbacks
 
 
 def _measuring(

@@ -13,7 +13,7 @@ from typing import Any
 import griffe
 
 from fitrig import callbacks, training
-from fitrig.callbacks.base import Callback
+from fitrig.callbacks.callback import Controller, Sink
 
 PAGE = Path(__file__).with_name("api.md")
 _HEAD = """# API reference
@@ -25,8 +25,7 @@ the keys of `from_hyperparams`, and [The config](config.md) those of the command
 """
 
 # Keras's hooks, and those through which fitrig's callbacks, sinks and loop talk to one another.
-_HOOKS = {*dir(Callback), "write", "next_step", "get_state", "set_state", "evaluation_prefix"}
-_HOOKS.add("pass_on")
+_HOOKS = {*dir(Controller), *dir(Sink), "next_step"}
 # What extending.md promises.
 EXTENSION = {
     "Callback": "begin before_training after_execution after_validation after_epoch "

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from docs import make_api_reference, make_config_reference
-from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.base import Callback, Sink
+from fitrig.callbacks import Callback, CallbackFactory, Sink
 from fitrig.training.config.loading import load_config
 from fitrig.training.data import splits
 from fitrig.training.data.sources import catalog

@@ -12,13 +12,14 @@ from tests.support.processes import ROOT, run_python
 # From the top down. A part imports only from the rows below its own.
 ORDER = {
     "callbacks": [
-        "harness_api",
+        "validation_list",
         "factory",
-        "adjust measure outfeed recovery sinks validation",
+        "run",
+        "adjust measure outfeed sinks spikes validation",
+        "scores",
         "checkpoint",
-        "extension",
-        "base",
-        "session",
+        "callback",
+        "loop",
         "recording",
         "backends",
         "compat",
@@ -98,8 +99,7 @@ def test_no_file_is_in_an_import_circle(package):
     for user, name in inner_imports(package):
         is_a_module = ROOT.joinpath(package, *name).with_suffix(".py").exists()
         imported = name if is_a_module else name[:-1]
-        if (user, imported) != (("session", "run_ahead_rules"), ("session", "session")):
-            graph.add(user, imported)
+        graph.add(user, imported)
     assert len(list(graph.static_order())) > 100  # A circle raises CycleError.
 
 
@@ -107,14 +107,12 @@ def test_the_library_never_imports_the_harness():
     assert [p for p, name, _ in imports("callbacks") if name.startswith("fitrig.training")] == []
 
 
-def test_the_harness_uses_the_public_names_and_all_of_harness_api_and_no_others():
-    from fitrig import callbacks
-    from fitrig.callbacks import harness_api
-
-    used = {name for _, name, _ in imports("training") if name.startswith("fitrig.callbacks")}
-    public = {f"fitrig.callbacks.{name}" for name in callbacks.__all__}
-    listed = {f"fitrig.callbacks.harness_api.{n}" for n in (*harness_api.__all__, "lazy_exports")}
-    assert used - public == listed
+def test_the_harness_imports_no_callback_of_a_family_but_by_its_public_name():
+    """So it cannot search a list for one, or put one in another place."""
+    families = {"adjust", "measure", "outfeed", "sinks", "validation"}
+    used = (name.split(".") for _, name, _ in imports("training"))
+    found = {name[-1] for name in used if name[1:2] == ["callbacks"] and name[2] in families}
+    assert found == {"wandb_runs"}
 
 
 def test_only_backends_compat_and_recording_import_a_framework():

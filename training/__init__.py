@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..callbacks.harness_api import lazy_exports
+from ..callbacks.core.exports import lazy_exports
 
 if TYPE_CHECKING:
     from .api.experiment import Experiment as Experiment

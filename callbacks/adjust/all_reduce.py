@@ -6,7 +6,7 @@ import re
 from numbers import Real
 from typing import Sequence
 
-from ..base import Callback
+from ..callback import Callback
 from ..compat import metrics
 from ..compat.version import keras
 from ..core.cluster import Packer, Slot, Sums
@@ -37,7 +37,8 @@ class AllReduceMetricsCallback(Callback):
     """
 
     provides = (LAG, SLOWEST)
-    meets_workers = True
+    all_reduces = True
+    reads_model = provides_metrics = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,7 +50,7 @@ class AllReduceMetricsCallback(Callback):
         self._metrics: dict[str, object] = {}
 
     def begin(self) -> None:
-        cluster = self.session.cluster
+        cluster = self._view.cluster
         if self._packer is None or self._packer.cluster is not cluster:
             self._packer = Packer(cluster) if cluster.size > 1 else None
         self._samples = self._test_samples = 0.0
@@ -61,14 +62,14 @@ class AllReduceMetricsCallback(Callback):
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         # After an exception the other workers are not here, and would be waited for in vain.
-        if self._packer is None or not self.session.is_open:
+        if self._packer is None or self._view.has_failed:
             return
         samples = _samples_of(execution)
         self._samples += samples
         # Executions that were held are reported in a few parts, which share one measurement.
-        executions, waited = self.session.train_meter.executions_run, self._waited()
+        executions, waited = self._view.meter.executions_run, self._waited()
         new = executions - self._executions_before
-        own = {_WAITED: self.session.cluster.in_own_place(waited - self._waited_before)}
+        own = {_WAITED: self._view.cluster.in_own_place(waited - self._waited_before)}
         if new:
             self._executions_before, self._waited_before = executions, waited
         for key, value in logs.items():
@@ -109,7 +110,7 @@ class AllReduceMetricsCallback(Callback):
         if self._packer is not None:
             own: dict[Slot, list[float]] = {}
             for key, value in logs.items():
-                is_tested = key.startswith("val_") or not self.session.training
+                is_tested = key.startswith("val_") or not self._view.training
                 samples = self._test_samples if is_tested else self._samples
                 own.update(self._slots(key, value, samples))
             logs.update(self._values(self._packer.sum(own, lambda kind: self._length(kind, 0))))
@@ -121,13 +122,13 @@ class AllReduceMetricsCallback(Callback):
         if kind is None or not isinstance(value, Real) or isinstance(value, bool):
             return {}
         if kind == "greatest":
-            return {(key, kind): [1.0, *self.session.cluster.in_own_place(float(value))]}
+            return {(key, kind): [1.0, *self._view.cluster.in_own_place(float(value))]}
         weight = 1.0 if kind == "total" or key in _RATES else samples
         return {(key, kind): [float(value) * weight if weight else 0.0, weight]}
 
     def _kind_of(self, key: str) -> str | None:
         metric = self._metric(key)
-        if key in _THE_SAME_ON_ALL or (metric is not None and self.session.cluster.reduces_logs):
+        if key in _THE_SAME_ON_ALL or (metric is not None and self._view.cluster.reduces_logs):
             return None
         if metric is None and (_MEMORY.search(key) or key == "Compilation Time"):
             return "greatest"
@@ -135,18 +136,15 @@ class AllReduceMetricsCallback(Callback):
 
     def _metric(self, key: str) -> object:
         """Return the metric behind a key, unless a callback provides that key in its place."""
-        name, model = key[4:] if key.startswith("val_") else key, self.session.model
+        name, model = key[4:] if key.startswith("val_") else key, self._view.model
         if name not in self._metrics:
-            is_provided = any(
-                name in getattr(each, "provides", ()) and name not in getattr(each, "requires", ())
-                for each in self.session.callbacks
-            )
+            is_provided = name in self._view.keys.added
             known = metrics.all_metrics(model) if isinstance(model, keras.Model) else []
             self._metrics[name] = None if is_provided else metrics.metric_named(name, known)
         return self._metrics[name]
 
     def _length(self, kind: str, steps: int) -> int:
-        size = self.session.cluster.size
+        size = self._view.cluster.size
         return {"steps": 2 * steps, "greatest": 1 + size, "waited": size}.get(kind, 2)
 
     def _values(self, sums: Sums) -> Logs:
@@ -175,11 +173,11 @@ class AllReduceMetricsCallback(Callback):
 
         Where waits inside steps are not timed, all of an execution but its reading counts as one.
         """
-        session = self.session
-        waited = session.cluster.waited_seconds
-        if session.cluster.times_its_steps or session.watch is None:
+        view = self._view
+        waited = view.cluster.waited_seconds
+        if view.cluster.times_its_steps or view.is_by_hand:
             return waited
-        return waited + session.watch.execution_seconds - session.train_meter.seconds_reading
+        return waited + view.time_spent.in_executions - view.meter.seconds_reading
 
 
 def _samples_of(execution: Execution) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.errors import did_you_mean
 from ..core.executions import Execution, Logs
 
@@ -17,6 +17,8 @@ class CorrectionMetricCallback(Callback):
         metric_name: The key.
         correction_factor: What to multiply it by.
     """
+
+    reads_model = False
 
     def __init__(self, metric_name: str, correction_factor: float) -> None:
         super().__init__()
@@ -45,7 +47,7 @@ class CorrectionMetricCallback(Callback):
         name = self.metric_name
         if logs and name not in logs and f"val_{name}" not in logs:
             message = f"{name!r} is not in the logs, so it is not corrected."
-            self.session.notices.warn(name, message + did_you_mean(name, logs))
+            self._view.notices.warn(name, message + did_you_mean(name, logs))
         self._correct(logs, name)
 
     def _correct(self, logs: Logs, key: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 
 
@@ -14,6 +14,8 @@ class DataRemoverCallback(Callback):
     Args:
         fields_to_remove: The keys. One that is not in the logs is passed over.
     """
+
+    reads_model = False
 
     def __init__(self, fields_to_remove: Iterable[str]) -> None:
         super().__init__()

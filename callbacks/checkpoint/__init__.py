@@ -1,1 +1,1 @@
-"""Checkpoints: their format, saving, resuming, scoring and retention."""
+"""The checkpoint format: writing a checkpoint, choosing one, and restoring it."""

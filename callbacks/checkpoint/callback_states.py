@@ -1,7 +1,7 @@
 """Saving and restoring the state of the callbacks of a call to `fit`.
 
-In each checkpoint it would make a run's last save many times as large as its first. So it is kept
-in a log of the run, to which each save adds what is new.
+State that only grows, such as `History`, would make a run's last checkpoint many times as large as
+its first. So that state is kept in a log of the run, to which each save adds what is new.
 """
 
 from __future__ import annotations
@@ -11,7 +11,9 @@ from collections import Counter
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from ..backends.logs import plain_value
+from ..callback import Controller, Sink, is_idle, window_of
 from ..compat import stock_callbacks
+from ..core.rows import Window
 from ..storage.json_files import LineLog, parse_row, read_lines
 from ..storage.run_directory import RunDirectory
 from .format import decode, encode
@@ -22,8 +24,7 @@ def callback_states(callbacks: Sequence[Any], stock: bool = True) -> dict[str, A
     states = {}
     for name, callback in named(callbacks):
         if _keeps_state(callback):
-            if not getattr(callback, "is_idle", False):
-                states[name] = callback.get_state()
+            states[name] = callback.get_state()
         elif stock and (state := stock_callbacks.state_of(callback)):
             states[name] = state
     return states
@@ -46,11 +47,11 @@ def restore_callbacks(
         keep: Is given the name of a `CSVLogger`'s file, and the rows that are about to be cut off.
     """
     for name, callback in named(callbacks):
-        if getattr(callback, "is_idle", False):
-            continue
         if not _keeps_state(callback):
             state = {**states.get(name, {}), **records.get(name, {})}
             stock_callbacks.restore(callback, state, epoch, keep)
+        elif isinstance(callback, Window) and f"{name}/window" in states:
+            callback.set_state(states[f"{name}/window"])  # The sink has had state of its own.
         elif name in states:
             callback.set_state(states[name])
 
@@ -61,15 +62,24 @@ def state_key_of(kind: type) -> str:
 
 
 def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Yield each callback with the name under which its state is kept."""
+    """Yield each object that may have state, with the key under which checkpoints keep the state.
+
+    Those are the callbacks, the parts of a controller, and the window of each sink.
+    """
     seen: Counter[str] = Counter()
     for callback in callbacks:
-        name = state_key_of(type(callback))
-        seen[name] += 1
-        name = name if seen[name] == 1 else f"{name}#{seen[name]}"
-        yield name, callback
-        if getattr(callback, "more_state", None) is not None:  # The window of a user's sink.
-            yield f"{name}/window", callback.more_state
+        for part in callback.parts_with_state() if isinstance(callback, Controller) else [callback]:
+            name = state_key_of(type(part))
+            seen[name] += 1
+            name = name if seen[name] == 1 else f"{name}#{seen[name]}"
+            if is_idle(part):
+                continue
+            if not isinstance(part, Sink):
+                yield name, part
+            elif type(part).get_state is Sink.get_state:
+                yield name, window_of(part)
+            else:
+                yield from ((name, part), (f"{name}/window", window_of(part)))
 
 
 def _keeps_state(callback: Any) -> bool:

@@ -1,10 +1,11 @@
-"""The one place that decides whether a run may be resumed, and from which checkpoint.
+"""The one rule that chooses the checkpoint from which a resume or a replay goes on.
 
-It changes nothing on disk, and needs no Keras, so the harness can ask before it builds a model.
+The rule writes nothing and needs no Keras, so the harness can ask before it builds a model.
 """
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
 
@@ -19,11 +20,13 @@ class ResumePoint(NamedTuple):
     """The checkpoint from which a run resumes, and those that were passed over.
 
     Attributes:
-        checkpoint: The one to resume from; None if the run must start from its first step.
-        passed_over: The newer ones, each with a sentence that says why.
+        checkpoint: The checkpoint to resume from; None if the run must start from its first step.
+        metadata: That checkpoint's metadata.
+        passed_over: The newer checkpoints, each with a sentence that says why.
     """
 
     checkpoint: Path | None
+    metadata: Metadata
     passed_over: dict[Path, str]
 
 
@@ -35,8 +38,11 @@ def resume_points(directory: RunDirectory) -> list[Path]:
 
 def choose_checkpoint(
     directory: RunDirectory,
-    objection: Callable[[Metadata], str | None],
+    objection: Callable[[Metadata], str | None] = lambda metadata: None,
+    *,
     inside_epochs: bool = True,
+    before_step: float = math.inf,
+    suits: Callable[[Metadata], bool] = lambda metadata: True,
     check: Callable[[Path], Verified | None] = verify,
 ) -> ResumePoint:
     """Return the newest checkpoint that is whole, and at which the loop can begin.
@@ -46,6 +52,8 @@ def choose_checkpoint(
         objection: Is given that checkpoint's metadata, and says what has changed in the run, if
             that forbids a resume.
         inside_epochs: Whether the loop can begin anywhere but at an epoch's start.
+        before_step: Checkpoints of this step and of later steps are not considered.
+        suits: Nor is a checkpoint for whose metadata this returns False.
         check: Does what `verify` does.
 
     Raises:
@@ -54,7 +62,8 @@ def choose_checkpoint(
     """
     passed_over: dict[Path, str] = {}
     chosen: tuple[Path, Metadata] | None = None
-    for path in reversed(resume_points(directory)):
+    paths = [path for path in resume_points(directory) if (step_in_name(path) or 0) < before_step]
+    for path in reversed(paths):
         try:
             whole = check(directory.fetch(path))
         except DamagedCheckpointError as error:
@@ -62,7 +71,7 @@ def choose_checkpoint(
             continue
         except OSError as error:
             raise unreadable(directory, path, error) from error
-        if whole is None:
+        if whole is None or not suits(whole.metadata):
             continue
         metadata = whole.metadata
         if chosen is not None and not _is_near(metadata, chosen[1]):
@@ -74,16 +83,15 @@ def choose_checkpoint(
             break
         else:
             passed_over[path] = f"{path.name} is passed over: it was saved inside an epoch."
-            # It does not say where the data stood. That is better than to lose whole epochs.
+            # Its place in the data is unknown, which is better than losing whole epochs.
             chosen = chosen or ((path, metadata) if inside_epochs else None)
     if chosen is None:
-        return ResumePoint(None, passed_over)
+        return ResumePoint(None, {}, passed_over)
     reason = objection(chosen[1])
     if reason:
         raise BadInputError(f"Cannot resume {directory.name}: {reason}.")
-    newer = resume_points(directory)
-    newer = newer[newer.index(chosen[0]) + 1 :]
-    return ResumePoint(chosen[0], {path: why for path, why in passed_over.items() if path in newer})
+    newer = paths[paths.index(chosen[0]) + 1 :]
+    return ResumePoint(*chosen, {path: why for path, why in passed_over.items() if path in newer})
 
 
 def unreadable(directory: RunDirectory, path: Path, error: OSError) -> OSError:

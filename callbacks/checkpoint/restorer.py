@@ -16,10 +16,10 @@ from ..compat.resuming import build_optimizer, rehearse_ddp, start_at_epoch, tra
 from ..core.differences import describe, differences
 from ..core.executions import Logs
 from ..core.progress import Position
-from ..session.data_position import DataPosition
-from ..session.session import Session
+from ..loop.data_position import DataPosition
+from ..loop.loop import Loop
 from .callback_states import restore_callbacks
-from .restoring import make_variables, restore_variables
+from .loading import make_variables, restore_variables
 from .worker_states import own_variables, state_of
 
 
@@ -30,15 +30,14 @@ class Restorer:
         first_epoch: The epoch at which the loop has been told to begin.
     """
 
-    def __init__(self, session: Session, data: DataPosition, warn: Callable[[str], None]) -> None:
+    def __init__(self, loop: Loop, data: DataPosition, warn: Callable[[str], None]) -> None:
         self.first_epoch = 0
-        self._session, self._data, self._warn = session, data, warn
+        self._loop, self._data, self._warn = loop, data, warn
         self._patches = Patches()
         self._restore_again: Callable[[], None] | None = None
-        session.at_close(lambda error: self._let_go())
 
     def skip_all_epochs(self) -> None:
-        model, self.first_epoch = self._session.model, sys.maxsize
+        model, self.first_epoch = self._loop.model, sys.maxsize
         start_at_epoch(model, self.first_epoch, self._patches)
         if any(getattr(each, "use_ema", False) for each in parts_of(model.optimizer)):
             build_optimizer(model)  # `fit` ends by reading its averages.
@@ -60,7 +59,7 @@ class Restorer:
             keep: Is given the name of a `CSVLogger`'s file, and the rows that are cut off it.
             check_for_signal: Is called while the data is read up to its place.
         """
-        session, model, cluster = self._session, self._session.model, self._session.cluster
+        loop, model, cluster = self._loop, self._loop.model, self._loop.state.cluster
         position, recorded = Position(**metadata["position"]), metadata["arithmetic"]
         now = {
             key: value for key, value in arithmetic(model, cluster.size).items() if key in recorded
@@ -78,20 +77,20 @@ class Restorer:
                 if name in own["variables"]:
                     variables.assign(variable, own["variables"][name])
             states = {**metadata["callbacks"], **own.get("callbacks", {})}
-            restore_callbacks(session.callbacks, states, records, epoch, keep)
+            restore_callbacks(loop.callbacks, states, records, epoch, keep)
             restore_global(own["random"])
             if not position.closed and own.get("running_means") is not None:
-                session.train_meter.set_state(own["running_means"])
+                loop.train_meter.set_state(own["running_means"])
 
         sync(model)
-        make_variables(model, path, metadata, lambda: trace_step(model, session.call.dataset))
+        make_variables(model, path, metadata, lambda: trace_step(model, loop.call.dataset))
         progress = metadata["progress"]
         # With other workers, an epoch may have another number of steps.
-        session.resume_at(
+        loop.state.resume_at(
             position, {**progress, "epoch_length": None} if has_other_workers else progress
         )
         restore()
-        asked_for = session.call.initial_epoch
+        asked_for = loop.call.initial_epoch
         has_ended = position.closed and position.stopped
         # With a later `initial_epoch`, the script itself leaves the rest of this epoch out.
         goes_on = not has_ended and (position.closed or asked_for <= epoch)
@@ -102,29 +101,30 @@ class Restorer:
             self._restore_again = None if position.closed else restore
         start_at_epoch(model, self.first_epoch, self._patches)
         if cluster.has_own_variables and cluster.size > 2:
-            session.train_meter.before_next_call = lambda batches: rehearse_ddp(
+            loop.train_meter.before_next_call = lambda batches: rehearse_ddp(
                 model, batches[0], own_variables(model).values()
             )
         return goes_on
 
     def before_training(self) -> None:
+        """Restore once more, now that the callbacks have had the first epoch's begin hook."""
         again = self._restore_again
-        self._let_go()
-        if self._session.keras_epoch < self.first_epoch:
+        self.close()
+        if self._loop.state.keras_epoch < self.first_epoch:
             self._warn(
                 "the checkpoint is restored, but the loop did not skip the epochs that it has had. "
                 "It trains them once more, unless you pass `initial_epoch`."
             )
         elif again is not None:
-            self._session.after_hook(again)
+            again()
 
-    def _let_go(self) -> None:
+    def close(self) -> None:
         self._patches.undo()
         self._restore_again = None
 
     def _own_part(self, metadata: Logs, has_other_workers: bool) -> Logs:
         """Return this worker's place in the data, its random state, and what else is its own."""
-        cluster = self._session.cluster
+        cluster = self._loop.state.cluster
         chiefs = {key: metadata.get(key) for key in ("data", "random", "running_means")}
         if not (cluster.has_own_state or "workers" in metadata):
             return chiefs

@@ -28,16 +28,26 @@ HOOKS = (
 )
 
 
+# Keras's own batch hooks call these.
+_OLD_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
+
+
 class ListWatch:
     """Times the hooks of one list, reports their exceptions, and keeps its progress bar short.
 
+    Args:
+        callback_list: Keras's list; or None where hooks are called by hand, and nothing is known.
+
     Attributes:
+        stand_ins: By a callback's id, the object that gets the hooks in the callback's place. With
+            None, nothing gets them.
+        last_turn: The object that gets each hook after all the callbacks.
         on_error: Called with an exception that is leaving a hook.
         on_execution_end: If set, it gets the end hook of each training execution in the callbacks'
-            place, and passes it on with `end_execution`.
-        afterwards: What to do, in order, once the present hook has been through every callback.
+            place, and passes the hook on with `end_execution`.
         failed_hook: The name of the hook that an exception has left, if any.
-        is_inside_a_hook: Whether the hooks are being called from within one; see `inside_a_hook`.
+        is_calling: Whether the list is calling a hook.
+        is_nested: Whether hooks are being called from within a hook; see `nested`.
         hidden_keys: Keys of the logs that Keras's progress bar is not shown.
         seconds: Time spent in the hooks of training's epochs and batches, once they return.
         is_timing: Whether one of those hooks is under way.
@@ -45,32 +55,32 @@ class ListWatch:
         epoch_keys: The keys that the latest epoch's logs had before any callback saw them.
         hooks_called: How many hooks have begun.
         execution_seconds: Time spent in training's executions, and in waiting for their values.
-        gap_seconds: Time between the end of the hook before and the start of the latest one.
+        gap_seconds: Time between the end of the previous hook and the start of the latest hook.
     """
 
     @classmethod
-    def of(cls, callback_list: Any) -> ListWatch | None:
-        """Return a list's one watch. Where hooks are called by hand, there is no list."""
-        if callback_list is None:
-            return None
-        watch: ListWatch = callback_list.__dict__.get("_fitrig_watch") or cls(callback_list)
-        return watch
+    def of(cls, callback_list: Any) -> ListWatch:
+        """Return a list's one watch."""
+        return getattr(callback_list, "__dict__", {}).get("_fitrig_watch") or cls(callback_list)
 
     def __init__(self, callback_list: Any) -> None:
+        self.has_list = callback_list is not None
+        self.stand_ins: dict[int, Any] = {}
+        self.last_turn: Any = None
         self.on_error: Callable[[BaseException], None] | None = None
         self.on_execution_end: Callable[..., None] | None = None
-        self.afterwards: list[Callable[[], None]] = []
         self.failed_hook: str | None = None
-        self.is_inside_a_hook = self.is_timing = False
+        self.is_nested = self.is_timing = False
         self.hidden_keys: set[str] = set()
-        self.seconds = 0.0
-        self.gap_seconds = self.execution_seconds = 0.0
+        self.seconds = self.gap_seconds = self.execution_seconds = 0.0
         self.hooks_called = 0
         self.step_logs: Any = None
         self.epoch_keys: set[str] = set()
-        self._left_at = time.perf_counter()
-        self._left_out = 0.0
+        self._left_at, self._left_out = time.perf_counter(), 0.0
         self._list = callback_list
+        self._set_aside: list[Any] | None = None
+        if callback_list is None:
+            return
         self._end_hook = callback_list.on_train_batch_end
         # Keras looks for batch hooks only in a list or a tuple, and else calls them on a thread.
         callback_list._async_train = callback_list._async_test = False
@@ -83,52 +93,49 @@ class ListWatch:
 
     @property
     def callbacks(self) -> list[Any]:
-        return list(self._list.callbacks)
+        return list(self._set_aside or self._list.callbacks) if self.has_list else []
+
+    @property
+    def is_calling(self) -> bool:
+        return self._set_aside is not None
 
     @property
     def draws_progress_bar(self) -> bool:
         return getattr(self._progress_bar, "verbose", 0) == 1
 
-    def needs_each_execution(self, known: Callable[[Any], bool]) -> bool:
-        """Return whether the list, or a callback in it that is not `known`, has an end hook."""
-        stock = keras.callbacks
-        return _overrides(type(self._list), stock.CallbackList, "on_train_batch_end") or any(
-            not known(each) and _has_end_hook(each, self._progress_bar) for each in self.callbacks
-        )
+    def others_have_hook(self, name: str) -> bool:
+        """Return whether a callback that has no stand-in needs a batch hook at each execution."""
+        others = (each for each in self.callbacks if id(each) not in self.stand_ins)
+        if name != "on_train_batch_end":
+            return any(has_own_hook(each, keras.callbacks.Callback, name) for each in others)
+        return any(_has_end_hook(each, self._progress_bar) for each in others)
 
-    def has_batch_hooks(self, known: Callable[[Any], bool]) -> bool:
-        """Return whether a callback that is not `known` has a begin hook or an end hook."""
-        return any(
-            _has_end_hook(each, self._progress_bar) or has_begin_hook(each)
-            for each in self.callbacks
-            if not known(each)
-        )
+    @property
+    def list_has_end_hook(self) -> bool:
+        """Whether the list is of a subclass that needs the end hook of each execution."""
+        return _overrides(type(self._list), keras.callbacks.CallbackList, "on_train_batch_end")
 
     def end_execution(self, batch: int, logs: Any) -> None:
         """Take an execution's end hook through the callbacks."""
-        self._end_hook(batch, logs)
-        self._act()
+        self._call(self._end_hook, batch, logs)
 
     def leave_out(self, seconds: float) -> None:
-        """Do not count some time in the present hook as the callbacks'."""
+        """Count some time in the present hook as the execution's, and not as the callbacks'."""
         self._left_out += seconds
         self.execution_seconds += seconds
 
     @contextlib.contextmanager
-    def inside_a_hook(self) -> Iterator[None]:
-        """Let a block, such as a validation, call the list's hooks in the middle of one.
+    def nested(self) -> Iterator[None]:
+        """Let a block inside a hook call the list's hooks. Its time is not the callbacks'.
 
-        What that one has left to do waits for the block, whose time is not the callbacks'.
+        After an exception in the block, `is_nested` stays true.
         """
-        waiting, left_out, started = self.afterwards, self._left_out, time.perf_counter()
-        self.afterwards, self.is_inside_a_hook = [], True
+        self.is_nested, left_out, started = True, self._left_out, time.perf_counter()
         yield
-        self.afterwards, self.is_inside_a_hook = waiting, False
-        self._left_out = left_out + time.perf_counter() - started
+        self.is_nested, self._left_out = False, left_out + time.perf_counter() - started
 
     def hide_progress_bar(self) -> None:
-        bar = self._progress_bar
-        if bar is not None:
+        if (bar := self._progress_bar) is not None:
             bar.verbose = 0
 
     def replace_hook(self, name: str, hook: Callable[..., None], patches: Patches) -> None:
@@ -139,6 +146,18 @@ class ListWatch:
     def _progress_bar(self) -> Any:
         bars = (each for each in self.callbacks if isinstance(each, keras.callbacks.ProgbarLogger))
         return next(bars, None)
+
+    def _call(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Call the list's own hook, while the list holds the stand-ins and the last turn."""
+        if self._set_aside is not None:
+            return hook(*args, **kwargs)
+        callbacks = self._set_aside = self._list.callbacks
+        called = (*(self.stand_ins.get(id(each), each) for each in callbacks), self.last_turn)
+        self._list.callbacks = [each for each in called if each is not None]
+        try:
+            return hook(*args, **kwargs)
+        finally:
+            self._list.callbacks, self._set_aside = callbacks, None
 
     def _guarded(self, name: str, hook: Callable[..., None]) -> Callable[..., None]:
         timed = name.startswith(("on_epoch", "on_train_batch"))
@@ -155,11 +174,12 @@ class ListWatch:
                 self.epoch_keys = set((args[1] if len(args) > 1 else kwargs.get("logs")) or ())
             was_timing, self.is_timing = self.is_timing, self.is_timing or timed
             try:
-                ((ends_execution and self.on_execution_end) or hook)(*args, **kwargs)
-                self._act()
+                if ends_execution and self.on_execution_end is not None:
+                    self.on_execution_end(*args, **kwargs)
+                else:
+                    self._call(hook, *args, **kwargs)
             except BaseException as error:
                 self.failed_hook = name
-                self.afterwards.clear()
                 if self.on_error is not None:
                     self.on_error(error)
                 raise
@@ -170,10 +190,6 @@ class ListWatch:
                 self.seconds += self._left_at - entered - self._left_out
 
         return guarded
-
-    def _act(self) -> None:
-        while self.afterwards:
-            self.afterwards.pop(0)()
 
     def _filtered(self, hook: Callable[..., None]) -> Callable[..., None]:
         # A bar wider than the terminal wraps, and then leaves a line behind at every update.
@@ -189,13 +205,9 @@ class ListWatch:
 
 
 def has_own_hook(callback: Any, base: type, name: str) -> bool:
-    """Return whether a callback has another hook of this name than `base` gives it."""
-    return name in vars(callback) or _overrides(type(callback), base, name)
-
-
-def has_begin_hook(callback: Any) -> bool:
-    names = ("on_train_batch_begin", "on_batch_begin")
-    return any(has_own_hook(callback, keras.callbacks.Callback, name) for name in names)
+    """Return whether a callback has another hook than `base` gives it, under either name."""
+    names = {name, _OLD_NAMES.get(name, name)}
+    return any(each in vars(callback) or _overrides(type(callback), base, each) for each in names)
 
 
 def _overrides(kind: type, base: type, name: str) -> bool:
@@ -208,5 +220,4 @@ def _has_end_hook(callback: Any, progress_bar: Any) -> bool:
         return False  # It shows the latest logs, and those only now and then.
     if type(callback) is stock.ModelCheckpoint and callback.save_freq == "epoch":
         return False
-    names = ("on_train_batch_end", "on_batch_end")
-    return any(has_own_hook(callback, stock.Callback, name) for name in names)
+    return has_own_hook(callback, stock.Callback, "on_train_batch_end")

@@ -5,13 +5,10 @@ from __future__ import annotations
 import bisect
 import math
 from dataclasses import dataclass, field
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 # Epoch lengths and periods are floats. A position this close to a whole step is that step.
 _ROUNDING_STEPS = 1e-6
-
-# The key of the callbacks' `params` under which a loop announces itself.
-OWN_LOOP = "fitrig_loop"
 
 
 def ceil_steps(steps: float) -> int:
@@ -186,37 +183,3 @@ class Position:
     stopped: bool = False
     logs: dict[str, Any] = field(default_factory=dict)
     skipped: int = 0
-
-
-@dataclass
-class OwnLoop:
-    """What `fitrig.training.fit`, which chooses each execution's length, shares with the callbacks.
-
-    Its batches are a function of how many have been read, so a resume only says where to begin.
-
-    Attributes:
-        most_steps: The most steps that it runs in one execution.
-        identity: What must be the same in a resumed run, by name.
-        start: Where to begin. A resume sets it during `on_train_begin`.
-        steps: How many steps a call to the train function now runs.
-        next_steps: How many steps the next execution may run. Workers must agree on it.
-        halted: Set by a callback to leave the loop at once. Unlike `stop_training`, it does not
-            end the epoch, so the run can later go on as if it had never stopped.
-        indices_of: Gives the samples of the batch that follows so many, if they are known.
-    """
-
-    most_steps: int
-    identity: dict[str, Any]
-    start: Position = field(default_factory=Position)
-    steps: int = 1
-    next_steps: int = 1
-    halted: bool = False
-    indices_of: Callable[[int], Any] | None = None
-
-    def with_steps(self, steps: int, train: Callable[[], Any]) -> Any:
-        """Call the train function out of turn, for this many steps."""
-        before, self.steps = self.steps, steps
-        try:
-            return train()
-        finally:
-            self.steps = before

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Iterable, NamedTuple, Tuple
+from typing import Any, Iterable, Mapping, NamedTuple, Tuple
 
 from .errors import BadInputError
 
 # An epoch, and the metric's value there.
 Result = Tuple[float, float]
+
+# These describe all evaluations so far, not one, so they never take the `val_` prefix.
+TARGET_RESULTS = ("optimization_metric", "epoch_to_target")
 
 _HIGHER_IS_BETTER = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "r2", "similarity")
 _LOWER_IS_BETTER = ("loss", "error", "entropy", "hinge", "divergence", "perplexity", "poisson")
@@ -93,8 +96,23 @@ class Target:
 
 
 class Criterion(NamedTuple):
-    """What judges checkpoints: a metric, without `val_`; "max" or "min"; and any target."""
+    """What judges checkpoints.
+
+    Attributes:
+        metric: The metric's name, without `val_`.
+        mode: "max" or "min".
+        target: The value that the metric should reach, if any.
+        part: The field of a checkpoint's row that holds the metric: `metrics` or `training`.
+    """
 
     metric: str
     mode: str
     target: Target | None = None
+    part: str = "metrics"
+
+    def value_in(self, row: Mapping[str, Any]) -> float | None:
+        """Return a row's value of the metric, or None if the row has no number for it."""
+        try:
+            return float(row[self.part][self.metric])
+        except (KeyError, TypeError, ValueError):
+            return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.messages import show
 from ..core.readings import Once
@@ -21,6 +21,7 @@ class CompilationTimeCallback(Callback):
     """
 
     provides = (KEY,)
+    reads_model = provides_metrics = False
 
     def __init__(self, compile_only: bool = False) -> None:
         super().__init__()
@@ -29,7 +30,7 @@ class CompilationTimeCallback(Callback):
         self._for_evaluation: Logs = {}
 
     def begin(self) -> None:
-        if self.has_another_model:
+        if self._view.has_another_model:
             self.seconds = None
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import psutil
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.periods import Sampled
 
@@ -19,6 +19,7 @@ class CPUMemoryCallback(Callback):
     """
 
     provides = ("%CPU memory", "process_memory_mb")
+    reads_model = provides_metrics = False
 
     def __init__(self) -> None:
         super().__init__()

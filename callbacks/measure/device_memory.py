@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..backends import device
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.periods import Sampled
 
@@ -16,6 +16,7 @@ class DeviceMemoryCallback(Callback):
     """
 
     provides = ("device_memory_mb",)
+    reads_model = provides_metrics = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
+from ..loop.view import Needs
 
 
 class EpochCalculationCallback(Callback):
@@ -20,6 +21,7 @@ class EpochCalculationCallback(Callback):
     """
 
     provides = ("step", "epoch")
+    reads_model = provides_metrics = False
 
     def __init__(self, micro_batches_per_epoch: float | None = None) -> None:
         super().__init__()
@@ -29,9 +31,8 @@ class EpochCalculationCallback(Callback):
             )
         self.micro_batches_per_epoch = micro_batches_per_epoch
 
-    def begin(self) -> None:
-        if self.session.training and self.micro_batches_per_epoch:
-            self.session.progress.fix_epoch_length(self.micro_batches_per_epoch)
+    def needs_of_loop(self, training: bool) -> Needs:
+        return Needs(epoch_length=self.micro_batches_per_epoch)
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         self._log(logs)
@@ -43,7 +44,7 @@ class EpochCalculationCallback(Callback):
         self._log(logs)
 
     def _log(self, logs: Logs) -> None:
-        progress = self.session.progress
+        progress = self._view.progress
         logs["step"] = progress.step
         epoch = progress.epoch
         if epoch is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, Collection
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Ratio, Reading
 
@@ -22,6 +22,7 @@ class EtaCallback(Callback):
     """
 
     provides = ("eta_seconds",)
+    reads_model = provides_metrics = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,11 +39,11 @@ class EtaCallback(Callback):
         self._step, self._inside_epochs, self._between_epochs = Ratio(), Ratio(), {}
         self._last_ended = self._validation = self._validated_at = None
         self._after_epochs = 0.0
-        self._frequency = self.session.call.validation_freq
+        self._frequency = self._view.validation_freq
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        session, now = self.session, time.perf_counter()
-        done = session.train_meter.steps_in_epoch
+        view, now = self._view, time.perf_counter()
+        done = view.meter.steps_in_epoch
         if done == execution.steps and self._last_ended is not None:
             self._note_time_between_epochs(self._last_ended, now - execution.seconds)
         self._last_ended = now
@@ -50,11 +51,11 @@ class EtaCallback(Callback):
             self._step.add(execution.seconds, execution.steps)
         if self._step.total > _MEMORY_SECONDS:
             self._step = Ratio(self._step.total / 2, self._step.weight / 2)
-        per_step, length = self._step.value, session.progress.epoch_length
+        per_step, length = self._step.value, view.progress.epoch_length
         epochs = (self.params or {}).get("epochs")
         if per_step is None or length is None or epochs is None:
             return
-        epochs_left = epochs - session.keras_epoch
+        epochs_left = epochs - view.keras_epoch
         per_step += self._inside_epochs.value or 0.0
         eta = max(epochs_left * length - done, 0) * per_step + self._after_epochs
         execution.publish(logs, "eta_seconds", Reading([eta]))
@@ -68,7 +69,7 @@ class EtaCallback(Callback):
 
     def after_validation(self, logs: Logs) -> None:
         validation, self._validation = self._validation, None
-        step = self.session.progress.step
+        step = self._view.progress.step
         # The first may come at once after a resume, and so does not show how often they come.
         if validation is not None and self._validated_at is not None:
             seconds = time.perf_counter() - validation.began - validation.compile_seconds
@@ -76,13 +77,13 @@ class EtaCallback(Callback):
         self._validated_at = step
 
     def _note_time_between_epochs(self, start: float, end: float) -> None:
-        session, between = self.session, self._between_epochs
+        view, between = self._view, self._between_epochs
         validation, self._validation = self._validation, None
         if validation is not None and validation.has_compiled:
             # Before it began, Keras built its metrics and its iterator, which also happens once.
             start = validation.began + validation.compile_seconds
         between[validation is not None] = max(end - start, 0.0)
-        ended, epochs = session.keras_epoch, (self.params or {}).get("epochs") or 0
+        ended, epochs = view.keras_epoch, (self.params or {}).get("epochs") or 0
         if isinstance(self._frequency, Collection):
             validations = len({epoch for epoch in self._frequency if ended < epoch <= epochs})
         else:

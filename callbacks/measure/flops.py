@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean
 
@@ -17,6 +17,7 @@ class FlopsCallback(Callback):
 
     requires = ("throughput",)
     provides = ("flops_per_second", "mfu")
+    reads_model = provides_metrics = False
 
     def __init__(self, flops_per_sample: float, peak_flops: float | None) -> None:
         super().__init__()

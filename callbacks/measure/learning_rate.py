@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from ..base import Callback
+from ..callback import Callback
 from ..compat import optimizers
 from ..compat.named_optimizers import NamedOptimizers, named_optimizers
 from ..core.executions import Execution, Logs
@@ -25,6 +25,7 @@ class LRLoggerCallback(Callback):
 
     _state_key = "LRLoggerCallback"
     on_progress_bar = True
+    provides_metrics = False
 
     def __init__(self, name: str = "lr") -> None:
         super().__init__()
@@ -51,7 +52,7 @@ class LRLoggerCallback(Callback):
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         self._reads_optimizer = False
         if self._named is None:  # The first step may have built more.
-            self._named = named_optimizers(self.session.model)
+            self._named = named_optimizers(self._view.model)
         rates = self._compiled_rates()
         if rates is not None:
             self._rate = rates[-1]
@@ -103,7 +104,7 @@ class LRLoggerCallback(Callback):
         return [optimizers.last_learning_rate(optimizer) if is_used else rate]
 
     def _recorded(self, key: str, rate: float | None) -> list[Any] | None:
-        updates = self.session.train_meter.optimizer_updates(key)
+        updates = self._view.meter.optimizer_updates(key)
         if updates is None:
             return None
         rates = []

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ..base import Callback
+from ..callback import Callback
 from ..compat import optimizers
 from ..core.executions import Execution, Logs
 from ..core.readings import Reading
+from ..loop.view import Needs
 from ..recording.taps import LOSS_SCALE
 
 
@@ -17,15 +18,15 @@ class LossScalingFactorLoggerCallback(Callback):
     """
 
     provides = (LOSS_SCALE,)
+    provides_metrics = False
 
     def __init__(self, auto_loss_scaling: bool = True) -> None:
         super().__init__()
         self.auto_loss_scaling = auto_loss_scaling
         self._reads_optimizer = False
 
-    def begin(self) -> None:
-        if self.auto_loss_scaling:
-            self.session.train_meter.extras.add(LOSS_SCALE)
+    def needs_of_loop(self, training: bool) -> Needs:
+        return Needs(records=[LOSS_SCALE] if self.auto_loss_scaling else [])
 
     def can_wait(self, step: int) -> bool:
         return not self._reads_optimizer  # A scale that the steps do not record will have changed.
@@ -33,12 +34,12 @@ class LossScalingFactorLoggerCallback(Callback):
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         if not self.auto_loss_scaling:
             return
-        scales = self.session.train_meter.optimizer_column(LOSS_SCALE)
+        scales = self._view.meter.optimizer_column(LOSS_SCALE)
         self._reads_optimizer = False
         if scales is None:
             scale = optimizers.loss_scale(getattr(self.model, "optimizer", None))
             if scale is None:
-                self.session.notices.warn(
+                self._view.notices.warn(
                     LOSS_SCALE, f"{LOSS_SCALE} is not logged: the optimizer has no loss scale."
                 )
                 return

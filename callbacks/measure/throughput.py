@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Ratio
@@ -25,6 +25,7 @@ class ThroughputEstimatorCallback(Callback):
     _state_key = "ThroughputEstimatorCallback"
     provides = (KEY,)
     on_progress_bar = True
+    reads_model = provides_metrics = False
 
     def __init__(self, images_per_execution: float | None = None) -> None:
         super().__init__()
@@ -50,7 +51,7 @@ class ThroughputEstimatorCallback(Callback):
         execution.publish(logs, KEY, reading, shown=samples / seconds)
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
-        if not self.session.training:
+        if not self._view.training:
             self.after_execution(execution, logs)
 
     def after_epoch(self, logs: Logs) -> None:
@@ -72,12 +73,12 @@ class ThroughputEstimatorCallback(Callback):
         measured = execution.samples
         if not self.images_per_execution:
             # Where workers' batches differ, `AllReduceMetricsCallback` takes the mean of this.
-            cluster = self.session.cluster
+            cluster = self._view.cluster
             workers = 1 if cluster.counts_all_samples else cluster.size
             return sum(measured) * workers if measured else None
         batches: float = execution.steps
         if measured:
             self._whole_batch = max(self._whole_batch, *measured)
             batches = sum(measured) / (self._whole_batch or 1)
-        whole = max(self.session.steps_per_execution, *execution.lengths)
+        whole = max(self._view.meter.steps_per_execution, *execution.lengths)
         return self.images_per_execution * batches / whole

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean
+from ..loop.view import Needs
 from ..recording.input_wait import INPUT_WAIT
 
 # A short last batch, and then a shape general enough for both, are no cause for alarm.
@@ -23,28 +24,31 @@ class TimeSharesCallback(Callback):
     """
 
     provides = ("callback_time_share", "input_wait_share")
+    reads_model = provides_metrics = False
 
     def __init__(self) -> None:
         super().__init__()
         self._hook_seconds = 0.0
         self._retraces = 0
 
+    def needs_of_loop(self, training: bool) -> Needs:
+        return Needs(records=[INPUT_WAIT])
+
     def begin(self) -> None:
-        self.session.train_meter.extras.add(INPUT_WAIT)
-        self._hook_seconds = 0.0 if self.session.watch is None else self.session.watch.seconds
+        self._hook_seconds = self._view.time_spent.in_hooks
         self._retraces = 0
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        session = self.session
-        if session.watch is None or execution.samples is None:
+        view = self._view
+        if view.is_by_hand or execution.samples is None:
             return
-        in_hooks = session.watch.seconds - self._hook_seconds
-        self._hook_seconds = session.watch.seconds
+        in_hooks = view.time_spent.in_hooks - self._hook_seconds
+        self._hook_seconds = view.time_spent.in_hooks
         if execution.compiled:
             self._count_trace()
             return
         seconds = execution.seconds
-        if session.train_meter.steps_in_epoch == execution.steps:
+        if view.meter.steps_in_epoch == execution.steps:
             seconds += in_hooks  # An execution's time leaves out the hooks between two epochs.
         execution.publish(logs, "callback_time_share", Mean([min(in_hooks, seconds)], [seconds]))
         if execution.input_seconds is not None:
@@ -53,7 +57,7 @@ class TimeSharesCallback(Callback):
     def _count_trace(self) -> None:
         self._retraces += 1
         if self._retraces > 1 + _MOST_RETRACES:
-            self.session.notices.warn(
+            self._view.notices.warn(
                 "retracing",
                 f"retracing: the train step has been compiled {self._retraces} times. Batches that "
                 "keep changing shape cause this; pad them to a few fixed shapes.",

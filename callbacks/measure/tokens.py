@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Reading
 
@@ -19,7 +19,8 @@ class TokensCallback(Callback):
     _state_key = "TokensCallback"
     requires = ("throughput",)
     provides = ("tokens_per_second", "tokens")
-    meets_workers = True
+    all_reduces = True
+    reads_model = provides_metrics = False
 
     def __init__(self, tokens_per_sample: float) -> None:
         super().__init__()
@@ -27,15 +28,15 @@ class TokensCallback(Callback):
         self._samples = 0
 
     def begin(self) -> None:
-        if self.session.training and self.session.fit_number == 1:
+        if self._view.is_first_fit:
             self._samples = 0
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        samples, cluster = execution.samples, self.session.cluster
+        samples, cluster = execution.samples, self._view.cluster
         if samples is None:
-            self.session.notices.warn("tokens", "tokens are not counted: the batches are unknown.")
+            self._view.notices.warn("tokens", "tokens are not counted: the batches are unknown.")
             return
-        if not cluster.counts_all_samples and self.session.is_open:
+        if not cluster.counts_all_samples and not self._view.has_failed:
             samples = cluster.sum(samples).tolist()
         totals = list(itertools.accumulate(map(round, samples), initial=self._samples))[1:]
         self._samples = totals[-1]

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Ratio
-from .queue import Queue, check_queue, connect, drain, is_read_in_tests
+from .base import QueueCallback
+from .queue import Queue, drain, is_read_in_tests
 
 
-class OutFeedQueueCallback(Callback):
+class OutFeedQueueCallback(QueueCallback):
     """Drains a queue after each execution and logs the mean of its values under `name`.
 
     The mean takes the place of any running mean that Keras logs under that name. If each step
@@ -25,32 +25,22 @@ class OutFeedQueueCallback(Callback):
     """
 
     _state_key = "OutFeedQueueCallback"
-    on_progress_bar = provides_metrics = True
+    on_progress_bar = True
 
     def __init__(self, queue: Queue, name: str) -> None:
-        super().__init__()
-        check_queue(queue, name)
-        self.queue = queue
-        self.name = name
-        self.provides = (name,)
+        super().__init__(queue, name)
         self._means: dict[str, Ratio] = {}
 
     def begin(self) -> None:
-        connect(self.queue, self.session)
+        super().begin()
         self._means = {}
-
-    def can_wait(self, step: int) -> bool:
-        return False  # A queue does not say from which execution an entry came.
-
-    def forget_steps(self) -> None:
-        drain(self.queue, self.name)
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         self._drain(execution, logs, prefix="")
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
-        if is_read_in_tests(self.queue, self.session):
-            self._drain(execution, logs, prefix="val_" if self.session.training else "")
+        if is_read_in_tests(self.queue, self._view):
+            self._drain(execution, logs, prefix="val_" if self._view.training else "")
 
     def after_validation(self, logs: Logs) -> None:
         for key in [key for key in self._means if key.startswith(f"val_{self.name}")]:

@@ -12,9 +12,9 @@ from ..compat.layers import find_layer
 from ..compat.version import BACKEND, is_building, steps_per_execution
 from ..core.errors import BadInputError
 from ..core.messages import logger
+from ..loop.view import LoopView
 from ..recording.rings import Ring
 from ..recording.taps import LayerTap
-from ..session.session import Session
 
 
 class OutfeedQueue:
@@ -104,10 +104,8 @@ class OutfeedQueue:
             leaves.append(leaf.astype(kind.dtype, copy=False))
         return device.unflatten(self._layout, leaves)
 
-    def _connect(self, session: Session) -> None:
-        """For callbacks: drop what is left from before a call, such as from `predict`."""
-        if _no_step_has_run(session):
-            self._ring.drain()
+    def _discard(self) -> None:
+        self._ring.drain()
 
     def _count_dropped(self, dropped: int) -> None:
         self.dropped += dropped
@@ -155,12 +153,6 @@ class _LayerQueue(OutfeedQueue):
         self._samples = samples
         self._tap = LayerTap(layer, self._listen)
 
-    def _connect(self, session: Session) -> None:
-        super()._connect(session)
-        session.train_meter.extras.add(self._tap)
-        session.test_meter.extras.add(self._tap)
-        session.at_close(lambda error: self._warn_if_empty(session, error))
-
     def dequeue(self) -> Any:
         if not self.enqueued:
             return []
@@ -178,13 +170,6 @@ class _LayerQueue(OutfeedQueue):
         rows = [device.first_rows(leaf, self._samples) for leaf in leaves]
         size = device.detach(device.length(leaves[0]), "int32")
         self.enqueue((size, device.unflatten(outputs, rows)))
-
-    def _warn_if_empty(self, session: Session, error: BaseException | None) -> None:
-        if error is None and not self.enqueued:
-            meter = session.train_meter if session.training else session.test_meter
-            reason = meter.why_unobserved or "the model's step did not call it"
-            name = self._tap.layer.name
-            session.notices.warn(name, f"the layer {name!r} could not be tapped: {reason}.")
 
 
 class Queue(Protocol):
@@ -206,29 +191,39 @@ def check_queue(queue: Any, name: str) -> None:
         )
 
 
-def connect(queue: Queue, session: Session) -> None:
-    """Get a queue ready for a call to `fit` or `evaluate`."""
+def taps_of(queue: Queue) -> list[LayerTap]:
+    """Return what the steps must record to fill a queue."""
+    return [queue._tap] if isinstance(queue, _LayerQueue) else []
+
+
+def empty_before_call(queue: Queue, view: LoopView) -> None:
+    """Drop what an earlier call, such as `predict` or a warm-up, has left in a queue."""
+    if isinstance(queue, OutfeedQueue) and poplar.runs_on_ipu(view.model):
+        raise BadInputError(
+            "fitrig's OutfeedQueue does not work on the IPU. Use the SDK's IPUOutfeedQueue, "
+            "which OutFeedQueueCallback and DebugCallback take in its place."
+        )
+    if view.is_by_hand:  # Such a loop may have run a step before its begin hook.
+        return
     if isinstance(queue, OutfeedQueue):
-        if poplar.runs_on_ipu(session.model):
-            raise BadInputError(
-                "fitrig's OutfeedQueue does not work on the IPU. Use the SDK's IPUOutfeedQueue, "
-                "which OutFeedQueueCallback and DebugCallback take in its place."
-            )
-        queue._connect(session)
-    elif poplar.keeps_all(queue) and queue.enqueued and _no_step_has_run(session):
-        queue.dequeue()  # What a call without this callback has left, such as a warm-up.
+        queue._discard()
+    elif poplar.keeps_all(queue) and queue.enqueued:
+        queue.dequeue()
 
 
-def _no_step_has_run(session: Session) -> bool:
-    """Keras begins a call before its first step. A loop written by hand may not."""
-    return session.call.is_found and session.watch is not None
+def warn_if_untapped(queue: Queue, view: LoopView) -> None:
+    """Warn, at a call's end, if a queue of a layer's outputs has had no entry."""
+    for tap in () if queue.enqueued else taps_of(queue):
+        reason = view.meter.why_unobserved or "the model's step did not call it"
+        name = tap.layer.name
+        view.notices.warn(name, f"the layer {name!r} could not be tapped: {reason}.")
 
 
-def is_read_in_tests(queue: Queue, session: Session) -> bool:
-    """Return whether to drain it after an execution of an evaluation or of validation."""
+def is_read_in_tests(queue: Queue, view: LoopView) -> bool:
+    """Return whether to drain a queue after an execution of an evaluation or of validation."""
     # Once a LAST queue has run, the SDK takes its entry without checking that there is a new one,
     # and nothing tells whether validation writes to a queue that training does.
-    return not (session.training and poplar.keeps_last(queue))
+    return not (view.training and poplar.keeps_last(queue))
 
 
 def drain(queue: Queue, name: str) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Sequence
 
 from ..backends import device
-from ..base import Callback
+from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Peak
+from ..loop.view import Needs
 from ..recording.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 
 
@@ -21,14 +22,15 @@ class StepValuesCallback(Callback):
     | `grad_norm/<name>` | With several optimizers: that of each one's own gradients |
     """
 
+    reads_model = provides_metrics = False
+
     def __init__(self, per_step: Sequence[str]) -> None:
         super().__init__()
         self._gradient_norm = GRADIENT_NORM in per_step
         self.provides = ("loss_max", GRADIENT_NORM) if self._gradient_norm else ("loss_max",)
 
-    def begin(self) -> None:
-        if self._gradient_norm:
-            self.session.train_meter.extras.add(GRADIENT_NORM)
+    def needs_of_loop(self, training: bool) -> Needs:
+        return Needs(records=[GRADIENT_NORM] if self._gradient_norm else [])
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         loss = execution.reading(logs, "loss")
@@ -38,13 +40,13 @@ class StepValuesCallback(Callback):
             losses = [value for value in loss.per_step() if value is not None]
             if losses:
                 execution.publish(logs, "loss_max", Peak(losses))
-        if self._gradient_norm and device.replicas(self.session.model) == 1:
+        if self._gradient_norm and device.replicas(self._view.model) == 1:
             self._publish_norm(execution, logs, GRADIENT_NORM)
             for key in [key for key in logs if key.startswith(f"{LEARNING_RATE}/")]:
                 self._publish_norm(execution, logs, GRADIENT_NORM + key[len(LEARNING_RATE) :])
 
     def _publish_norm(self, execution: Execution, logs: Logs, key: str) -> None:
-        meter = self.session.train_meter
+        meter = self._view.meter
         updates = meter.optimizer_updates(key)
         if updates is None and logs.get(LEARNING_RATE) is not None:  # It names the compiled one.
             updates = meter.optimizer_updates(GRADIENT_NORM)

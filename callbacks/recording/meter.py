@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Mapping
 from ..backends import device
 from ..compat import metrics
 from ..compat.patches import Patches
-from ..compat.version import keras
+from ..compat.version import keras, steps_per_execution
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Reading
 from .calls import Call, Fetched, fetch
@@ -27,6 +27,8 @@ class Meter:
         probe: What records the steps; None where they cannot be recorded.
         why_unobserved: The reason for that.
         extras: What to record beside the metrics and the learning rate.
+        steps_per_execution: What the model was compiled with.
+        steps_reported: Steps that have been reported, in all.
         steps_in_epoch: Steps that have been reported since Keras's epoch began.
         steps_run: Steps that have been sent to the device, in all.
         steps_held: How many of those have yet to be reported.
@@ -52,6 +54,7 @@ class Meter:
         self.why_unobserved: str | None = None
         self.extras: set[str | LayerTap] = set()
         self.samples_per_step: float | None = None
+        self.steps_per_execution = steps_per_execution(model)
         self._model = model
         self._training = training
         self._capacity = capacity
@@ -67,7 +70,7 @@ class Meter:
         self._read_seconds: float | None = None
         self._first = True
         self.steps_in_epoch = self.steps_run = self.steps_held = self.executions_run = 0
-        self.batches_skipped = 0
+        self.batches_skipped = self.steps_reported = 0
         self.waits = self._records = True
         self.around_call: Callable[[Probe, tuple[Any, ...]], Any] | None = None
         self._last_was_taken_back = False
@@ -250,6 +253,7 @@ class Meter:
         self._since = now
         self._first = False
         self.steps_in_epoch += execution.steps
+        self.steps_reported += execution.steps
         self.steps_held -= execution.steps
         if not self._training:
             return execution

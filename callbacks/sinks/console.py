@@ -6,10 +6,11 @@ import logging
 import re
 from typing import Any, Iterator
 
-from ..base import TARGET_RESULTS, Sink, measured_keys
+from ..callback import Sink
 from ..core.executions import is_among
 from ..core.messages import console, show
 from ..core.rows import Row
+from ..core.targets import TARGET_RESULTS
 
 _COLUMNS = 100
 _MOST_LINES = 3
@@ -32,16 +33,15 @@ class RunLoggingCallback(Sink):
     def write(self, rows: list[Row]) -> None:
         if console.level > logging.INFO:
             return
-        watch, measured = self.session.watch, measured_keys(self.session.callbacks)
+        keys = self._view.keys
         for row in rows:
-            for line in lines_for(row, measured, self._step_digits()):
-                show(console, line, watch is not None and watch.draws_progress_bar)
+            for line in lines_for(row, keys.measured, self._step_digits()):
+                show(console, line, keys.are_on_a_progress_bar)
 
     def begin(self) -> None:
-        super().begin()
-        self._first_step, watch = self.session.progress.step, self.session.watch
-        if watch is not None:  # The lines have these, and the bar would grow too wide for its line.
-            watch.hidden_keys.update(("throughput", "lr"))
+        self._first_step = self._view.progress.step
+        # The lines show these keys, with which the bar would grow too wide for the terminal.
+        self._view.keys.hide_from_progress_bar("throughput", "lr")
 
     def _step_digits(self) -> int:
         params = self.params or {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Sink
+from ..callback import Sink
 from ..core.messages import console
 from ..core.rows import Row
 
@@ -36,7 +36,6 @@ class LoggingCallback(Sink):
     _has_begun = False
 
     def begin(self) -> None:
-        super().begin()
         if not self._has_begun:
             self._has_begun, period = True, self.log_period
             is_steps = isinstance(period, (int, float))
@@ -51,7 +50,7 @@ class LoggingCallback(Sink):
 
     def _line(self, row: Row) -> str:
         values = row.values if row.epoch is None else {"epoch": row.epoch, **row.values}
-        batch = row.step if self.session.training else self.session.evaluated_steps
+        batch = row.step if self._view.training else self._view.meter.steps_reported
         return f"batch {batch}: " + ", ".join(_field(*item) for item in values.items())
 
 

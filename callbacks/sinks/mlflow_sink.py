@@ -11,11 +11,11 @@ import threading
 import time
 from typing import Any, Callable, Iterator, Mapping
 
+from ..callback import Sink
 from ..core.errors import BadInputError, did_you_mean
 from ..core.installation import needs_extra
 from ..core.rows import Row
 from ..core.secrets import without_secrets
-from ..extension import Sink
 
 logger = logging.getLogger("fitrig")
 

@@ -6,7 +6,7 @@ import json
 import math
 from typing import Any, Sequence
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.errors import did_you_mean
 from ..core.executions import Execution, Logs, is_among
 from ..core.settings import DEFAULT_PER_STEP
@@ -27,6 +27,8 @@ class StepsFileCallback(Callback):
     a model with no `loss` has its keys that end in `loss` recorded.
     """
 
+    reads_model = False
+
     def __init__(self, keys: Sequence[str], directory: RunDirectory) -> None:
         super().__init__()
         self.requires = tuple(key for key in keys if key != "step")
@@ -39,7 +41,7 @@ class StepsFileCallback(Callback):
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         if logs.keys() != self._logged:
             self._choose_keys(logs)
-        last = self.session.progress.step
+        last = self._view.progress.step
         steps = range(last - execution.steps + 1, last + 1)
         columns = [self._column(execution, logs, key) for key in self._keys]
         if all(map(_is_plain, columns)):
@@ -76,7 +78,7 @@ class StepsFileCallback(Callback):
         if reading is not None and len(reading.values) == execution.steps:
             return reading.per_step()
         if key == "epoch":
-            progress = self.session.progress
+            progress = self._view.progress
             return [progress.epoch_at(progress.step - back) for back in range(execution.steps)][
                 ::-1
             ]
@@ -94,7 +96,7 @@ class StepsFileCallback(Callback):
         return f'{{"step": {row[0]}{"".join(fields)}}}\n' if fields else ""
 
     def _explain(self, key: str, logs: Logs) -> None:
-        notices, reason = self.session.notices, self.session.train_meter.why_unobserved
+        notices, reason = self._view.notices, self._view.meter.why_unobserved
         if reason is not None:
             message = f"the model's steps cannot be recorded, because {reason}."
             notices.warn("steps", f"{message} {self._log.path.name} gets a row an execution.")

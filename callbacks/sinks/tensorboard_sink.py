@@ -6,7 +6,7 @@ import importlib.util
 import time
 from typing import Any
 
-from ..base import Sink
+from ..callback import Sink
 from ..core.installation import needs_extra
 from ..core.periods import PeriodLike
 from ..core.rows import Row
@@ -30,8 +30,7 @@ class TensorBoardCallback(Sink):
         self._started_at: int | None = None
 
     def before_training(self) -> None:
-        super().before_training()
-        self._started_at = self.session.progress.step
+        self._started_at = self._view.progress.step
 
     def write(self, rows: list[Row]) -> None:
         # TensorBoard's own writer works on every back end, unlike `tf.summary`.
@@ -60,7 +59,6 @@ class TensorBoardCallback(Sink):
         self._close()
 
     def end(self, error: BaseException | None) -> None:
-        super().end(error)
         self._close()
 
     def _close(self) -> None:

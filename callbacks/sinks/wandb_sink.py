@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Iterable, Iterator
 
-from ..base import TARGET_RESULTS, Sink
+from ..callback import Sink
 from ..core.errors import DivergedError
 from ..core.executions import Logs
 from ..core.messages import Notices
@@ -15,6 +15,7 @@ from ..core.periods import PeriodLike
 from ..core.rows import Row
 from ..core.secrets import recordable, without_secrets
 from ..core.settings import as_dict
+from ..core.targets import TARGET_RESULTS
 from ..storage.run_directory import RunDirectory
 from . import wandb_runs
 
@@ -52,10 +53,9 @@ class CustomWandbCallback(Sink):
         self._sending: Future[None] | None = None
 
     def begin(self) -> None:
-        super().begin()
-        if self.has_another_model:
+        if self._view.has_another_model:
             self._identity = object()
-        self._connect(self.session.training)
+        self._connect(self._view.training)
 
     @property
     def _id_file(self) -> Path | None:
@@ -78,7 +78,7 @@ class CustomWandbCallback(Sink):
                 config.update({k: v for k, v in self._config.items() if k not in known})
 
     def write(self, rows: list[Row]) -> None:
-        if not self.session.execution.steps:  # A finished run, resumed, has sent its last row.
+        if not self._view.execution.steps:  # A finished run, resumed, has sent its last row.
             rows = [row for row in rows if not row.training]
         self._submit(rows)
 
@@ -86,7 +86,7 @@ class CustomWandbCallback(Sink):
         keys = ("key", "value", "expected", "action")
         values = {f"incident/{key}": incident[key] for key in keys if incident[key] is not None}
         step = incident["step"]
-        self._submit([Row(step, self.session.progress.epoch_at(step), values, training=True)])
+        self._submit([Row(step, self._view.progress.epoch_at(step), values, training=True)])
 
     def _submit(self, rows: list[Row]) -> None:
         # The client takes most of a millisecond for a row, which can pass while the device works.
@@ -107,11 +107,9 @@ class CustomWandbCallback(Sink):
         self._wait()
 
     def after_epoch(self, logs: Logs) -> None:
-        super().after_epoch(logs)
         self._wait()
 
     def end(self, error: BaseException | None) -> None:
-        super().end(error)
         self._wait()
         if self._sender is not None:
             self._sender.shutdown()
@@ -120,8 +118,8 @@ class CustomWandbCallback(Sink):
             wandb_runs.set_summary({"optimization_metric": 0.0}, history=True)
         if self._shared is not None:
             wandb_runs.mark_if_preempted(error)
-        model = self.session.model if self._counted_model is None else self._counted_model
-        if self._shared is not None and self.session.training and getattr(model, "built", False):
+        model = self._view.model if self._counted_model is None else self._counted_model
+        if self._shared is not None and self._view.training and getattr(model, "built", False):
             with self._surviving():
                 self._shared.run.summary["parameters"] = int(model.count_params())
 

@@ -7,11 +7,14 @@ import os
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
-from ..base import Callback
+from ..callback import Callback
 from ..checkpoint.format import epoch_in_name, read_metadata, step_in_name
-from ..checkpoint.results import Checkpoint, fingerprint_of
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
+from ..core.messages import logger
+from ..loop.state import Evaluated
+from ..loop.view import Needs
+from ..scores.results import Checkpoint, fingerprint_of
 
 
 class EpochFromCkptNameCallback(Callback):
@@ -27,6 +30,7 @@ class EpochFromCkptNameCallback(Callback):
     """
 
     provides = ("step", "epoch")
+    provides_metrics = False
 
     def __init__(self, ckpt_list: Iterable[str | os.PathLike[str]] | None) -> None:
         super().__init__()
@@ -40,17 +44,18 @@ class EpochFromCkptNameCallback(Callback):
         """Name the checkpoint of the next evaluation. The list then carries on after it."""
         self._selected = Path(path)
 
-    def begin(self) -> None:
-        if not self.session.training:
-            checkpoint = self.session.checkpoint = self._advance()
-            place: Any = checkpoint.place if checkpoint else {"epoch": float(self._next)}
-            self.session.checkpoint_position = place.get("step"), place["epoch"]
+    def needs_of_loop(self, training: bool) -> Needs:
+        if training:
+            return Needs()
+        checkpoint = self._advance()
+        place: Any = checkpoint.place if checkpoint else {"epoch": float(self._next)}
+        return Needs(evaluated=Evaluated(place.get("step"), place["epoch"], checkpoint))
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         self.after_evaluation(logs)
 
     def after_evaluation(self, logs: Logs) -> None:
-        for key, value in zip(self.provides, self.session.position):
+        for key, value in zip(self.provides, self._view.evaluated):
             if value is not None:
                 logs[key] = value
 
@@ -64,10 +69,10 @@ class EpochFromCkptNameCallback(Callback):
             return _described(selected)
         if self.ckpt_list and self._next == len(self.ckpt_list):
             self._next = 0
-            self.session.notices.warn(
-                "list",
-                f"every checkpoint has been evaluated, so this evaluation is taken to be of "
-                f"{self.ckpt_list[0]} again. If it is not, call select(path) first.",
+            logger.warning(
+                "fitrig: every checkpoint has been evaluated, so this evaluation is taken to be of "
+                "%s again. If it is not, call select(path) first.",
+                self.ckpt_list[0],
             )
         self._next += 1
         return _described(self.ckpt_list[self._next - 1]) if self.ckpt_list else None

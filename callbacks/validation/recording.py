@@ -6,17 +6,17 @@ import time
 from typing import Any, Mapping
 
 from ..backends.logs import plain_logs
-from ..base import Callback, measured_keys
-from ..checkpoint.results import Checkpoint, Results
+from ..callback import Controller
 from ..core.executions import Logs, is_among
 from ..core.targets import Criterion
+from ..scores.results import Checkpoint, Results
 from ..storage.run_directory import RunDirectory
 
 # In place of a digest of the data, which callbacks are not shown.
-_OWN_LOOP = "loop"
+_USERS_LOOP = "loop"
 
 
-class RecordResultsCallback(Callback):
+class RecordResultsCallback(Controller):
     """Adds the evaluation of each checkpoint to validation.jsonl, as all callbacks have left it.
 
     It takes no lock on the run, so a trainer may be at work there. The chief alone writes.
@@ -32,13 +32,13 @@ class RecordResultsCallback(Callback):
         self.results = results
         self._started = 0.0
 
-    def begin(self) -> None:
+    def before_begin(self, loop: Any) -> None:
         self._started = time.perf_counter()
 
     def after_evaluation(self, logs: Logs) -> None:
-        checkpoint = self.session.checkpoint
+        checkpoint = self._view.evaluated.checkpoint
         if checkpoint is not None and logs:
-            self.session.after_hook(lambda: self._record(checkpoint, self._metrics(logs)), True)
+            self._record(checkpoint, self._metrics(logs))
 
     def _record(self, checkpoint: Checkpoint, metrics: Logs) -> Any:
         seconds = time.perf_counter() - self._started
@@ -46,11 +46,11 @@ class RecordResultsCallback(Callback):
 
     def _metrics(self, logs: Logs) -> Logs:
         """Return the values without fitrig's own measurements, such as `throughput`."""
-        measured = measured_keys(self.session.callbacks)
+        measured = self._view.keys.measured
         return {k: v for k, v in sorted(plain_logs(logs).items()) if not is_among(k, measured)}
 
 
-class RecordOwnLoopCallback(RecordResultsCallback):
+class RecordUsersLoopCallback(RecordResultsCallback):
     """Also keeps the summary up to date, since any evaluation of a user's loop may be its last.
 
     Args:
@@ -62,7 +62,7 @@ class RecordOwnLoopCallback(RecordResultsCallback):
     def __init__(
         self, directory: RunDirectory, config: Mapping[str, Any], criterion: Criterion
     ) -> None:
-        super().__init__(Results(directory, criterion, _OWN_LOOP))
+        super().__init__(Results(directory, criterion, _USERS_LOOP))
         self._config = config
 
     def _record(self, checkpoint: Checkpoint, metrics: Logs) -> None:
@@ -72,7 +72,7 @@ class RecordOwnLoopCallback(RecordResultsCallback):
         if not directory.holds_any_run:
             directory.open(self._config)
             directory.close(None)
-            results = Results(directory.for_a_validator(), results.criterion, _OWN_LOOP)
+            results = Results(directory.for_a_validator(), results.criterion, _USERS_LOOP)
             self.results = results
         if not isinstance(metrics.get(results.criterion.metric), float):
             results.criterion = Criterion("loss", "min")

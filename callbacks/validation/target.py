@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from typing import Any, Iterable
 
-from ..base import Callback
+from ..callback import Callback
 from ..core.errors import BadInputError, did_you_mean
 from ..core.executions import Logs
 from ..core.targets import Result, Target
@@ -13,6 +13,8 @@ from ..core.targets import Result, Target
 
 class TargetCallback(Callback, abc.ABC):
     """Gathers the final value of each evaluation, or of each validation inside `fit`."""
+
+    provides_metrics = False
 
     def __init__(
         self, target_field: str, target_value: float, *, mode: str = "max", tolerance: float = 0.02
@@ -50,7 +52,7 @@ class TargetCallback(Callback, abc.ABC):
                 f"The target field {self.target_field!r} is not among the evaluation's values "
                 f"({', '.join(logs)}).{did_you_mean(key, logs)}"
             )
-        epoch = logs.get("epoch", self.session.position[1])
+        epoch = logs.get("epoch", self._view.evaluated.epoch)
         if epoch is not None:
             self._add([(float(epoch), float(logs[key]))])
         result = self._result()

@@ -6,13 +6,14 @@ import pkgutil
 import pytest
 
 import fitrig.callbacks as library
-from fitrig.callbacks.base import Callback
+from fitrig.callbacks import Callback
+from fitrig.callbacks.callback import Controller
 from fitrig.callbacks.core.targets import Criterion
 from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
-from fitrig.callbacks.recovery.replaying import ReplayCallback  # It has tests of its own.
+from fitrig.callbacks.outfeed.base import QueueCallback
+from fitrig.callbacks.run.replay import ReplayCallback  # It has tests of its own.
 from fitrig.callbacks.sinks.mlflow_sink import MlflowCallback  # So has this.
-from fitrig.callbacks.validation.periodic import ValidateEveryCallback
-from fitrig.callbacks.validation.recording import RecordOwnLoopCallback, RecordResultsCallback
+from fitrig.callbacks.validation.recording import RecordResultsCallback, RecordUsersLoopCallback
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
 from tests.support.models import constant_model
 from tests.support.queues import ListQueue
@@ -46,12 +47,9 @@ def make(name):
         return [getattr(library, name)(*ARGUMENTS[name])]
     switches = dict.fromkeys(("resume", "tensorboard", "wandb"), True)
     switches["tokens_per_sample"] = 2
-    hyperparams = {"run_dir": "run", "flops_per_sample": 1, "validate_every": 2, **switches}
+    hyperparams = {"run_dir": "run", "flops_per_sample": 1, **switches}
     run = library.CallbackFactory.from_hyperparams(hyperparams)
-    for each in run:
-        if isinstance(each, ValidateEveryCallback):
-            each.only_saves = True  # These calls have no validation data.
-    recorder = RecordOwnLoopCallback(run[1].directory, {}, Criterion("loss", "min"))
+    recorder = RecordUsersLoopCallback(run[0].record.directory, {}, Criterion("loss", "min"))
     return [DeviceMemoryCallback(), *run, recorder, RecordResultsCallback(recorder.results)]
 
 
@@ -69,12 +67,15 @@ def test_no_callback_is_left_out():
         of_one_backend = (".backends.", ".compat.", ".recording.", ".orbax_format")
         if not any(part in module.name for part in of_one_backend):
             __import__(module.name)
-    own = (kind for kind in descendants(Callback) if kind.__module__.startswith(library.__name__))
+    kinds = (kind for kind in (Callback, *descendants(Callback)) if kind.__name__[0] != "_")
+    own = (kind for kind in kinds if kind.__module__.startswith(library.__name__))
     tested = {type(callback) for name in (*CALLBACKS, RUN) for callback in make(name)}
     assert {kind for kind in own if not inspect.isabstract(kind)} == {
         *tested,
         MlflowCallback,
         ReplayCallback,
+        Controller,
+        QueueCallback,
     }
 
 

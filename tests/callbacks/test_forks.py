@@ -88,7 +88,7 @@ def fork():
 try:
     at_step_3(fork)
 except SystemExit:  # The child. A framework's own threads do not survive a real exit.
-    sys.modules["fitrig.callbacks.session.open_sessions"].end_abandoned()
+    sys.modules["fitrig.callbacks.loop.open_loops"].end_abandoned()
     os._exit(0)
 """
     )

@@ -11,12 +11,12 @@ import pytest
 
 from fitrig.callbacks import CheckpointCallback
 from fitrig.callbacks.checkpoint.format import DamagedCheckpointError, verify
-from fitrig.callbacks.checkpoint.retention import Retention
 from fitrig.callbacks.core.executions import Execution
 from fitrig.callbacks.core.periods import Period, Trigger
 from fitrig.callbacks.core.progress import Progress
 from fitrig.callbacks.core.readings import Mean, Peak
 from fitrig.callbacks.core.rows import RowCutter
+from fitrig.callbacks.scores.retention import Retention
 from tests.support.models import constant_model, fit, on_one_backend
 
 

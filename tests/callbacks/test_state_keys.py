@@ -39,7 +39,8 @@ def test_each_of_the_factorys_callbacks_with_state_has_a_key_of_its_own():
     }
     callbacks = CallbackFactory.from_hyperparams(settings)
     callbacks += CallbackFactory.get_callbacks(1, 1, None, 1, hyperparams=settings)
-    kinds = {type(each) for each in callbacks if hasattr(each, "get_state")}
+    parts = [*callbacks, *callbacks[0].parts_with_state()]
+    kinds = {type(each) for each in parts if hasattr(each, "get_state")}
     assert len(kinds) > 8
     assert [kind for kind in kinds if "_state_key" not in vars(kind)] == []
 

@@ -1,5 +1,6 @@
 """The contract of a callback, for the library's and the harness's alike."""
 
+from fitrig.callbacks.loop import open_loops
 from tests.support.models import evaluate, fit, losses
 
 
@@ -8,7 +9,7 @@ def check_twice_and_under_evaluate(callbacks, constant_model):
         history = fit(constant_model, [1, 2, 3, 6], callbacks, validation_data=losses([5])).history
         assert (history["loss"], history["val_loss"]) == ([3], [5])
         assert evaluate(constant_model, [5, 7], callbacks) == {"loss": 6}
-        assert not any(callback.session.is_open for callback in callbacks)
+        assert not open_loops.of_model(constant_model)
 
 
 def check_hooks_by_hand(callbacks, model):
@@ -20,16 +21,15 @@ def check_hooks_by_hand(callbacks, model):
 
     call("set_model", model)
     call("on_train_begin")
-    progress = callbacks[0].session.progress
-    before = progress.step
+    before = callbacks[0].progress.step
     call("on_epoch_begin", 0)
     call("on_train_batch_begin", 0)
     call("on_train_batch_end", 1)
     call("on_epoch_end", 0)
     call("on_train_end")
-    assert progress.step == before + 2
+    assert callbacks[0].progress.step == before + 2
     call("on_test_begin")
     call("on_test_batch_begin", 0)
     call("on_test_batch_end", 0)
     call("on_test_end")
-    assert not any(callback.session.is_open for callback in callbacks)
+    assert not open_loops.of_model(model)

@@ -5,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 
-from fitrig.callbacks.base import Sink
+from fitrig.callbacks import Sink
 from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 
 keras_3_only = pytest.mark.skipif(IS_KERAS_2, reason="Keras 2.6 has no such feature")

@@ -61,7 +61,7 @@ def test_following_a_trainer_that_keeps_only_the_last(bucket, monkeypatch):
     )
     follower.start()
     callbacks = bucket.listed(checkpoint_every=1, keep_last=1)
-    waiting = at_step(0, lambda: wait_until(callbacks[1].directory.follower.is_held))
+    waiting = at_step(0, lambda: wait_until(callbacks[0].record.directory.follower.is_held))
     try:
         train([waiting, *callbacks], 4)
     finally:

@@ -7,7 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...callbacks.harness_api import Ledger, RunDirectory, is_url, list_checkpoints, scored
+from ...callbacks.checkpoint.format import list_checkpoints
+from ...callbacks.scores.ledger import Ledger
+from ...callbacks.scores.results import scored
+from ...callbacks.storage.run_directory import RunDirectory, is_url
 from ..data.splits import Splits
 from ..process.imports import start_tensorflow
 from ..run.resuming import find_run

@@ -10,16 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.harness_api import (
-    EXPORT_MANIFEST,
-    BadInputError,
-    is_url,
-    json_files,
-    run_directory,
-    sync,
-    taking_turns,
-    write_text,
-)
+from ...callbacks.buckets.run import run_directory
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.storage import json_files
+from ...callbacks.storage.files import sync, write_text
+from ...callbacks.storage.locks import taking_turns
+from ...callbacks.storage.ownership import EXPORT_MANIFEST
+from ...callbacks.storage.run_directory import is_url
 from ..data.signature import Signature
 from ..evaluation.folders import checkpoint_named
 from ..process.imports import start_tensorflow

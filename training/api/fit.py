@@ -11,24 +11,27 @@ from typing import Any, Literal
 
 import keras
 
-from ...callbacks import Callback, CallbackFactory
-from ...callbacks.harness_api import (
-    BadInputError,
-    Patches,
-    RunSummaryCallback,
-    aborting_on_error,
-    as_dict,
-    cluster_of,
-    console,
-    device,
-    show,
-    tolerating_lost_output,
-)
+from ...callbacks.backends import device
+from ...callbacks.backends.clusters import cluster_of
+from ...callbacks.compat.patches import Patches
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import console, show
+from ...callbacks.core.output import tolerating_lost_output
+from ...callbacks.core.settings import as_dict
+from ...callbacks.factory import run_in, with_a_run
+from ...callbacks.loop.open_loops import aborting_on_error
+from ..compat.own_fit import call_own_fit
 from ..compat.private_names import is_tf_dataset, is_torch_or_grain_loader
 from ..data import user_data
 from ..loop import fit as loop
 from ..loop.requirements import check_count, check_model
 from ..reporting.closing import leaving_a_report
+
+# The arguments of Keras's `fit` that do not decide on the training batches.
+_PASSED_ON = (
+    *("epochs", "verbose", "callbacks"),
+    *("validation_data", "validation_steps", "validation_batch_size", "validation_freq"),
+)
 
 
 @tolerating_lost_output()
@@ -56,7 +59,8 @@ def fit(
 
         history = fitrig.training.fit(model, x, y, epochs=10, run_dir="runs/mine")
 
-    Arguments that are not listed are those of `model.fit`.
+    Arguments that are not listed are those of `model.fit`. A model that overrides `fit` has that
+    method called with them.
 
     Args:
         model: A compiled model, on any back end and one device.
@@ -97,14 +101,15 @@ def fit(
         verbose=verbose,
     )
     callbacks = _with_a_run(list(callbacks), run_dir, hyperparams)
-    run = next(each for each in callbacks if isinstance(each, RunSummaryCallback))
-    if not importlib.util.find_spec("plotly"):
+    run = run_in(callbacks)
+    if run is None or not importlib.util.find_spec("plotly"):
         return train(callbacks=callbacks)
-    with Patches() as patches, leaving_a_report(run.directory):
-        patches.set(run, "says_where", False)
+    directory = run.record.directory
+    with Patches() as patches, leaving_a_report(directory):
+        patches.set(run.record, "says_where", False)
         history = train(callbacks=callbacks)
     if cluster_of(model).is_chief:
-        show(console, f"The run is in {run.directory.name}, and its report is report.html there")
+        show(console, f"The run is in {directory.name}, and its report is report.html there")
     return history
 
 
@@ -133,68 +138,89 @@ def training_loop(
     check_count("batch_size", batch_size)
     if steps_per_execution not in (None, "auto"):
         check_count("steps_per_execution", steps_per_execution)
-    is_arrays = not (callable(x) or is_tf_dataset(x) or _is_read_by_keras(x))
-    if not is_arrays and (y is not None or sample_weight is not None or validation_split):
+    if not _is_arrays(x) and (y is not None or sample_weight is not None or validation_split):
         raise BadInputError("y, sample_weight and validation_split need x to be arrays.")
-    if is_arrays:
-        arrays = user_data.as_arrays(x, y, sample_weight)
-        if validation_split and validation_data is None:
-            arrays, validation_data = user_data.split_off_end(arrays, validation_split)
-        data = user_data.from_arrays(arrays, batch_size, shuffle, seed)
-    elif _is_read_by_keras(x):
-        data, x = None, user_data.not_empty(x) if inspect.isgenerator(x) else x
-    else:
-        make = user_data.from_function if callable(x) else user_data.from_dataset
-        data = make(x, steps_per_epoch)
-    shared = {
+    validates_on_arrays = isinstance(validation_data, list | tuple)
+    given = {
+        "y": y,
+        "batch_size": batch_size if _is_arrays(x) else None,
         "epochs": epochs,
-        "validation_data": validation_data,
-        "validation_steps": validation_steps,
-        "validation_batch_size": batch_size if isinstance(validation_data, list | tuple) else None,
         "verbose": verbose,
+        "validation_split": validation_split or None,
+        "validation_data": validation_data,
+        "shuffle": shuffle,
+        "sample_weight": sample_weight,
+        "steps_per_epoch": steps_per_epoch,
+        "validation_steps": validation_steps,
+        "validation_batch_size": batch_size if validates_on_arrays else None,
     }
-    if data is not None:
-        steps = steps_per_epoch or data.steps_per_epoch
-        return functools.partial(
-            loop.fit,
-            model,
-            data.batches,
-            steps_per_epoch=steps,
-            steps_per_execution=steps_per_execution or model.steps_per_execution,
-            identity={**data.identity, "steps_per_epoch": steps},
-            indices_of=data.indices_of,
-            **shared,
-        )
+    train = functools.partial(_in_place_of_keras_fit, model, seed, steps_per_execution)
+    return functools.partial(
+        call_own_fit, model, train, x, **{k: v for k, v in given.items() if v is not None}
+    )
+
+
+def _in_place_of_keras_fit(
+    model: keras.Model,
+    seed: int,
+    steps_per_execution: int | Literal["auto"] | None,
+    x: Any,
+    **arguments: Any,
+) -> keras.callbacks.History:
+    """Train on the input that the model's own `fit` has passed on, or else on the user's."""
+    if _is_read_by_keras(x) or arguments.get("class_weight") or arguments.get("initial_epoch"):
+        return _let_keras_read(model, x, steps_per_execution, arguments)
+    passed_on = {k: v for k, v in arguments.items() if k in _PASSED_ON and v is not None}
+    steps, batch_size = arguments.get("steps_per_epoch"), arguments.get("batch_size") or 32
+    if _is_arrays(x):
+        arrays = user_data.as_arrays(x, arguments.get("y"), arguments.get("sample_weight"))
+        if (share := arguments.get("validation_split")) and "validation_data" not in passed_on:
+            arrays, passed_on["validation_data"] = user_data.split_off_end(arrays, share)
+        shuffle = bool(arguments.get("shuffle", True))
+        batches = user_data.from_arrays(arrays, batch_size, shuffle, seed, steps)
+    else:
+        batches = (user_data.from_function if callable(x) else user_data.from_dataset)(x, steps)
+    if isinstance(passed_on.get("validation_data"), list | tuple):
+        passed_on.setdefault("validation_batch_size", batch_size)
+    return loop.fit(
+        model,
+        batches,
+        steps_per_execution=steps_per_execution or model.steps_per_execution,
+        **{"epochs": 1, "verbose": "auto", "callbacks": (), **passed_on},
+    )
+
+
+def _let_keras_read(
+    model: keras.Model, x: Any, steps_per_execution: Any, arguments: dict[str, Any]
+) -> keras.callbacks.History:
     if steps_per_execution not in (None, "auto", model.steps_per_execution):
         raise BadInputError(
             f"With a {type(x).__name__} as its data, fit runs as many steps an execution "
             "as the model was compiled with. Give steps_per_execution to `compile`."
         )
-    shared["shuffle"] = shuffle and isinstance(x, keras.utils.PyDataset)
+    if not (_is_arrays(x) or isinstance(x, keras.utils.PyDataset)):
+        arguments["shuffle"] = False  # Keras would only warn that it cannot.
+    x = user_data.not_empty(x) if inspect.isgenerator(x) else x
+    with aborting_on_error(model):
+        return keras.Model.fit(model, x, **arguments)
 
-    def train(callbacks: Sequence[Any]) -> keras.callbacks.History:
-        with aborting_on_error(model):
-            return model.fit(x, steps_per_epoch=steps_per_epoch, callbacks=callbacks, **shared)
 
-    return train
+def _is_arrays(x: Any) -> bool:
+    return not (callable(x) or is_tf_dataset(x) or _is_read_by_keras(x))
 
 
 def _is_read_by_keras(x: Any) -> bool:
-    """Return whether an input goes to `model.fit` as it is, and so keeps its own order."""
+    """Return whether an input goes to Keras's `fit` as it is, and so keeps its own order."""
     is_python = inspect.isgenerator(x) or isinstance(x, keras.utils.PyDataset)
     return is_python or is_torch_or_grain_loader(x)
 
 
 def _with_a_run(callbacks: list[Any], run_dir: Any, hyperparams: Any) -> list[Any]:
-    if not any(isinstance(callback, RunSummaryCallback) for callback in callbacks):
+    if run_in(callbacks) is None:
         values = {**as_dict(hyperparams), **({} if run_dir is None else {"run_dir": run_dir})}
         values.setdefault("resume", values.get("run_dir") is not None)
-        # The user's come first, so that what they add to the logs is recorded and can be monitored.
-        # Those written for fitrig go where they also see its measurements.
-        extra = [each for each in callbacks if Callback in type(each).__mro__]
-        callbacks = [each for each in callbacks if Callback not in type(each).__mro__]
-        callbacks += CallbackFactory.from_hyperparams(values, extra=extra)
-    elif run_dir is not None or hyperparams is not None:
+        return with_a_run(callbacks, values)
+    if run_dir is not None or hyperparams is not None:
         raise BadInputError(
             "Pass run_dir and hyperparams, or a list from from_hyperparams; not both."
         )

@@ -7,7 +7,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...callbacks.harness_api import EXPORT_MANIFEST, BadInputError, run_directory
+from ...callbacks.buckets.run import run_directory
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.storage.ownership import EXPORT_MANIFEST
 from ..config.schema import Config
 from ..data.signature import Signature
 from ..data.splits import Splits

@@ -10,7 +10,10 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import BadInputError, ReplayCallback, device, run_directory
+from ...callbacks.backends import device
+from ...callbacks.buckets.run import run_directory
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.run.replay import ReplayCallback
 from ..explaining.inspection import explain
 from ..explaining.result import Replay
 from ..loop.requirements import check_count, check_model
@@ -61,9 +64,9 @@ def replay(
     directory = run_directory(run_dir, storage_options)
     batching = dict(directory.read_summary().get("batching") or {})
     replaying = ReplayCallback(directory, step, attempt, functools.partial(explain, model, step))
-    has_own_loop = batching.pop("own_loop", replaying.is_of_own_loop)
+    is_by_step = batching.pop("own_loop", replaying.read_batches_by_step)
     arguments = {"epochs": sys.maxsize - 1, "verbose": 0, **batching, **fit_arguments}
-    if has_own_loop:
+    if is_by_step:
         train = training_loop(model, x, y, **arguments)
     else:
         train = functools.partial(model.fit, x, y, **arguments)

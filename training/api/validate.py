@@ -14,15 +14,13 @@ import keras
 import numpy as np
 from pydantic import ValidationError
 
-from ...callbacks.harness_api import (
-    BACKEND,
-    BadInputError,
-    RunDirectory,
-    cluster_of,
-    device,
-    logger,
-    run_directory,
-)
+from ...callbacks.backends import device
+from ...callbacks.backends.clusters import cluster_of
+from ...callbacks.buckets.run import run_directory
+from ...callbacks.compat.version import BACKEND
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
+from ...callbacks.storage.run_directory import RunDirectory
 from ..compat.evaluating import batches_of, inputs_of
 from ..compat.private_names import loss_weights_of
 from ..evaluation.averaging import learning_batch_norms

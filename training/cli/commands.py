@@ -11,14 +11,12 @@ from typing import Any, TextIO
 from rich import box
 from rich.table import Table
 
-from ...callbacks.harness_api import (
-    BadInputError,
-    json_files,
-    list_checkpoints,
-    replacing,
-    run_directory,
-    tolerating_lost_output,
-)
+from ...callbacks.buckets.run import run_directory
+from ...callbacks.checkpoint.format import list_checkpoints
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.output import tolerating_lost_output
+from ...callbacks.storage import json_files
+from ...callbacks.storage.files import replacing
 from ..api.export import export as export_run
 from ..api.loading import is_export, load, untrained
 from ..config.loading import load_config

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ...callbacks.harness_api import installed_version
+from ...callbacks.core.installation import installed_version
 from ..process.exits import exiting
 
 _FREE_FLAGS = {"ignore_unknown_options": True}
@@ -162,7 +162,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file that shows a run, several runs side by side, or a sweep."""
-    from ...callbacks.harness_api import BadInputError
+    from ...callbacks.core.errors import BadInputError
     from ..fields.overrides import split_arguments
     from ..reporting.page.report import write_report
     from ..run.resuming import storage_options_in

@@ -10,34 +10,25 @@ import numpy as np
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
 
-from ...callbacks.harness_api import BadInputError, host_generators, restore, states_of
-
-# Takes the number of steps done, and returns the batches that follow them.
-BatchFunction = Callable[[int], Iterable[Any]]
+from ...callbacks.compat.inputs.by_step import BatchesByStep
+from ...callbacks.compat.random_state import host_generators, restore, states_of
+from ...callbacks.core.errors import BadInputError
 
 RAN_OUT = "The data ran out before the last epoch's last step."
 
 
-class BatchesByStep(DataAdapter):  # type: ignore[misc]
-    """A Keras data adapter whose batches come from a function of the steps done.
+class ByStepAdapter(DataAdapter):  # type: ignore[misc]
+    """Keras's data adapter for a `BatchesByStep`.
 
-    Calls the function only once Keras reads, and so after a resume has said where to begin.
-
-    Args:
-        function: Gives the batches.
-        steps_done: Gives the number of steps that the run has had.
-        last_step: The number that it will have had at its end.
+    It asks for batches only once Keras reads, and so after a resume has said where to begin.
     """
 
     num_batches = None
     batch_size = None
 
-    def __init__(
-        self, function: BatchFunction, steps_done: Callable[[], int], last_step: int
-    ) -> None:
-        self._function = function
-        self._steps_done = steps_done
-        self._last_step = last_step
+    def __init__(self, source: BatchesByStep, epochs: int) -> None:
+        self.fitrig_source = source
+        self._last_step = source.steps_per_epoch * epochs
 
     def get_numpy_iterator(self) -> Iterator[Any]:
         return self._converted(np.asarray)
@@ -59,13 +50,13 @@ class BatchesByStep(DataAdapter):  # type: ignore[misc]
             arrays = (_each(np.asarray, batch) for batch in _at_least(1, batches))
             return GeneratorDataAdapter(arrays).get_tf_dataset()
 
-        steps_done = self._steps_done
+        source = self.fitrig_source
 
         class Deferred(tf.distribute.DistributedDataset):  # type: ignore[misc]
             """Keras leaves a data set of this type as it is."""
 
             def __iter__(self) -> Any:
-                return iter(dataset(steps_done()))
+                return iter(dataset(source.first_batch))
 
             @property
             def element_spec(self) -> Any:
@@ -74,7 +65,7 @@ class BatchesByStep(DataAdapter):  # type: ignore[misc]
         return Deferred()
 
     def _converted(self, convert: Callable[[Any], Any]) -> Iterator[Any]:
-        steps_done, generators = self._steps_done(), host_generators()
+        steps_done, generators = self.fitrig_source.first_batch, host_generators()
         before = states_of(generators)
         batches = iter(self._call(steps_done))
         if steps_done:  # An unbroken run draws no seed here, as a DataLoader would.
@@ -83,7 +74,7 @@ class BatchesByStep(DataAdapter):  # type: ignore[misc]
             yield _each(convert, batch)
 
     def _call(self, steps_done: int) -> Iterable[Any]:
-        batches = self._function(steps_done)
+        batches = self.fitrig_source.function(steps_done)
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise BadInputError(
                 "The function that is fit's data must return batches to iterate over, and "

@@ -8,7 +8,10 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import BACKEND, BadInputError, FitCall, Patches
+from ...callbacks.compat.fit_call import FitCall
+from ...callbacks.compat.patches import Patches
+from ...callbacks.compat.version import BACKEND
+from ...callbacks.core.errors import BadInputError
 
 # The first step, the last step, and what the test function is given.
 Execution = tuple[int, int, Any]

@@ -12,7 +12,7 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.models import functional
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 
 # Before Keras 3.16, a model's `training` overrides the one that a layer was first called with.
 _OUTER_TRAINING_WINS = hasattr(functional, "operation_fn")

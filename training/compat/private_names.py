@@ -11,7 +11,8 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.trainers import data_adapters
 
-from ...callbacks.harness_api import BadInputError, Patches
+from ...callbacks.compat.patches import Patches
+from ...callbacks.core.errors import BadInputError
 
 # Keras's versions for TensorFlow would have the replicas meet, which they cannot inside a `cond`.
 _UPDATE_METHODS = (

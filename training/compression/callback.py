@@ -10,16 +10,12 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import (
-    BadInputError,
-    Callback,
-    Execution,
-    Logs,
-    Sink,
-    innermost,
-    logger,
-    sync,
-)
+from ...callbacks.callback import Callback
+from ...callbacks.compat.optimizers import innermost
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.executions import Execution, Logs
+from ...callbacks.core.messages import logger
+from ...callbacks.storage.files import sync
 from ..compat.graph import require_graph
 from ..serving.formats import ExportError, format_named, require_writers
 from .preparing import compression_of
@@ -49,6 +45,7 @@ class CompressionCallback(Callback):
     _state_key = "CompressionCallback"
     provides = ("sparsity",)
     on_progress_bar = True
+    provides_metrics = False
 
     def __init__(self, export_dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
@@ -64,26 +61,19 @@ class CompressionCallback(Callback):
                 "fit that one."
             )
         self._pruner = compression.pruner
-        if not self.session.training:
+        if not self._view.training:
             return
-        callbacks = list(self.session.callbacks)
-        if self in callbacks and any(
-            isinstance(x, Sink) for x in callbacks[: callbacks.index(self)]
-        ):
-            message = "put CompressionCallback first in the list, or `sparsity` is not recorded."
-            self.session.notices.warn("compression order", message)
         if self._pruner is not None:
             self._pruner.steps = 0
             if getattr(innermost(self.model.optimizer), "use_ema", False):
                 raise BadInputError("magnitude_sparsity cannot keep an optimizer's use_ema sparse.")
-        if self.export_dir is not None and self.session.cluster.is_chief:
+        if self.export_dir is not None and self._view.cluster.is_chief:
             self._try_to_export(self.export_dir)
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         # Not after an execution: its checkpoint would hold weights that are cut and not retrained.
         if self._pruner is not None:
             self._pruner.follow_schedule(self._steps_per_epoch(self._pruner))
-        super().on_train_batch_begin(batch, logs)
 
     def can_wait(self, step: int) -> bool:
         return self._pruner is None
@@ -99,7 +89,7 @@ class CompressionCallback(Callback):
         logs["sparsity"] = self._sparsity
 
     def end(self, error: BaseException | None) -> None:
-        is_due = error is None and self.session.training and self.session.cluster.is_chief
+        is_due = error is None and self._view.training and self._view.cluster.is_chief
         if self.export_dir is None or not is_due:
             return
         try:
@@ -117,7 +107,7 @@ class CompressionCallback(Callback):
         length, every = int(self._steps_per_epoch(pruner) or 0), pruner.params.steps_between_updates
         if pruner.epochs * length + pruner.steps >= pruner.params.last_update(length):
             return None
-        return self.session.progress.step + every - pruner.steps % every
+        return self._view.progress.step + every - pruner.steps % every
 
     def get_state(self) -> dict[str, Any]:
         return {} if self._pruner is None else self._pruner.get_state()
@@ -131,7 +121,7 @@ class CompressionCallback(Callback):
         return 0.0 if self._pruner is None else self._pruner.sparsity
 
     def _steps_per_epoch(self, pruner: Pruner) -> float | None:
-        length = self.session.progress.epoch_length or pruner.params.steps_per_epoch
+        length = self._view.progress.epoch_length or pruner.params.steps_per_epoch
         if length is None and pruner.params.update_per_optimizer_step:
             raise BadInputError(
                 "To prune within epochs on data of unknown length, give steps_per_epoch to fit or "

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
-from ...callbacks.harness_api import ceil_steps, did_you_mean
+from ...callbacks.core.errors import did_you_mean
+from ...callbacks.core.progress import ceil_steps
 from ..fields.sections import Count, Number, Positive, Section, Share, key_error, listed
 
 _Epoch = Annotated[Number, Field(ge=0)]

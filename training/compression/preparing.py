@@ -9,7 +9,8 @@ from typing import Any
 import keras
 from pydantic import ValidationError
 
-from ...callbacks.harness_api import BadInputError, all_layers
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.core.errors import BadInputError
 from ..compat.graph import is_graph
 from ..compat.private_names import evaluation_dataset
 from ..fields.overrides import ConfigLayer, explain

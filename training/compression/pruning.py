@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ...callbacks.harness_api import BadInputError, all_layers
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.core.errors import BadInputError
 from .config import Sparsity
 from .scopes import ignored_layers
 

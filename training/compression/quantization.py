@@ -8,7 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from ...callbacks.harness_api import BadInputError, Patches, all_layers
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.compat.patches import Patches
+from ...callbacks.core.errors import BadInputError
 from ..compat.graph import Graph, require_graph
 from ..models.editing.manipulator import ModelManipulator
 from .config import Quantization

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import keras
 
-from ...callbacks.harness_api import BadInputError, all_layers
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.core.errors import BadInputError
 from ..models.editing.manipulator import name_matches, near_names
 
 _REGEX = "{re}"

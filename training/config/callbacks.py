@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, create_model
 
-from ...callbacks.harness_api import RunSettings
+from ...callbacks.core.settings import RunSettings
 from ..fields.sections import Count, Names, PeriodText, Positive, Section
 
 

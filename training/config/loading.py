@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ... import configs
-from ...callbacks.harness_api import BadInputError, did_you_mean
+from ...callbacks.core.errors import BadInputError, did_you_mean
 from ..fields.overrides import ConfigLayer, explain, file_layer, flag_layer
 from ..fields.yaml_files import MAX_DEPTH, read_yaml
 from .schema import SHARED_KEYS, Config

@@ -7,13 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from ...callbacks.harness_api import (
-    HIDDEN,
-    BadInputError,
-    RunDirectory,
-    flattened,
-    resume_points,
-)
+from ...callbacks.checkpoint.choice import resume_points
+from ...callbacks.core.differences import flattened
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.secrets import HIDDEN
+from ...callbacks.storage.run_directory import RunDirectory
 from ..compression.config import CompressionConfig, compression_section
 from ..data.config import DataConfig
 from ..data.sources.catalog import data_section

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from .splits import Samples, Source
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from .feed import Feed
 from .readers import Reader
 from .splits import SampleSet, in_batches, shuffled

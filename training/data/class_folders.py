@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...callbacks.harness_api import BadInputError, logger
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
 
 _SETS = {
     "train": ("train", "training"),

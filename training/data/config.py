@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from ..fields.sections import Choice, Counts, Number, Section, Seed, key_error, listed
 from .feed import Feed
 from .images import ImageFormat

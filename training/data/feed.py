@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ...callbacks.harness_api import BadInputError, needs_extra
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.installation import needs_extra
 from ..fields.sections import Count, Number, Positive, Section, Whole, listed
 
 _NotNegative = Annotated[Number, Field(ge=0)]

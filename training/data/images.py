@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from ...callbacks.harness_api import BadInputError, Notices, logger
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import Notices, logger
 from .class_folders import Listing
 from .pixels import PixelRule, Pixels, Range
 

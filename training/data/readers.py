@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ...callbacks.harness_api import BadInputError, available_cores
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.process import available_cores
 from .feed import Feed
 from .signature import TOKEN_IDS
 from .splits import Samples, SampleSet

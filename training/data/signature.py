@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...callbacks.harness_api import BadInputError, json_files, write_text
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.storage import json_files
+from ...callbacks.storage.files import write_text
 from . import tokens as tokenizers
 from .pixels import PixelRule
 

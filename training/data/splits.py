@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from .feed import Feed
 from .pixels import PixelRule
 from .signature import TOKEN_IDS, Shape, Signature

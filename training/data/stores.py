@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from .images import ImageFormat
 
 # TensorFlow turns an exception inside a pipeline into one of its own, with a traceback as its text.

@@ -15,7 +15,8 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
-from ...callbacks.harness_api import BadInputError, write_text
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.storage.files import write_text
 from ..process.imports import import_extra
 
 _FINEST_STEP = 8

@@ -6,13 +6,14 @@ import hashlib
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.compat.inputs.by_step import BatchesByStep
+from ...callbacks.core.errors import BadInputError
 from .splits import shuffled
 
 _FINGERPRINTED_SAMPLES = 1024
@@ -20,15 +21,6 @@ _WHAT_FIT_TAKES = (
     "fit takes an input of `model.fit` with at least one sample, or a function of the steps done "
     "that returns batches."
 )
-
-
-class UserData(NamedTuple):
-    """Endless batches from a given step, and what must stay the same for them to be the same."""
-
-    batches: Callable[[int], Iterable[Any]]
-    steps_per_epoch: int
-    identity: dict[str, Any]
-    indices_of: Callable[[int], Any] | None = None
 
 
 def as_arrays(*parts: Any) -> tuple[Any, ...]:
@@ -63,7 +55,9 @@ def split_off_end(arrays: tuple[Any, ...], share: float) -> tuple[Any, Any]:
     return _each(lambda array: array[:cut], arrays), _each(lambda array: array[cut:], arrays)
 
 
-def from_arrays(arrays: tuple[Any, ...], batch_size: int, shuffle: bool, seed: int) -> UserData:
+def from_arrays(
+    arrays: tuple[Any, ...], batch_size: int, shuffle: bool, seed: int, steps_per_epoch: int | None
+) -> BatchesByStep:
     """Return arrays as batches that can begin at any step.
 
     The order of each epoch depends on the seed alone, and is the same on every back end.
@@ -85,10 +79,11 @@ def from_arrays(arrays: tuple[Any, ...], batch_size: int, shuffle: bool, seed: i
         order = shuffled(count, seed, epoch) if shuffle else np.arange(count)
         return order[done * batch_size :][:batch_size]
 
-    return UserData(make(arrays, batch_size, shuffle, seed), steps, identity, indices_of)
+    batches = make(arrays, batch_size, shuffle, seed)
+    return _source(batches, steps_per_epoch or steps, identity, indices_of)
 
 
-def from_dataset(dataset: Any, steps_per_epoch: int | None) -> UserData:
+def from_dataset(dataset: Any, steps_per_epoch: int | None) -> BatchesByStep:
     """Return a `tf.data.Dataset` as batches that can begin at any step.
 
     A data set can only be read from its start, so a resume reads and drops what was trained.
@@ -99,13 +94,13 @@ def from_dataset(dataset: Any, steps_per_epoch: int | None) -> UserData:
     # A shuffle with no seed would make a resumed run another run, and shows in the first batch.
     first = sys.modules["tensorflow"].nest.flatten(next(iter(dataset)), expand_composites=True)
     identity = {"the first batch's fingerprint": _fingerprint(first)}
-    return UserData(dataset.repeat().skip, steps, identity)
+    return _source(dataset.repeat().skip, steps, identity)
 
 
-def from_function(function: Callable[[int], Any], steps_per_epoch: int | None) -> UserData:
+def from_function(function: Callable[[int], Any], steps_per_epoch: int | None) -> BatchesByStep:
     if not steps_per_epoch:
         raise BadInputError("With a function as its data, fit needs steps_per_epoch.")
-    return UserData(function, steps_per_epoch, {})
+    return _source(function, steps_per_epoch, {})
 
 
 def not_empty(generator: Iterator[Any]) -> Iterator[Any]:
@@ -114,6 +109,12 @@ def not_empty(generator: Iterator[Any]) -> Iterator[Any]:
     if not first:
         raise BadInputError(f"{_WHAT_FIT_TAKES} It was given generator that yields nothing.")
     return (batch for batch in itertools.chain(first, generator))
+
+
+def _source(
+    batches: Callable[[int], Any], steps: int, identity: dict[str, Any], indices_of: Any = None
+) -> BatchesByStep:
+    return BatchesByStep(batches, steps, {**identity, "steps_per_epoch": steps}, indices_of)
 
 
 def _in_tf_data(arrays: Any, batch_size: int, shuffle: bool, seed: int) -> Callable[[int], Any]:

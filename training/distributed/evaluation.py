@@ -11,15 +11,12 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 
-from ...callbacks.harness_api import (
-    Cluster,
-    Patches,
-    StopHandler,
-    StopSignalsCallback,
-    WorkerLostError,
-    all_metrics,
-    error_for,
-)
+from ...callbacks.compat.metrics import all_metrics
+from ...callbacks.compat.patches import Patches
+from ...callbacks.core.cluster import Cluster
+from ...callbacks.core.errors import WorkerLostError
+from ...callbacks.core.signals import StopHandler, error_for
+from ...callbacks.run.validator import Pause
 from ..compat.evaluating import Execution
 from ..data.batches import Shard, evaluation_batches
 from ..data.splits import SampleSet, Splits
@@ -85,11 +82,11 @@ class SharedEvaluator(Evaluator):
                 self.evaluate(self.test if order["test"] else self.validation)
         return cluster.from_chief(work_and_dismiss)
 
-    def in_training(self, signals: StopSignalsCallback, work: Callable[[], Result]) -> Result:
+    def in_training(self, pause: Pause, work: Callable[[], Result]) -> Result:
         """Do as `led_by_chief`, while training's own handler is taking the signals."""
         with Patches() as patches:
-            patches.set(self, "check_for_signal", signals.stop_if_received)
-            patches.set(self, "_signal", lambda: signals.received)
+            patches.set(self, "check_for_signal", pause.stop_if_signalled)
+            patches.set(self, "_signal", pause.signal)
             return self.led_by_chief(work)
 
     @contextlib.contextmanager
@@ -117,8 +114,8 @@ class SharedEvaluator(Evaluator):
     def _last_logs_are_final(self) -> bool:
         return self._workers.size == 1 and super()._last_logs_are_final()
 
-    def _meet(self, steps_left: int, steps: int, seconds: float) -> bool:
-        super()._meet(steps_left, steps, seconds)
+    def _agree(self, steps_left: int, steps: int, seconds: float) -> bool:
+        super()._agree(steps_left, steps, seconds)
         workers = self._workers
         left, *signals = workers.sum([steps_left, *workers.in_own_place(self._signal() or 0)])
         if any(signals):

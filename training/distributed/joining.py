@@ -17,14 +17,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...callbacks import DivergedError
-from ...callbacks.harness_api import (
-    BadInputError,
-    Cluster,
-    RunDirectory,
-    WorkerLostError,
-    differences,
-    json_files,
-)
+from ...callbacks.core.cluster import Cluster
+from ...callbacks.core.differences import differences
+from ...callbacks.core.errors import BadInputError, WorkerLostError
+from ...callbacks.storage import json_files
+from ...callbacks.storage.run_directory import RunDirectory
 from ..process.exits import BAD_INPUT, DIVERGED, FAILED
 from .placement import LOOPBACK, Placement
 

@@ -9,7 +9,9 @@ import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...callbacks.harness_api import BadInputError, available_cores, needs_extra
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.installation import needs_extra
+from ...callbacks.core.process import available_cores
 from . import slurm
 
 LOOPBACK = "127.0.0.1"

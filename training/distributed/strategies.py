@@ -9,7 +9,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.context import context
 
-from ...callbacks.harness_api import BadInputError, cluster_of_strategy, logger
+from ...callbacks.backends.clusters import cluster_of_strategy
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
 from ..compat.private_names import patch_models_under
 from ..loop.step_functions import on_replicas
 from .joining import roll_call

@@ -10,7 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from ...callbacks.harness_api import Patches, all_layers, cluster_of, device, view
+from ...callbacks.backends import device
+from ...callbacks.backends.clusters import cluster_of
+from ...callbacks.backends.variables import view
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.compat.patches import Patches
 from ..compat.private_names import batch_moments
 from .backends import backend
 

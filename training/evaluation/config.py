@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
 
-from ...callbacks.harness_api import BadInputError, Criterion, Target, did_you_mean, infer_mode
+from ...callbacks.core.errors import BadInputError, did_you_mean
+from ...callbacks.core.targets import Criterion, Target, infer_mode
 from ..fields.sections import Count, Number, Positive, Section, key_error
 
 

@@ -8,19 +8,15 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import (
-    OWN_LOOP,
-    BadInputError,
-    OwnLoop,
-    Patches,
-    aborting_on_error,
-    cluster_of,
-    device,
-    output_losses,
-    plain_logs,
-)
+from ...callbacks.backends import device
+from ...callbacks.backends.clusters import cluster_of
+from ...callbacks.backends.logs import plain_logs
+from ...callbacks.compat.metrics import output_losses
+from ...callbacks.compat.patches import Patches
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.pacing import PACER, Pacer
+from ...callbacks.loop.open_loops import aborting_on_error
 from ..compat.evaluating import Execution, evaluate_with
-from ..loop.pacing import Pacer
 from .backends import backend
 from .held_out import HeldOut
 from .weights import Weights, WeightsLoader
@@ -68,7 +64,7 @@ class Evaluator:
             self._function = backend.TestFunction(self.model)
 
     def _run(self, executions: Any, steps: int, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
-        params = {"verbose": 0, "epochs": 1, "steps": steps, OWN_LOOP: OwnLoop(steps, {})}
+        params = {"verbose": 0, "epochs": 1, "steps": steps, PACER: self._pacer}
         hooks = keras.callbacks.CallbackList(list(callbacks), model=self.model, **params)
         with aborting_on_error(self.model):
             logs = evaluate_with(
@@ -90,17 +86,19 @@ class Evaluator:
     def _executions(self, data: HeldOut) -> Iterator[Execution]:
         iterator, done, has_more = data.open(), 0, True
         while has_more:
-            steps, started = min(self._pacer.steps, data.steps - done), time.perf_counter()
+            steps, started = min(self._pacer.next_steps, data.steps - done), time.perf_counter()
             if steps:
                 yield done, done + steps - 1, (iterator, steps)
             done += steps
-            has_more = self._meet(data.steps - done, steps, time.perf_counter() - started)
+            has_more = self._agree(data.steps - done, steps, time.perf_counter() - started)
         data.give_back(iterator)
 
-    def _meet(self, steps_left: int, steps: int, seconds: float) -> bool:
+    def _agree(self, steps_left: int, steps: int, seconds: float) -> bool:
         """Agree on the next execution's length, and return whether any worker has steps left."""
         self.check_for_signal()
         steps_left, steps, seconds = self.cluster.sum([steps_left, steps, seconds])
-        if steps > self._pacer.steps / 2 or seconds > self._pacer.seconds:  # Not a short last one.
+        if (
+            steps > self._pacer.next_steps / 2 or seconds > self._pacer.seconds
+        ):  # Not a short last one.
             self._pacer.observe(steps, seconds)
         return bool(steps_left)

@@ -9,25 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.harness_api import (
-    ALONE,
-    FORMAT_VERSION,
-    BadInputError,
-    Cluster,
-    Ledger,
-    Notices,
-    RunDirectory,
-    did_you_mean,
-    epoch_in_name,
-    fingerprint_of,
-    is_url,
-    logger,
-    read_metadata,
-    resume_points,
-    run_directory,
-    step_in_name,
-    write_text,
-)
+from ...callbacks.buckets.run import run_directory
+from ...callbacks.checkpoint.choice import resume_points
+from ...callbacks.checkpoint.format import epoch_in_name, read_metadata, step_in_name
+from ...callbacks.core.cluster import ALONE, Cluster
+from ...callbacks.core.errors import BadInputError, did_you_mean
+from ...callbacks.core.messages import Notices, logger
+from ...callbacks.scores.ledger import Ledger
+from ...callbacks.scores.results import fingerprint_of
+from ...callbacks.storage.files import write_text
+from ...callbacks.storage.run_directory import FORMAT_VERSION, RunDirectory, is_url
 
 PathLike = str | os.PathLike[str]
 Options = Mapping[str, Any] | None

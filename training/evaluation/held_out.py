@@ -9,7 +9,10 @@ from typing import Any
 
 import psutil
 
-from ...callbacks.harness_api import BACKEND, BadInputError, Cluster, device
+from ...callbacks.backends import device
+from ...callbacks.compat.version import BACKEND
+from ...callbacks.core.cluster import Cluster
+from ...callbacks.core.errors import BadInputError
 from .backends import backend
 
 _SHARE_OF_FREE_MEMORY = 0.25

@@ -7,14 +7,12 @@ from pathlib import Path
 
 import keras
 
-from ...callbacks.harness_api import (
-    BadInputError,
-    RunDirectory,
-    all_layers,
-    logger,
-    saved_layers,
-    verify,
-)
+from ...callbacks.checkpoint.format import verify
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.compat.saving import saved_layers
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
+from ...callbacks.storage.run_directory import RunDirectory
 from ..models.editing.freezing import HEAD, groups_of
 from .folders import checkpoint_named
 from .weights import Store, Weights, WeightsLoader

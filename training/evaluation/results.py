@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...callbacks.harness_api import (
-    RunDirectory,
-    ValidationRow,
-    best_first,
-    infer_mode,
-    is_wandb_trial,
-    logger,
-    scored,
-    value_of,
-    wandb_runs,
-)
+from ...callbacks.core.messages import logger
+from ...callbacks.core.settings import is_wandb_trial
+from ...callbacks.core.targets import best_first, infer_mode
+from ...callbacks.scores.ledger import ValidationRow
+from ...callbacks.scores.results import scored, value_of
+from ...callbacks.sinks import wandb_runs
+from ...callbacks.storage.run_directory import RunDirectory
 from .config import ValidationConfig
 
 _RESULTS = ("epoch_to_target", "steps_to_target", "time_to_target", "optimization_metric")

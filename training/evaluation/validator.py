@@ -9,24 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...callbacks.harness_api import (
-    FOLDER_SUFFIX,
-    BadInputError,
-    Checkpoint,
-    Fingerprint,
-    Notices,
-    Results,
-    RunDirectory,
-    ValidationRow,
-    digest,
-    epoch_in_name,
-    scored,
-    step_in_name,
-    taking_turns,
-    verify,
-)
+from ...callbacks.checkpoint.format import epoch_in_name, step_in_name, verify
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import Notices
+from ...callbacks.scores.ledger import Fingerprint, ValidationRow
+from ...callbacks.scores.results import Checkpoint, Results, digest, scored
+from ...callbacks.storage.checksums import FOLDER_SUFFIX
+from ...callbacks.storage.locks import taking_turns
+from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.validation_list import ValidationList
 from .averaging import average_weights, recompute_statistics
-from .callback_list import ValidationCallbacks
 from .config import ValidationConfig
 from .evaluator import Evaluator
 from .folders import CheckpointFiles, PlainFolder
@@ -77,7 +69,7 @@ class CheckpointValidator:
         self.config = config
         task = digest(data.fingerprint, identity, *evaluator.metrics)
         self.results = Results(directory, config.criterion, task, warm_up_steps)
-        self.callbacks = ValidationCallbacks(callbacks, self.results, data.samples)
+        self.callbacks = ValidationList(callbacks, self.results, data.samples)
         self._ledger = self.results.ledger
         self._files = CheckpointFiles(directory.checkpoints)
         self._evaluator = evaluator

@@ -11,19 +11,15 @@ import h5py
 import keras
 import numpy as np
 
-from ...callbacks.harness_api import (
-    Patches,
-    all_layers,
-    cluster_of,
-    device,
-    is_variable,
-    load_weights,
-    open_hdf5,
-    orbax_format,
-    saved_layers,
-    view,
-    write_weights,
-)
+from ...callbacks.backends import device
+from ...callbacks.backends.clusters import cluster_of
+from ...callbacks.backends.variables import view
+from ...callbacks.checkpoint.loading import orbax_format
+from ...callbacks.checkpoint.snapshots import write_weights
+from ...callbacks.compat.layers import all_layers, is_variable
+from ...callbacks.compat.patches import Patches
+from ...callbacks.compat.saving import load_weights, saved_layers
+from ...callbacks.storage.hdf5 import open_hdf5
 
 # What one layer saves, by name.
 Store = dict[str, Any]

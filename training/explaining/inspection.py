@@ -12,23 +12,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from ...callbacks.harness_api import (
-    BACKEND,
-    Copier,
-    Patches,
-    Reached,
-    SavedState,
-    all_layers,
-    all_optimizers,
-    device,
-    fit_loop,
-    host_generators,
-    jax_variables,
-    restore,
-    scales_loss,
-    states_of,
-    view,
-)
+from ...callbacks.backends import device
+from ...callbacks.backends.copies import Copier
+from ...callbacks.backends.saved_state import SavedState, jax_variables
+from ...callbacks.backends.variables import view
+from ...callbacks.compat import fit_loop
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.compat.optimizers import all_optimizers, scales_loss
+from ...callbacks.compat.patches import Patches
+from ...callbacks.compat.random_state import host_generators, restore, states_of
+from ...callbacks.compat.version import BACKEND
+from ...callbacks.run.replay import Reached
 from ..compat.private_names import one_sample_of, variables_trained_by
 from .result import Replay, worst_first
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import chardet
 
-from ...callbacks.harness_api import BadInputError, Notices
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import Notices
 
 SAVE_AS = "Save it as text in UTF-8; a workbook, as CSV."
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from .yaml_files import MAX_DEPTH, KeyPath, Unquoted, parse_value
 
 COMMAND_LINE = "command line"

@@ -18,7 +18,8 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from ...callbacks.harness_api import Period, did_you_mean
+from ...callbacks.core.errors import did_you_mean
+from ...callbacks.core.periods import Period
 from .yaml_files import Unquoted, parse_value
 
 # Absolute, so that a run's config means the same in any working directory.

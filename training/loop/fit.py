@@ -4,73 +4,51 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import keras
 
-from ...callbacks.harness_api import (
-    BACKEND,
-    OWN_LOOP,
-    BadInputError,
-    FitCall,
-    OwnLoop,
-    Patches,
-    aborting_on_error,
-    device,
-    fit_loop,
-    progress_of,
-)
-from ..compat.batches_by_step import RAN_OUT, BatchesByStep, BatchFunction
+from ...callbacks.backends import device
+from ...callbacks.compat import fit_loop
+from ...callbacks.compat.fit_call import FitCall
+from ...callbacks.compat.inputs.by_step import BatchesByStep
+from ...callbacks.compat.patches import Patches
+from ...callbacks.compat.version import BACKEND
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.pacing import PACER, Pacer
+from ...callbacks.loop.open_loops import aborting_on_error
+from ...callbacks.loop.state import progress_of
+from ..compat.batches_by_step import RAN_OUT, ByStepAdapter
 from ..compat.private_names import skip_build_in_fit
-from .pacing import Pacer
 
 
 def fit(
     model: keras.Model,
-    batches: BatchFunction,
+    batches: BatchesByStep,
     *,
-    steps_per_epoch: int,
     epochs: int,
     callbacks: Sequence[Any],
     steps_per_execution: int | Literal["auto"] = "auto",
-    identity: Mapping[str, Any] | None = None,
-    indices_of: Callable[[int], Any] | None = None,
     verbose: int | str = 0,
     **validation: Any,
 ) -> keras.callbacks.History:
-    """Train from wherever a resume, in `on_train_begin`, says that the run stands.
+    """Run Keras's own `fit` from wherever a resume, in `on_train_begin`, says that the run stands.
 
     An execution ends at each epoch's end, and at the step that any callback's `next_step()` gives.
     The weights are the same however the steps are grouped. An epoch is `steps_per_epoch` batches,
-    so one that is skipped leaves it a step short.
+    so a batch that is skipped leaves the epoch a step short.
 
     Args:
-        batches: Gives the batches that follow a number of steps.
-        identity: What must be the same in a resumed run.
-        indices_of: Gives the samples of the batch that follows a number of steps.
         validation: The arguments of `model.fit` that concern validation.
     """
-    pacer = Pacer(steps_per_execution)
-    own = OwnLoop(pacer.most, dict(identity or {}), next_steps=pacer.steps, indices_of=indices_of)
-
-    def steps_done() -> int:
-        start = own.start
-        in_epoch = steps_per_epoch if start.closed else start.steps + start.skipped
-        return start.epoch * steps_per_epoch + in_epoch
-
-    params = {"verbose": verbose, "epochs": epochs, "steps": steps_per_epoch, OWN_LOOP: own}
-    hooks = _PacedHooks(model, callbacks, pacer, params)
-    data = BatchesByStep(batches, steps_done, steps_per_epoch * epochs)
+    steps = batches.steps_per_epoch
+    params = {"verbose": verbose, "epochs": epochs, "steps": steps}
+    hooks = _PacedHooks(model, callbacks, batches, Pacer(steps_per_execution), params)
+    data = ByStepAdapter(batches, epochs)
     with hooks.attached(), aborting_on_error(model):
-        # Not a subclass's `fit`: keras-hub's, for one, takes only arrays and tf.data.
         keras.Model.fit(
-            model,
-            data,
-            epochs=epochs,
-            steps_per_epoch=steps_per_epoch,
-            callbacks=hooks,
-            **validation,
+            model, data, epochs=epochs, steps_per_epoch=steps, callbacks=hooks, **validation
         )
     return model.history
 
@@ -79,21 +57,24 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
     """Calls the callbacks, and tells Keras's loop and the train function how many steps to run.
 
     Keras is led to expect one step an execution, so that it neither groups batches nor rounds an
-    epoch up. If its loop cannot be paced, it runs just that.
+    epoch up. If Keras's loop cannot be paced, each execution really is one step.
     """
 
     def __init__(
-        self, model: keras.Model, callbacks: Sequence[Any], pacer: Pacer, params: dict[str, Any]
+        self,
+        model: keras.Model,
+        callbacks: Sequence[Any],
+        batches: BatchesByStep,
+        pacer: Pacer,
+        params: dict[str, Any],
     ) -> None:
-        self._own: OwnLoop = params[OWN_LOOP]
-        self._trained = model
-        self._pacer = pacer
+        self._trained, self._batches, self._pacer = model, batches, pacer
         self._stops = [each.next_step for each in callbacks if hasattr(each, "next_step")]
         self._epoch = 0
         self._started = 0.0
         self._until_begin, self._until_end, self._epoch_logs = Patches(), Patches(), Patches()
         has_bar = params["verbose"] != 0
-        super().__init__(list(callbacks), True, has_bar, model, **params)
+        super().__init__(list(callbacks), True, has_bar, model, **params, **{PACER: pacer})
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -118,7 +99,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
-        if not self._own.halted:
+        if not self._pacer.is_halted:
             super().on_epoch_begin(epoch, logs)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -126,30 +107,29 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
         self._started = time.perf_counter()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._pacer.observe(self._own.steps, time.perf_counter() - self._started)
-        self._own.next_steps = self._pacer.steps
+        self._pacer.observe(self._pacer.steps, time.perf_counter() - self._started)
         super().on_train_batch_end(batch, logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._own.halted:
+        if self._pacer.is_halted:
             self._trained.stop_training = True
         else:
             super().on_epoch_end(epoch, logs)
 
     def _executions(self, iterator: Any) -> fit_loop.Executions:
-        own, length, start = self._own, self.params["steps"], self._own.start
-        done = start.steps + start.skipped if start.epoch == self._epoch and not start.closed else 0
-        # Under a strategy, to read the metrics again would be one more meeting of the workers.
+        pacer, length = self._pacer, self._batches.steps_per_epoch
+        done = max(self._batches.first_batch - self._epoch * length, 0)
+        # Under a strategy, to read the metrics again would be one more all-reduce.
         fit_loop.end_epoch_with_last_logs(self._trained, self._epoch_logs)
-        while done < length and not own.halted:
+        while done < length and not pacer.is_halted:
             batches = fit_loop.current_batches(iterator)
             step = progress_of(self._trained).step
             ahead = [stop - step for stop in (ask() for ask in self._stops) if stop and stop > step]
-            own.steps = min(own.next_steps, length - done, *ahead)
+            pacer.steps = min(pacer.next_steps, length - done, *ahead)
             if BACKEND == "torch":
-                iterator.steps_per_execution = own.steps
-            yield done, done + own.steps - 1, batches
-            done += own.steps
+                iterator.steps_per_execution = pacer.steps
+            yield done, done + pacer.steps - 1, batches
+            done += pacer.steps
 
     def _make_train_function(self, force: bool = False) -> None:
         model = self._trained
@@ -157,7 +137,7 @@ class _PacedHooks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
         def train_function(*arguments: Any) -> Any:
             try:
-                return run(*arguments, self._own.steps)
+                return run(*arguments, self._pacer.steps)
             except device.end_of_data:
                 raise BadInputError(RAN_OUT) from None
 

@@ -10,7 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ...callbacks.harness_api import Patches, device, output_losses
+from ...callbacks.backends import device
+from ...callbacks.compat.metrics import output_losses
+from ...callbacks.compat.patches import Patches
 from ..compat.private_names import mask_of
 
 

@@ -14,7 +14,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ...callbacks.harness_api import Notices, Patches, device, optimizers_of, wrapped
+from ...callbacks.backends import device
+from ...callbacks.compat.optimizers import optimizers_of, wrapped
+from ...callbacks.compat.patches import Patches
+from ...callbacks.core.messages import Notices
 from ..compat.private_names import update_each_replica_alone, variables_trained_by
 from .losses import ReplicaLosses
 

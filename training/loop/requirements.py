@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 
 
 def require_tensorflow(name: str) -> None:

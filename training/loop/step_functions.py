@@ -9,15 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ...callbacks.harness_api import (
-    BadInputError,
-    Buffer,
-    all_layers,
-    cluster_of,
-    device,
-    fit_loop,
-    logger,
-)
+from ...callbacks.backends import device
+from ...callbacks.backends.base import Buffer
+from ...callbacks.backends.clusters import cluster_of
+from ...callbacks.compat import fit_loop
+from ...callbacks.compat.layers import all_layers
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
 from .losses import ReplicaLosses
 from .replica_updates import ReplicaUpdates
 

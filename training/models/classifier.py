@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keras
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from ..compat.private_names import is_probabilities
 from ..data.signature import Signature
 

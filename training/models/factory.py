@@ -9,7 +9,8 @@ from typing import Any
 import keras
 from pydantic import ValidationError
 
-from ...callbacks.harness_api import BadInputError, logger
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
 from ..compat.graph import Graph, fresh_names, require_graph
 from .architectures.catalog import model_section
 from .architectures.config import ModelConfig

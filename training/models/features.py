@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ...callbacks.harness_api import views
+from ...callbacks.backends.variables import views
 from ..compat.graph import Graph, is_graph, standardized
 from .architectures.backbone import FEATURES
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from .config import OptimizerConfig, scales_automatically
 from .lars import Lars
 

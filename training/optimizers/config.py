@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from ...callbacks.harness_api import Period, did_you_mean
+from ...callbacks.core.errors import did_you_mean
+from ...callbacks.core.periods import Period
 from ..fields.sections import (
     Count,
     Number,

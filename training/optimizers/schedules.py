@@ -9,7 +9,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from ...callbacks.harness_api import BadInputError, Period, ceil_steps
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.periods import Period
+from ...callbacks.core.progress import ceil_steps
 from .config import ScheduleConfig
 
 

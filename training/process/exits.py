@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from ...callbacks import DivergedError
-from ...callbacks.harness_api import BadInputError, StopHandler, error_for
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.signals import StopHandler, error_for
 
 FAILED, BAD_INPUT, DIVERGED = 1, 2, 3
 

@@ -12,7 +12,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...callbacks.harness_api import BadInputError, did_you_mean, needs_extra
+from ...callbacks.core.errors import BadInputError, did_you_mean
+from ...callbacks.core.installation import needs_extra
 
 # A variable that the user has set stays as it is, even when it is empty.
 _NO_TELEMETRY = {

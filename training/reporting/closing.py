@@ -10,7 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...callbacks.harness_api import BadInputError, RunDirectory, ValidationRow, logger
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
+from ...callbacks.scores.ledger import ValidationRow
+from ...callbacks.storage.run_directory import RunDirectory
 from ..evaluation.config import ValidationConfig
 from .page.formats import figure
 from .page.report import write_report

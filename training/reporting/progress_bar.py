@@ -5,13 +5,15 @@ from __future__ import annotations
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ...callbacks.harness_api import Callback, Execution, Logs
+from ...callbacks.callback import Callback
+from ...callbacks.core.executions import Execution, Logs
 
 
 class ProgressBarCallback(Callback):
     """Shows the epoch, the time left, and this epoch's loss and accuracy so far."""
 
     requires = ("epoch", "throughput")
+    reads_model = False
 
     def __init__(self, console: Console) -> None:
         super().__init__()
@@ -30,7 +32,7 @@ class ProgressBarCallback(Callback):
         self._bar.start()
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
-        step, total = self.session.progress.step, self.params["steps"] * self.params["epochs"]
+        step, total = self.progress.step, self.params["steps"] * self.params["epochs"]
         values = [f"{key} {logs[key]:.4f}" for key in ("loss", "accuracy") if key in logs]
         if "throughput" in logs and not execution.compiled:
             values.append(f"{logs['throughput']:,.0f}/s")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,23 +10,13 @@ import keras
 import tensorflow as tf
 from rich.console import Console
 
-from ...callbacks import CustomWandbCallback
-from ...callbacks.harness_api import (
-    ALONE,
-    BadInputError,
-    Cluster,
-    MonitorCallback,
-    RunCheckpointCallback,
-    RunDirectory,
-    RunSettings,
-    RunSummaryCallback,
-    StopSignalsCallback,
-    TensorBoardCallback,
-    ValidateEveryCallback,
-    is_wandb_trial,
-    logger,
-    run_callbacks,
-)
+from ...callbacks.core.cluster import ALONE, Cluster
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
+from ...callbacks.core.settings import RunSettings, is_wandb_trial
+from ...callbacks.factory import new_run, observers
+from ...callbacks.run.record import RunRecord
+from ...callbacks.storage.run_directory import RunDirectory
 from ..compat.private_names import build_for_training
 from ..compression.callback import CompressionCallback
 from ..config.schema import Config
@@ -37,7 +26,7 @@ from ..data.splits import Splits
 from ..data.transforms import normalize_inside
 from ..distributed.evaluation import SharedEvaluator
 from ..evaluation.averaging import learning_batch_norms
-from ..evaluation.during_training import StopRule, ValidateDuringTrainingCallback
+from ..evaluation.during_training import StopRule, ValidatorInTraining
 from ..evaluation.validator import CheckpointValidator
 from ..loop.classifier_step import use_own_step
 from ..models.architectures.config import HOW_IT_RUNS
@@ -53,7 +42,6 @@ from .feature_cache import FeatureCache
 from .networks import blank_network, first_network
 
 _FASTEST_FINE_TUNING = 5e-4
-_DASHBOARDS = (CustomWandbCallback, TensorBoardCallback)
 
 
 def make_evaluator(config: Config, data: Splits, cluster: Cluster = ALONE) -> SharedEvaluator:
@@ -81,10 +69,11 @@ def make_validator(
     console: Console,
     is_trainer: bool = False,
 ) -> CheckpointValidator:
-    callbacks = _run_callbacks(config, directory, console, steps_per_epoch=None)
+    settings = _settings(config, directory)
     if not is_trainer and directory.is_live:
         # The trainer passes on what is evaluated here: a W&B run takes one writer at a time.
-        callbacks = [each for each in callbacks if not isinstance(each, _DASHBOARDS)]
+        settings = dataclasses.replace(settings, wandb=False, tensorboard=False)
+    callbacks = observers(settings, directory, _recorded(config), console=not is_live(console))
     model = config.model.model_dump(exclude=set(HOW_IT_RUNS))
     identity = f"{model} {config.precision} {config.data.normalize}"
     return CheckpointValidator(
@@ -168,28 +157,28 @@ def make_callbacks(
     evaluator: SharedEvaluator,
     steps_per_epoch: int,
     stop_rule: StopRule | None,
+    checkpoint: Path | None,
 ) -> list[Any]:
+    """Return the callbacks for training. `checkpoint` is the one from which the run resumes."""
     directory, validation = validator.directory, config.validation
-    callbacks = _run_callbacks(config, directory, console, steps_per_epoch)
-    monitor = next(each for each in callbacks if isinstance(each, MonitorCallback))
-    monitor.expect_scores(validation.metric, validation.direction)
-    prunes = config.callbacks.keep_last or config.callbacks.keep_best
+    settings = _settings(config, directory)
+    prunes = settings.keep_last or settings.keep_best
     may_stop = validation.stop_at_target or validation.patience or stop_rule or is_wandb_trial()
-    periodic = [each for each in callbacks if isinstance(each, ValidateEveryCallback)]
-    for each in periodic:
-        each.only_saves = True
-    if prunes or may_stop or periodic:
-        signals = next(each for each in callbacks if isinstance(each, StopSignalsCallback))
-        saver = next(each for each in callbacks if isinstance(each, RunCheckpointCallback))
-        callbacks.append(
-            ValidateDuringTrainingCallback(
-                saver, monitor, validator, partial(evaluator.in_training, signals), stop_rule
-            )
-        )
-    if is_live(console):
-        callbacks.append(ProgressBarCallback(console))
-    compressing = [CompressionCallback()] if config.compression else []
-    return [RunSummaryCallback(directory, None), *compressing, *callbacks]
+    pauses = bool(prunes or may_stop or settings.validate_every)
+    in_training = ValidatorInTraining(validator, evaluator.in_training, stop_rule, pauses)
+    extra: list[Any] = [CompressionCallback()] if config.compression else []
+    extra += [ProgressBarCallback(console)] if is_live(console) else []
+    return [
+        new_run(settings, RunRecord(directory, None), in_training, checkpoint),
+        *observers(
+            settings,
+            directory,
+            _recorded(config),
+            steps_per_epoch=steps_per_epoch,
+            console=not is_live(console),
+            extra=extra,
+        ),
+    ]
 
 
 def _ready(
@@ -223,15 +212,13 @@ def _check_what_learns(model: keras.Model, config: Config, data: Splits) -> None
         )
 
 
-def _run_callbacks(
-    config: Config, directory: RunDirectory, console: Console, steps_per_epoch: int | None
-) -> list[Any]:
-    section = config.callbacks.model_dump()
+def _settings(config: Config, directory: RunDirectory) -> RunSettings:
     scales_loss = scales_automatically(config.precision, config.loss_scale)
-    return run_callbacks(
-        RunSettings.read({**section, "run_dir": directory.path, "auto_loss_scaling": scales_loss}),
-        directory,
-        {**config.resolved(), **{key: section[key] for key in ("wandb_params", "mlflow_params")}},
-        steps_per_epoch=steps_per_epoch,
-        console=not is_live(console),
-    )
+    own = {"run_dir": directory.path, "auto_loss_scaling": scales_loss}
+    return RunSettings.read({**config.callbacks.model_dump(), **own})
+
+
+def _recorded(config: Config) -> dict[str, Any]:
+    """Return the config that dashboards are given."""
+    section = config.callbacks.model_dump()
+    return {**config.resolved(), **{key: section[key] for key in ("wandb_params", "mlflow_params")}}

@@ -12,7 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ...callbacks.harness_api import Callback, replacing
+from ...callbacks.callback import Controller
+from ...callbacks.storage.files import replacing
 from ..config.schema import Config
 from ..data.batches import evaluation_batches
 from ..data.feed import Augment
@@ -86,16 +87,16 @@ class FeatureCache:
         )
 
 
-class HeadStartCallback(Callback):
+class HeadStartCallback(Controller):
     """Adds the time that computing the features took to the run's training time."""
 
     def __init__(self) -> None:
         super().__init__()
         self._made = time.perf_counter()
 
-    def begin(self) -> None:
-        self._seconds = time.perf_counter() - self._made
+    def before_begin(self, loop: Any) -> None:
+        self._progress, self._seconds = loop.progress, time.perf_counter() - self._made
 
     def before_training(self) -> None:
-        if not self.session.progress.step:
-            self.session.progress.seconds += self._seconds
+        if not self._progress.step:
+            self._progress.seconds += self._seconds

@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import keras
 
-from ...callbacks.harness_api import open_hdf5
+from ...callbacks.storage.hdf5 import open_hdf5
 from ..compression.preparing import compressed
 from ..config.schema import Config
 from ..data.batches import evaluation_batches

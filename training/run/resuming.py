@@ -10,19 +10,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.harness_api import (
-    BadInputError,
-    Metadata,
-    RunDirectory,
-    choose_checkpoint,
-    config_changes,
-    describe,
-    is_url,
-    is_wandb_trial,
-    logger,
-    run_directory,
-    set_by_sweep,
-)
+from ...callbacks.buckets.run import run_directory
+from ...callbacks.checkpoint.choice import Metadata, choose_checkpoint
+from ...callbacks.core.differences import config_changes, describe
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
+from ...callbacks.core.settings import is_wandb_trial, set_by_sweep
+from ...callbacks.storage.run_directory import RunDirectory, is_url
 from ..config.loading import DEFAULT_RECIPE, load_config
 from ..config.schema import Config
 from ..data.splits import Splits

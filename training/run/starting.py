@@ -7,13 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...callbacks.harness_api import (
-    BadInputError,
-    RunDirectory,
-    is_url,
-    not_ours,
-    tolerating_lost_output,
-)
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.output import tolerating_lost_output
+from ...callbacks.storage.ownership import not_ours
+from ...callbacks.storage.run_directory import RunDirectory, is_url
 from ..config.schema import Config
 from ..data.splits import Splits
 from ..data.stores import naming_bad_samples
@@ -97,7 +94,7 @@ def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
     start_tensorflow()
     placement = find_placement()
     start_tensorflow(_threads(config, directory, placement))
-    from ...callbacks.harness_api import cluster_of_strategy
+    from ...callbacks.backends.clusters import cluster_of_strategy
     from ..distributed.strategies import strategy_for
     from . import training
 

@@ -13,14 +13,13 @@ import keras
 import tensorflow as tf
 from rich.console import Console
 
-from ...callbacks.harness_api import (
-    ReplayCallback,
-    RunDirectory,
-    cluster_of_strategy,
-    read_incidents,
-    wandb_runs,
-    write_text,
-)
+from ...callbacks.backends.clusters import cluster_of_strategy
+from ...callbacks.compat.inputs.by_step import BatchesByStep
+from ...callbacks.run.replay import ReplayCallback
+from ...callbacks.sinks import wandb_runs
+from ...callbacks.spikes.incidents import read_incidents
+from ...callbacks.storage.files import write_text
+from ...callbacks.storage.run_directory import RunDirectory
 from ..compression.callback import CompressionCallback
 from ..config.schema import Config
 from ..data.batches import TrainingBatches
@@ -70,7 +69,7 @@ def train(
     with giving_up_after(config.worker_timeout_seconds, cluster):
         model, batches, features = make_training_setup(config, data, strategy, resumed_from)
     callbacks = make_callbacks(
-        config, console, validator, evaluator, batches.steps_per_epoch, stop_rule
+        config, console, validator, evaluator, batches.steps_per_epoch, stop_rule, checkpoint
     )
 
     check_shared(cluster, directory)
@@ -149,12 +148,12 @@ def _fit(
 
     return fit(
         model,
-        partial(batches.for_strategy, strategy),
-        steps_per_epoch=batches.steps_per_epoch,
+        BatchesByStep(
+            partial(batches.for_strategy, strategy), batches.steps_per_epoch, {}, indices_of
+        ),
         epochs=config.epochs,
         callbacks=callbacks,
         steps_per_execution=config.steps_per_execution,
-        indices_of=indices_of,
     )
 
 

@@ -11,7 +11,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...callbacks.harness_api import needs_extra, tolerating_lost_output, without_secrets
+from ...callbacks.core.installation import needs_extra
+from ...callbacks.core.output import tolerating_lost_output
+from ...callbacks.core.secrets import without_secrets
 from ..process.exits import FAILED
 from ..process.terminal import open_console
 from ..reporting.closing import print_labelled

@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...callbacks.harness_api import (
-    BadInputError,
-    RunDirectory,
-    json_files,
-    to_yaml,
-    without_secrets,
-    write_text,
-)
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.secrets import without_secrets
+from ...callbacks.storage import json_files
+from ...callbacks.storage.files import write_text
+from ...callbacks.storage.run_directory import RunDirectory
+from ...callbacks.storage.yaml_text import to_yaml
 from .plan import Plan
 
 if TYPE_CHECKING:

@@ -6,19 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...callbacks.harness_api import (
-    BadInputError,
-    Ledger,
-    RunDirectory,
-    ValidationRow,
-    best_first,
-    did_you_mean,
-    infer_mode,
-    json_files,
-    scored,
-    summarize,
-    value_of,
-)
+from ...callbacks.core.errors import BadInputError, did_you_mean
+from ...callbacks.core.targets import best_first, infer_mode
+from ...callbacks.scores.ledger import Ledger, ValidationRow
+from ...callbacks.scores.results import scored, summarize, value_of
+from ...callbacks.storage import json_files
+from ...callbacks.storage.run_directory import RunDirectory
 from ..evaluation.config import ValidationConfig
 from ..reporting.page.runs import finite
 from .sweep_file import Metric

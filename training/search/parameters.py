@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import model_validator
 
-from ...callbacks.harness_api import did_you_mean
+from ...callbacks.core.errors import did_you_mean
 from ..fields.sections import Number, Positive, Section, key_error, typed
 
 # What each needs. Those that begin with `q_` are then rounded to a multiple of `q`.

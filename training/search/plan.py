@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.harness_api import BadInputError, logger
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
 from ..config.callbacks import CallbacksConfig
 from ..config.loading import DEFAULT_RECIPE, load_config, recipes
 from ..config.schema import Config

@@ -14,7 +14,8 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
-from ...callbacks.harness_api import Ledger, available_cores
+from ...callbacks.core.process import available_cores
+from ...callbacks.scores.ledger import Ledger
 from ..distributed.placement import without_a_cluster
 from ..evaluation.results import reason_to_stop
 from ..process.exits import DIVERGED

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...callbacks.harness_api import RUN_DIR_VARIABLE, BadInputError
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.settings import RUN_DIR_VARIABLE
 from .sweep_file import SweepFile
 
 _DEFAULT_COMMAND = ("${interpreter}", "${program}", "${args}")

@@ -14,7 +14,8 @@ import psutil
 import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
-from ...callbacks.harness_api import HIDDEN, BadInputError, without_secrets
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.secrets import HIDDEN, without_secrets
 from .plan import Plan, grid_point
 
 SECONDS_BETWEEN_HEARTBEATS = 20

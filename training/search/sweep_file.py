@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from ... import configs
-from ...callbacks.harness_api import BadInputError, did_you_mean
+from ...callbacks.core.errors import BadInputError, did_you_mean
 from ..fields.overrides import ConfigLayer, explain
 from ..fields.sections import Count, Number, Section, key_error
 from ..fields.yaml_files import read_yaml

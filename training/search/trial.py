@@ -18,13 +18,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ...callbacks.harness_api import (
-    RUN_DIR_VARIABLE,
-    BadInputError,
-    RunDirectory,
-    ValidationRow,
-    scored,
-)
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.settings import RUN_DIR_VARIABLE
+from ...callbacks.scores.ledger import ValidationRow
+from ...callbacks.scores.results import scored
+from ...callbacks.storage.run_directory import RunDirectory
 from ..config.loading import load_config
 from ..process.exits import DIVERGED, FAILED, exiting
 from ..run.starting import train

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...callbacks.harness_api import BadInputError
+from ...callbacks.core.errors import BadInputError
 from ..data.arrays import as_inputs, class_numbers
 from ..data.class_folders import Listing
 from ..data.images import ENDINGS, ImageFormat

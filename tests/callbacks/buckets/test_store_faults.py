@@ -21,7 +21,7 @@ from fitrig.callbacks.buckets.run import run_directory
 from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name, verify
 from fitrig.callbacks.compat.random_state import global_states, restore_global
 from fitrig.callbacks.compat.version import BACKEND, keras
-from fitrig.callbacks.sinks import run_summary
+from fitrig.callbacks.run import record
 from fitrig.callbacks.storage import json_files
 from tests.support.buckets import on_another_machine
 from tests.support.files import read_rows
@@ -48,7 +48,7 @@ def _whatever_the_clock_says(monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "fitrig")
     caplog.set_level(logging.ERROR, "logging_callback")
     monkeypatch.setattr(json_files, "_SECONDS_BETWEEN_WRITES", -1)
-    monkeypatch.setattr(run_summary, "_SECONDS_BETWEEN_UPDATES", math.inf)
+    monkeypatch.setattr(record, "_SECONDS_BETWEEN_UPDATES", math.inf)
     monkeypatch.setattr(mirror, "_FIRST_SECONDS_BETWEEN_TRIES", 0.001)
     monkeypatch.setattr(mirror, "_SECONDS_BETWEEN_MANIFESTS", 1e6)
     monkeypatch.setattr(manifests, "_SECONDS_TO_FINISH_A_WRITE", 0)

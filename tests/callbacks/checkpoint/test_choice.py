@@ -5,7 +5,7 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.choice import choose_checkpoint
 from fitrig.callbacks.checkpoint.format import step_in_name
-from fitrig.callbacks.session.data_position import DataPosition
+from fitrig.callbacks.loop.data_position import DataPosition
 from fitrig.callbacks.storage.run_directory import RunDirectory
 from tests.support.models import constant_model, fit
 from tests.support.resuming import killed_after
@@ -27,6 +27,6 @@ def test_with_epochs_of_4_steps(period, steps, inside_epochs, chosen, passed_ove
     callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "checkpoint_every": period})
     with pytest.raises(KeyboardInterrupt):
         fit(constant_model(), [1] * 4, [killed_after(steps), *callbacks], epochs=9)
-    choice = choose_checkpoint(RunDirectory("run"), lambda metadata: None, inside_epochs)
+    choice = choose_checkpoint(RunDirectory("run"), inside_epochs=inside_epochs)
     assert (choice.checkpoint and step_in_name(choice.checkpoint)) == chosen
     assert list(map(step_in_name, choice.passed_over)) == passed_over

@@ -20,7 +20,7 @@ from fitrig.callbacks.checkpoint.format import (
     verify,
 )
 from fitrig.callbacks.compat.version import BACKEND
-from fitrig.callbacks.sinks import run_summary
+from fitrig.callbacks.run import record
 from fitrig.callbacks.storage import json_files
 from tests.support.file_faults import FileOperations
 from tests.support.files import read_json, read_rows, snapshot
@@ -50,7 +50,7 @@ SCRIPT = Script(
 @pytest.fixture(autouse=True)
 def _whatever_the_clock_says(monkeypatch):
     monkeypatch.setattr(json_files, "_SECONDS_BETWEEN_WRITES", -1)
-    monkeypatch.setattr(run_summary, "_SECONDS_BETWEEN_UPDATES", math.inf)
+    monkeypatch.setattr(record, "_SECONDS_BETWEEN_UPDATES", math.inf)
 
 
 def nothing():

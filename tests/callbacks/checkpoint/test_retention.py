@@ -8,8 +8,8 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
-from fitrig.callbacks.checkpoint.retention import Retention
 from fitrig.callbacks.compat.version import WEIGHTS_SUFFIX, keras
+from fitrig.callbacks.scores.retention import Retention
 from tests.support.files import read_json
 from tests.support.models import constant_model, fit, keras_3_only, losses
 

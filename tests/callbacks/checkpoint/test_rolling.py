@@ -8,8 +8,8 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory, factory
 from fitrig.callbacks.checkpoint.format import step_in_name
-from fitrig.callbacks.checkpoint.rolling import RollingCheckpoint
 from fitrig.callbacks.compat.version import keras
+from fitrig.callbacks.core.schedule import Schedule
 from tests.support import inputs
 from tests.support.clocks import Clock, Takes
 from tests.support.files import read_json, read_rows
@@ -22,9 +22,7 @@ pytestmark = keras_3_only
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(
-        factory, "RollingCheckpoint", functools.partial(RollingCheckpoint, clock=clock)
-    )
+    monkeypatch.setattr(factory, "Schedule", functools.partial(Schedule, clock=clock))
     return clock
 
 
@@ -45,7 +43,7 @@ def each_step_takes(clock, seconds):
 def seen_after_each_step(clock, seconds, steps, **settings):
     """Returns what is on the disk as each step of two epochs begins, from the second on."""
     callbacks, seen = CallbackFactory.from_hyperparams({"run_dir": "run", **settings}), []
-    (saver,) = (each for each in callbacks if hasattr(each, "save_now"))
+    saver = callbacks[0].saver
     look = keras.callbacks.Callback()
     look.on_train_batch_begin = lambda *_, **__: (saver.wait(), seen.append(on_disk()))
     more = {"epochs": 2, "validation_data": losses([1])}

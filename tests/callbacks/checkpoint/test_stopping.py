@@ -38,7 +38,7 @@ def handlers():
     ("number", "hook", "step"),
     [
         (signal.SIGTERM, "on_train_batch_begin", 2),
-        (signal.SIGUSR1, "on_train_batch_end", 4),
+        (signal.SIGUSR1, "on_train_batch_end", 2),
         (signal.SIGINT, "on_train_batch_begin", 2),
         (signal.SIGTERM, "on_test_batch_begin", 6),
         (signal.SIGTERM, "on_epoch_end", 6),

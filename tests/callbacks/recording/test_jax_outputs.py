@@ -22,7 +22,7 @@ def test_the_step_is_compiled_as_often_as_by_keras_and_that_time_is_not_throughp
 
     class Note(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
-            executions.append(callbacks and callbacks[0].session.execution.compiled)
+            executions.append(callbacks and callbacks[0]._view.execution.compiled)
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
@@ -52,7 +52,7 @@ def test_a_step_that_the_user_has_jitted_can_be_traced_again():
         model.compile("sgd", "mae", steps_per_execution=fused)
         fit(model, [1, 1, 100, 1], [rows])
         assert rows.column("loss") == [1, 50.5]
-        assert rows.session.execution.readings["loss"].values[-1] == 1
+        assert rows._view.execution.readings["loss"].values[-1] == 1
     model.compile("sgd", "mae")
     assert fit(model, [1, 3], []).history["loss"] == [2]
 

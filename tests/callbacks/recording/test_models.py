@@ -134,7 +134,7 @@ with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
 rows = Rows(2)
 callbacks = [LRLoggerCallback(), AllReduceMetricsCallback(), rows]
 fit(model, [1, 1, 1, 1, 50, 150, 0, 2], callbacks, batch_size=2)
-print(rows.column("step"), rows.column("loss"), rows.column("lr"), rows.session.execution.samples)
+print(rows.column("step"), rows.column("loss"), rows.column("lr"), rows._view.execution.samples)
 """
     )
     assert result.stdout.strip() == "[2, 4] [1.0, 50.5] [0.5, 0.5] [2.0]", result.stderr

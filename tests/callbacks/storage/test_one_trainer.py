@@ -99,7 +99,7 @@ def test_a_trainer_that_has_lost_its_folder_writes_nothing_more(cause, monkeypat
         raise OSError(errno.ENOLCK, "No locks available")
 
     def take_over():
-        next(each for each in callbacks if hasattr(each, "save_now")).wait()
+        callbacks[0].saver.wait()
         if cause != "no locks":
             shutil.rmtree("run") if cause == "deleted" else shutil.move("run", "elsewhere")
         assert run_python(ANOTHER_TRAINER).returncode == 0

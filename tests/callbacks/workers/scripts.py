@@ -26,10 +26,10 @@ from fitrig.callbacks.backends.clusters import cluster_of
 from fitrig.callbacks.buckets.bucket import Bucket
 from fitrig.callbacks.buckets.run import run_directory
 from fitrig.callbacks.checkpoint.format import list_checkpoints, read_metadata, step_in_name
-from fitrig.callbacks.checkpoint.rolling import RollingCheckpoint
-from fitrig.callbacks.checkpoint.run_checkpoints import RunCheckpointCallback
 from fitrig.callbacks.checkpoint.writer import FileImage
 from fitrig.callbacks.compat.version import BACKEND, keras
+from fitrig.callbacks.core.schedule import Schedule
+from fitrig.callbacks.run.saver import RunSaver
 from tests.support.clocks import Clock, Takes
 from tests.support.files import read_json, read_rows
 from tests.support.models import Signaller, Spy, blobs, constant_model, fit, learning_model, losses
@@ -367,16 +367,16 @@ def a_wait_for_uploads_is_no_hang_and_a_rolling_checkpoint_follows_the_chiefs_cl
     assert len(list_checkpoints(run_directory(url).checkpoints)) == 6
 
     clock, seen = Clock(), []
-    rolling = functools.partial(RollingCheckpoint, clock=clock)
-    with mock.patch.object(factory, "RollingCheckpoint", rolling):
+    rolling = functools.partial(Schedule, clock=clock)
+    with mock.patch.object(factory, "Schedule", rolling):
         callbacks = [Takes(clock, 240 * (RANK == 0)), Spy(), *listed("rolls")]
-    start_writing = RunCheckpointCallback._start_writing
+    start_writing = RunSaver._start_writing
 
     def noting(self, path, *arguments, **named):
         seen.append((path.parent.name, step_in_name(path)))
         start_writing(self, path, *arguments, **named)
 
-    with mock.patch.object(RunCheckpointCallback, "_start_writing", noting):
+    with mock.patch.object(RunSaver, "_start_writing", noting):
         fit(constant_model(), [1] * 10, callbacks, 2)
     assert seen == [("rolling", 2), ("rolling", 4), ("checkpoints", 5)]
     assert not Path("rolls/checkpoints/rolling").exists()

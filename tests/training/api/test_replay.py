@@ -10,7 +10,7 @@ import pytest
 import fitrig.training
 from fitrig.callbacks import DivergedError
 from fitrig.training import replay
-from tests.callbacks.recovery.test_skip import Root
+from tests.callbacks.spikes.test_skip import Root
 from tests.support.files import read_rows
 from tests.support.models import weights_of
 from tests.support.resuming import after_executions

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint import ledger
 from fitrig.callbacks.checkpoint.format import verify
 from fitrig.callbacks.compat.fit_call import FitCall
 from fitrig.callbacks.compat.version import BACKEND
+from fitrig.callbacks.scores import ledger
 from fitrig.training import find_checkpoint, validate
 from fitrig.training.compat.evaluating import batches_of
 from fitrig.training.evaluation.held_out import HeldOut

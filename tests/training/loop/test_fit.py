@@ -6,7 +6,9 @@ import pytest
 import tensorflow as tf
 
 from fitrig.callbacks import CheckpointCallback, EpochCalculationCallback
-from fitrig.training.loop.fit import Pacer, fit
+from fitrig.callbacks.compat.inputs.by_step import BatchesByStep
+from fitrig.callbacks.core.pacing import Pacer
+from fitrig.training.loop.fit import fit
 from tests.support.models import Spy, blobs, learning_model
 
 
@@ -15,8 +17,7 @@ def train(callbacks=(), fused="auto", epochs=2):
     data = tf.data.Dataset.from_tensor_slices(blobs(40)).batch(6).repeat().skip
     history = fit(
         model,
-        data,
-        steps_per_epoch=7,
+        BatchesByStep(data, steps_per_epoch=7),
         epochs=epochs,
         callbacks=callbacks,
         steps_per_execution=fused,
@@ -60,5 +61,5 @@ def test_auto_aims_at_a_quarter_of_a_second():
     pacer, sizes = Pacer("auto"), []
     for steps, seconds in [(1, 30.0), (1, 1 / 64), (16, 0.001)]:
         pacer.observe(steps, seconds)
-        sizes.append(pacer.steps)
+        sizes.append(pacer.next_steps)
     assert sizes == [1, 16, 1000]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...fields.sections import Params
 from ...process.imports import import_function
 from ..arrays import KEYS, as_inputs, as_labels, numbered, source_from

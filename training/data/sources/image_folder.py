@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...fields.sections import FullPath
 from ..class_folders import set_roots
 from ..config import DataConfig

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...fields.sections import FullPath
 from ...process.imports import import_extra, start_tensorflow
 from ..arrays import KEYS, source_from

@@ -10,7 +10,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from ....callbacks.harness_api import BadInputError, logger, write_text
+from ....callbacks.core.errors import BadInputError
+from ....callbacks.core.messages import logger
+from ....callbacks.storage.files import write_text
 from ...fields.encodings import known_encoding
 from ...fields.sections import Count, FullPath, key_error
 from ..arrays import class_numbers

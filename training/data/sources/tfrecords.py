@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...fields.sections import FullPath
 from ...process.imports import start_tensorflow
 from ..arrays import numbered

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...fields.encodings import SAVE_AS, Decoder
 from ..class_folders import Listing, set_roots
 from . import json_lines

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....callbacks.harness_api import BadInputError, did_you_mean
+from ....callbacks.core.errors import BadInputError, did_you_mean
 from ...fields.encodings import Decoder
 
 MAX_SHOWN = 12

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from .samples import Record, lacking, plain, positions
 
 SEPARATORS = ",\t;|"

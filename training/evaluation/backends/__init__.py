@@ -14,6 +14,6 @@ The three modules have the same names:
 import importlib
 from typing import Any
 
-from ....callbacks.harness_api import BACKEND
+from ....callbacks.compat.version import BACKEND
 
 backend: Any = importlib.import_module(f".{BACKEND}", __name__)

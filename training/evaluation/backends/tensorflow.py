@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ....callbacks.harness_api import Patches, device
+from ....callbacks.backends import device
+from ....callbacks.compat.patches import Patches
 from ...data.batches import untuned
 from ...loop.losses import rows_in, weight_by_samples
 from ...loop.step_functions import on_one_device

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import torch
 
-from ....callbacks.harness_api import Patches, device
+from ....callbacks.backends import device
+from ....callbacks.compat.patches import Patches
 
 endless = itertools.cycle
 

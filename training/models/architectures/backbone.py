@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...fields.sections import Count, Counts, Share
 from ...fields.yaml_files import SWITCHES
 from .config import ModelConfig

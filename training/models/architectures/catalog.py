@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, cast
 
-from ....callbacks.harness_api import did_you_mean
+from ....callbacks.core.errors import did_you_mean
 from ...fields.sections import choose, key_error
 from .applications import APPLICATIONS, Application
 from .config import ModelConfig

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from ....callbacks.harness_api import HIDDEN, BadInputError
+from ....callbacks.core.errors import BadInputError
+from ....callbacks.core.secrets import HIDDEN
 from ...fields.sections import Params
 from ...process.imports import import_function
 from .config import ModelConfig

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PrivateAttr, field_validator
 
-from ....callbacks.harness_api import BadInputError, replacing
+from ....callbacks.core.errors import BadInputError
+from ....callbacks.storage.files import replacing
 from ...data import tokens as tokenizers
 from ...data.signature import TOKEN_IDS
 from ...process.imports import import_extra

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...fields.sections import Count
 from .config import ModelConfig
 

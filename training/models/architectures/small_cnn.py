@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field, model_validator
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...fields.sections import Counts, Share, key_error
 from .config import ModelConfig
 from .mlp import dense_head

@@ -11,7 +11,8 @@ import keras
 from rich import box
 from rich.table import Table
 
-from ....callbacks.harness_api import BadInputError, all_layers, children_of
+from ....callbacks.compat.layers import all_layers, children_of
+from ....callbacks.core.errors import BadInputError
 from ...process.terminal import open_console
 from .manipulator import name_matches, near_names
 

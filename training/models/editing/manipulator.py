@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...compat.graph import Graph, is_graph, require_graph
 
 Pattern = str | re.Pattern[str]

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from ....callbacks.harness_api import BadInputError, logger, stages_of
+from ....callbacks.core.errors import BadInputError
+from ....callbacks.core.messages import logger
+from ....callbacks.core.stages import stages_of
 from ...compat.graph import Graph, require_graph
 from ...compat.private_names import move_to_current_device
 from .segments import Segment, Stage, grouped

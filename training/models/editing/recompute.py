@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from .manipulator import name_matches, near_names
 
 # A call's name, after those of the nested models around it.

@@ -6,7 +6,8 @@ import keras
 import numpy as np
 from keras import layers
 
-from ....callbacks.harness_api import BadInputError, all_layers
+from ....callbacks.compat.layers import all_layers
+from ....callbacks.core.errors import BadInputError
 from ...compat.graph import Graph, require_graph
 from ..architectures.input_layers import PadChannels
 from .manipulator import ModelManipulator

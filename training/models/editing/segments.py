@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ....callbacks.harness_api import BadInputError
+from ....callbacks.core.errors import BadInputError
 from ...compat.graph import Call, Graph, Values, standardized, uncast_value
 from ...compat.private_names import mask_of
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
 
-from ....callbacks.harness_api import needs_extra
+from ....callbacks.core.installation import needs_extra
 from .formats import shortened
 
 _LONGEST_CELL = 2000

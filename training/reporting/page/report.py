@@ -7,14 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ....callbacks.harness_api import (
-    BadInputError,
-    RunDirectory,
-    check_may_replace,
-    is_url,
-    replacing,
-    run_directory,
-)
+from ....callbacks.buckets.run import run_directory
+from ....callbacks.core.errors import BadInputError
+from ....callbacks.storage.files import replacing
+from ....callbacks.storage.ownership import check_may_replace
+from ....callbacks.storage.run_directory import RunDirectory, is_url
 from .run_page import comparison_page, run_page
 from .runs import read_runs
 from .sweep_page import sweep_page

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ....callbacks.harness_api import differences, flattened
+from ....callbacks.core.differences import differences, flattened
 from .charts import color_of
 from .curves import learning_rate_card, loss_card, machine_cards, other_cards
 from .formats import DOT, counted, figure, metric, moment, setting, shortened

@@ -9,23 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from ....callbacks.harness_api import (
-    STEPS_BETWEEN_INCIDENTS,
-    BadInputError,
-    Baseline,
-    Ledger,
-    Rule,
-    RunDirectory,
-    RunSettings,
-    ValidationRow,
-    best_first,
-    flattened,
-    infer_mode,
-    is_url,
-    json_files,
-    read_incidents,
-    without_secrets,
-)
+from ....callbacks.core.differences import flattened
+from ....callbacks.core.errors import BadInputError
+from ....callbacks.core.secrets import without_secrets
+from ....callbacks.core.settings import RunSettings
+from ....callbacks.core.targets import best_first, infer_mode
+from ....callbacks.scores.ledger import Ledger, ValidationRow
+from ....callbacks.spikes.incidents import read_incidents
+from ....callbacks.spikes.rule import STEPS_BETWEEN_INCIDENTS, Baseline, Rule
+from ....callbacks.storage import json_files
+from ....callbacks.storage.run_directory import RunDirectory, is_url
 from ...fields.yaml_files import read_yaml
 from .series import Series, number, read_series
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ....callbacks.harness_api import BadInputError, RunDirectory
+from ....callbacks.core.errors import BadInputError
+from ....callbacks.storage.run_directory import RunDirectory
 from .charts import BAD, GOOD, MUTED, Chart, color_of, literal, spans_decades
 from .curves import loss_card
 from .formats import ABSENT, DOT, brief_setting, counted, figure, metric, setting, shortened

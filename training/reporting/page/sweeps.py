@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ....callbacks.harness_api import BadInputError, without_secrets
+from ....callbacks.core.errors import BadInputError
+from ....callbacks.core.secrets import without_secrets
 from .formats import setting
 from .runs import finite, section
 

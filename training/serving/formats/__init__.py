@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ....callbacks.harness_api import BadInputError, did_you_mean
+from ....callbacks.core.errors import BadInputError, did_you_mean
 from ...process.imports import import_extra
 
 # From a batch of inputs to its logits.

@@ -10,7 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ....callbacks.harness_api import Patches, all_layers
+from ....callbacks.compat.layers import all_layers
+from ....callbacks.compat.patches import Patches
 from . import ExportError, Runner
 
 

@@ -1,1 +1,0 @@
-"""Finding bad steps, and training on without them."""

@@ -1,0 +1,1 @@
+"""`Run`, which begins, validates, saves and stops a run, and the objects that it works with."""

@@ -1,0 +1,198 @@
+"""Opening the run directory for a call to `fit`, and keeping its summary.json up to date."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import time
+from pathlib import Path
+from typing import Any, Mapping
+
+from ..backends.environment import describe_environment
+from ..compat.inputs.by_step import batches_by_step_in
+from ..compat.stock_callbacks import why_stopped
+from ..compat.version import IS_KERAS_2
+from ..core.differences import config_changes, describe
+from ..core.errors import DivergedError
+from ..core.messages import console, show
+from ..loop.loop import Loop
+from ..storage import json_files
+from ..storage.files import write_text
+from ..storage.json_files import parse_row
+from ..storage.run_directory import RunDirectory, is_url, trainer_of
+
+# A resume cuts these back with the steps, whose loss it records as `lost_steps`.
+_OF_STEPS = {"steps", "input", "callbacks"}
+_SECONDS_BETWEEN_UPDATES = 10.0
+_FREE_TO_CHANGE = ("resume", "run_dir", "storage_options", "epochs", "on_spike")
+_BATCHING = ("batch_size", "shuffle", "seed", "steps_per_epoch", "validation_split")
+
+
+class RunRecord:
+    """Opens and closes the run directory, and updates its summary.
+
+    A second `fit` of the same model carries on with the run. For another model, the record acts as
+    a new one would.
+
+    Args:
+        directory: The run directory.
+        config: The run's config. With None the caller opens and closes the folder, because its
+            run goes on after `fit`.
+        resume: Whether to continue a run that the folder holds.
+
+    Attributes:
+        says_where: Whether `fit` ends by saying where the run is, and how to see its report.
+    """
+
+    _state_key = "RunSummaryCallback"
+
+    def __init__(
+        self, directory: RunDirectory, config: Mapping[str, Any] | None, resume: bool = False
+    ) -> None:
+        self.directory = directory
+        self.config = config
+        self.says_where = True
+        self._resume = resume
+        self._fits = 0
+        self._is_open = self._has_another_model = False
+        self._updated_at = 0.0
+        self._earlier_seconds: Mapping[str, float] = {}
+
+    def open(self, loop: Loop, has_another_model: bool) -> None:
+        """Number the call to `fit`, and have the chief lock the folder and mark the run as live."""
+        self._loop, self._has_another_model = loop, has_another_model
+        state, cluster = loop.state, loop.state.cluster
+        state.fit_number = 1 if has_another_model else self._fits + 1
+        # A slower worker may still be making its list, and would find this run half written.
+        cluster.sum([0])
+        path, token = cluster.from_chief(self._open_folder)
+        if not cluster.is_chief:
+            loop.notices.is_quiet = True
+            loop.watch.hide_progress_bar()
+            # This worker's folder may have a random name, or be a bucket's copy on another disk.
+            is_local = not is_url(self.directory.location)
+            if cluster.has_own_state and (is_local or trainer_of(Path(path)) == token):
+                self.directory.move_to(path)
+        self._fits = state.fit_number
+        if self._fits == 1:
+            self._earlier_seconds = {}
+        if self.config is not None and self._fits == 1:
+            state.restart()
+
+    def before_training(self) -> None:
+        if not self._earlier_seconds and self._loop.progress.seconds:  # Run format 1 has no times.
+            self._earlier_seconds = {"steps": self._loop.progress.seconds}
+
+    def update(self) -> None:
+        """Write the steps and the seconds so far, every few seconds."""
+        if self._is_open and time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES:
+            self.directory.update_summary(**self._progress())
+            self._updated_at = time.monotonic()
+
+    def close(self, error: BaseException | None) -> None:
+        """Record how the call ended, and unlock the folder."""
+        if error is not None and self.directory.awaits_resume:  # The resume was refused.
+            self._fits = 0
+        if isinstance(error, DivergedError) and not IS_KERAS_2:
+            error.advice = self._how_to_replay(error.step)
+        if self._is_open:
+            self._is_open = False
+            self._close_folder(error)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"time_spent": self._loop.time_spent.totals(self._earlier_seconds)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Take the checkpoint's times, and the pauses that the run went on to record after it."""
+        later = self.directory.read_summary().get("time_spent", {}) if self._is_open else {}
+        seconds = dict(state["time_spent"])
+        for activity in later.keys() - _OF_STEPS:
+            seconds[activity] = max(seconds.get(activity, 0.0), later[activity])
+        self._earlier_seconds = seconds
+
+    def _open_folder(self) -> tuple[str, str]:
+        loop, config, is_first = self._loop, self.config, self._loop.state.fit_number == 1
+        if config is not None and is_first:
+            if self._has_another_model:
+                self.directory.for_another_run()
+            self.directory.open(config, self._resume)
+        elif config is not None:
+            self.directory.reopen(loop.progress.step)
+        self._is_open = True
+        if config is not None and is_first:
+            self._warn_of_changes(config)
+        environment = describe_environment(loop.model, loop.state.cluster.size)
+        self.directory.update_summary(
+            status="running", stopped_early=None, batching=self._batching(), **environment
+        )
+        self._updated_at = time.monotonic()
+        return str(self.directory.path), trainer_of(self.directory.path)
+
+    def _warn_of_changes(self, config: Mapping[str, Any]) -> None:
+        """Warn if a resumed run has other hyperparameters than it began with.
+
+        Which of a script's own hyperparameters alter the result is not known here.
+        """
+        directory, text = self.directory, json_files.dumps(config)
+        before = parse_row(directory.as_found.get(directory.config_copy) or b"")
+        warn = self._loop.notices.warn
+        if before is not None:
+            changes = config_changes(before, json.loads(text))
+            changes = {key: pair for key, pair in changes.items() if key not in _FREE_TO_CHANGE}
+            if changes:
+                warn("config", f"resuming, though {describe(changes)}.")
+        elif directory.as_found:
+            warn(
+                "config",
+                f"{directory.name}/.fitrig/config.json is missing or damaged, and is written anew. "
+                "Whether a hyperparameter has changed is not checked this time.",
+            )
+        if directory.as_found and self._has_another_model:
+            warn(
+                "model",
+                f"these callbacks have trained another model. This one resumes {directory.name} "
+                "too. To train it from the start, give it a run_dir of its own.",
+            )
+        write_text(directory.config_copy, text)
+
+    def _batching(self) -> dict[str, Any]:
+        """Return the arguments of `fit` that decide on its batches, for a replay to repeat."""
+        by_step = batches_by_step_in(self._loop.call.x)
+        given = self._loop.call.batching if by_step is None else by_step.identity()
+        return {"own_loop": by_step is not None, **{k: given[k] for k in _BATCHING if k in given}}
+
+    def _progress(self) -> dict[str, Any]:
+        progress = self._loop.progress
+        fields = {"steps": progress.step, "seconds": progress.seconds, **self.get_state()}
+        return fields if progress.step else {}
+
+    def _how_to_replay(self, step: int) -> str:
+        run = self.directory.name
+        if self.config is None:
+            return f" To see why, run: fitrig replay {shlex.quote(run)} {step}"
+        return (
+            " To see why, build and compile the model anew, and call "
+            f"fitrig.training.replay(model, {run!r}, {step}, x, y) with the data of `fit`."
+        )
+
+    def _close_folder(self, error: BaseException | None) -> None:
+        fields = self._progress()
+        self._earlier_seconds = fields.get("time_spent", {})  # For the next call to `fit`.
+        is_halted = self._loop.pacer and self._loop.pacer.is_halted  # The validator has said why.
+        if error is None and self._loop.state.has_stopped_early and not is_halted:
+            fields["stopped_early"] = why_stopped(self._loop.callbacks)
+        if self.config is None:
+            self.directory.update_summary(**fields)
+        elif error is not None and self.directory.as_found:  # The resume has not taken place.
+            self._fits = 0
+            self.directory.back_out()
+        else:
+            self.directory.close(error, **fields)
+            if error is None and self.says_where:
+                self._say_where()
+
+    def _say_where(self) -> None:
+        name = self.directory.name
+        show(console, f"The run is in {name}")
+        if not IS_KERAS_2:  # The Poplar stack has no command line.
+            show(console, f"To see its report: fitrig report {shlex.quote(name)}")

@@ -1,0 +1,128 @@
+"""Bringing a run's files back to the checkpoint from which it goes on. Nothing is deleted."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from pathlib import Path
+from typing import Iterable
+
+from ..checkpoint.choice import Metadata
+from ..core.messages import logger
+from ..scores.ledger import Ledger
+from ..storage.files import remove_partials
+from ..storage.json_files import lines_backwards, parse_row
+from ..storage.run_directory import RunDirectory
+from ..storage.set_aside import SetAside, unused_place
+
+
+def rewind(
+    directory: RunDirectory, metadata: Metadata, passed_over: Iterable[Path], aside: SetAside
+) -> None:
+    """Set aside the checkpoints that are passed over, and the rows after the chosen one."""
+    step = metadata["step"]
+    _clear_checkpoints(directory, passed_over)
+    if directory.rebuilt_summary:
+        # Without its private copy, nothing shows that the config was the run's own.
+        is_ours = directory.as_found.get(directory.config_copy) is not None
+        unknown = [directory.summary] if is_ours else [directory.summary, directory.config]
+        _set_aside_as_found(directory, aside, *unknown)
+    Ledger(directory).set_aside_after(step, aside)
+    reached = max(_last_step_in(log) for log in (directory.steps, directory.metrics))
+    for log in directory.logs:
+        size = metadata.get("log_sizes", {}).get(log.name, 0)
+        # A batch that was skipped just before the checkpoint has the number of the next step.
+        kept, last_step = _cut(log, step + (log == directory.incidents), size, aside)
+        if kept < size and log != directory.history:
+            _warn_of_a_gap(log, last_step, step)
+    summary = directory.read_summary()
+    now = datetime.now().astimezone().isoformat(timespec="seconds")
+    resume = {
+        "step": step,
+        "time": now,
+        "lost_steps": max(reached, summary.get("steps") or 0, step) - step,
+    }
+    is_best_gone = ((summary.get("best") or {}).get("step") or 0) > step
+    directory.update_summary(
+        steps=step,
+        seconds=metadata["seconds"],
+        resumes=[*summary.get("resumes", []), resume],
+        run_id=summary.get("run_id") or metadata.get("run_id") or directory.new_run_id(),
+        **({"best": None, "test": None} if is_best_gone else {}),
+    )
+
+
+def start_again(directory: RunDirectory, passed_over: list[Path]) -> None:
+    """Move all that a run has recorded to `set_aside/`, with a warning: no checkpoint is usable."""
+    logs = [log for log in (*directory.logs, directory.validation) if log.exists()]
+    has_replaced = directory.rebuilt_summary and any(directory.as_found.values())
+    if not (logs or passed_over or has_replaced or directory.read_summary().get("steps")):
+        if directory.run_id is None:
+            directory.start_again()
+        return
+    aside = SetAside(directory.set_aside, 0)
+    _clear_checkpoints(directory, passed_over)
+    _set_aside_as_found(directory, aside, directory.summary, directory.config)
+    for log in logs:
+        aside.take_file(log)
+    directory.start_again()
+    where = aside.folder and Path(directory.name, aside.folder.relative_to(directory.path))
+    logger.warning(
+        "fitrig: %s has no checkpoint to resume from. Starting again from step 0.%s",
+        directory.name,
+        f" Its earlier logs and summary are now in {where}." if where else "",
+    )
+
+
+def _set_aside_as_found(directory: RunDirectory, aside: SetAside, *paths: Path) -> None:
+    """Keep what some files held before the run was opened, and they were replaced."""
+    for path in paths:
+        if content := directory.as_found.get(path):
+            aside.add(path.name, content)
+
+
+def _clear_checkpoints(directory: RunDirectory, passed_over: Iterable[Path]) -> None:
+    """Set aside the checkpoints that the resume passes over.
+
+    The checkpoints go before the logs are cut, so that no checkpoint is ever ahead of the logs.
+    """
+    for path in passed_over:
+        path.replace(unused_place(directory.checkpoints / "set_aside", path.name))
+        directory.on_checkpoint_gone(path)
+    remove_partials(directory.path, directory.private, directory.checkpoints, directory.rolling)
+
+
+def _last_step_in(log: Path) -> int:
+    if not log.exists():
+        return 0
+    with log.open("rb") as file:
+        steps = ((parse_row(line) or {}).get("step") for _, line in lines_backwards(file))
+        return next((step for step in steps if isinstance(step, int)), 0)
+
+
+def _cut(log: Path, step: int, size: int, aside: SetAside) -> tuple[int, int]:
+    """Set aside the rows that followed a checkpoint. Return the bytes and the last step that stay.
+
+    Steps decide, and not the size that the log had, so that a log that has been cut or edited
+    still holds each step once. The size tells apart the rows of the checkpoint's own step.
+    """
+    if not log.exists():
+        return 0, 0
+    kept = last_step = 0
+    with log.open("rb") as file:
+        for start, line in lines_backwards(file):
+            at = (parse_row(line) or {}).get("step") if line.endswith(b"\n") else None
+            if isinstance(at, int) and (at < step or (at == step and start < size)):
+                kept, last_step = start + len(line), at
+                break
+    if kept < log.stat().st_size:
+        aside.take_end(log, kept)
+    return kept, last_step
+
+
+def _warn_of_a_gap(log: Path, last_step: int, step: int) -> None:
+    lost = f"Its rows after step {last_step}, up to step {step}," if last_step < step else "Rows"
+    logger.warning(
+        "fitrig: %s is shorter than it was at the checkpoint. %s are lost, and training goes on.",
+        log.name,
+        lost,
+    )

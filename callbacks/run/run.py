@@ -1,0 +1,268 @@
+"""`Run`: the order in which a call to `fit` opens, resumes, validates, saves, stops and closes."""
+
+from __future__ import annotations
+
+import signal
+import time
+from typing import Any, Sequence
+
+from ..callback import Controller
+from ..checkpoint.callback_states import HistoryLog
+from ..compat.fit_loop import validate_also_if
+from ..compat.patches import Patches
+from ..core.closing import close_all
+from ..core.errors import BadInputError
+from ..core.executions import Execution, Logs
+from ..core.messages import logger
+from ..core.progress import Position
+from ..core.schedule import Schedule
+from ..core.signals import error_for
+from ..loop.data_position import DataPosition
+from ..loop.loop import Loop
+from ..scores.scorer import Scorer
+from ..spikes.guard import Guard
+from .record import RunRecord
+from .resume import Resumer
+from .saver import RunSaver
+from .signals import StopSignals
+from .validator import CheckpointValidator, Pause, validate_inside_epoch
+from .waiting import StopWhileWaiting
+from .workers import Workers
+
+
+class Run(Controller):
+    """Steers a call to `fit`. The run acts after every other callback has had a hook.
+
+    Every worker runs the same methods, so that all of them make the same collectives in the same
+    order. In a call to `evaluate` the run does nothing.
+
+    Args:
+        record: Opens the run directory, keeps its summary, and closes it.
+        workers: Makes the workers agree on what to do.
+        signals: Notes a stop signal.
+        guard: Acts on a loss that spikes or is not finite.
+        schedule: Says when a checkpoint or a validation is due.
+        saver: Writes the checkpoints, and passes each to `scorer`.
+        scorer: Records the checkpoints' scores, and applies retention.
+        resumer: Restores a checkpoint; None if the run must be new.
+        validator: Scores each saved checkpoint; None if `fit` does the validating.
+    """
+
+    def __init__(
+        self,
+        record: RunRecord,
+        workers: Workers,
+        signals: StopSignals,
+        guard: Guard,
+        schedule: Schedule,
+        saver: RunSaver,
+        scorer: Scorer,
+        resumer: Resumer | None,
+        validator: CheckpointValidator | None,
+    ) -> None:
+        super().__init__()
+        self.record, self.saver = record, saver
+        self._workers, self._signals, self._guard = workers, signals, guard
+        self._schedule, self._scorer = schedule, scorer
+        self._resumer, self._validator = resumer, validator
+        self._patches = Patches()
+        self._data: Any = None
+        self._is_saving = False
+
+    def before_begin(self, loop: Loop) -> None:
+        """Open the run, before the sinks need its folder."""
+        self._loop, self._data, self._is_saving = loop, None, False
+        if not loop.training:
+            return
+        self._workers.join(loop)
+        self.record.open(loop, self._view.has_another_model)
+        data = self._data = DataPosition(loop, on_resumed=self._finish_validation)
+        history = HistoryLog(self.record.directory, loop.state.fit_number)
+        if self._resumer is not None:
+            self._resumer.begin(loop, data, history)
+        self._begin_schedule()
+        self._guard.begin(loop, data, self.saver.save_and_wait)
+        self._scorer.begin(self._view.is_first_fit, loop.call.has_validation_data, loop.notices)
+        self.saver.begin_run(loop, data, history)
+        self._is_saving, self._validated_step = True, -1
+        self._signals.install(loop, StopWhileWaiting(loop, data, self.saver.save_and_wait))
+
+    def begin(self) -> None:
+        """Resume, now that the other callbacks have reset their state."""
+        if not self._loop.training or self._resumer is None:
+            return
+        started = time.perf_counter()
+        if resumed := self._resumer.resume(self._stop_if_signalled):
+            if resumed.goes_on:
+                self.saver.resumed_from(resumed.path, Position(**resumed.metadata["position"]))
+            if self._view.cluster.is_chief:
+                self._scorer.catch_up(resumed.metadata)
+            self._loop.time_spent.add("restarts", time.perf_counter() - started)
+            self._validate_checkpoints()  # A kill may have come between a save and its validation.
+
+    def before_training(self) -> None:
+        self.record.before_training()
+        self._schedule.start(self._loop.state.epoch_is_trained)
+        self.saver.before_training()
+        if self._resumer is not None:
+            self._resumer.before_training()
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        loop = self._loop
+        self._data.after_execution()
+        self.record.update()
+        self._guard.check(execution)  # A step that has diverged is never saved.
+        self._schedule.count_execution()
+        stop = self._agree()
+        if loop.is_behind:  # The model is at a later step. `can_wait` ends that soon.
+            return
+        self._validate_if_due()
+        self.saver.prepare()
+        due, ends_epoch = self._schedule.due, loop.state.epoch_is_trained
+        if due.save and not ends_epoch:  # An epoch's last step is saved with the epoch's score.
+            self.saver.save()
+        elif due.roll and not ends_epoch:
+            self.saver.save_rolling()
+        # With no validation the epoch ends at once, and Keras 2.6 can resume from nowhere else.
+        if stop and not (ends_epoch and loop.call.has_validation_data is False):
+            self._save_and_stop(stop)
+        self._validate_new_checkpoint()
+
+    def after_test_execution(self, execution: Execution, logs: Logs) -> None:
+        if self._loop.training and (stop := self._agree()):
+            self._save_and_stop(stop)
+
+    def after_epoch(self, logs: Logs) -> None:
+        self._data.after_epoch()
+        self._schedule.count_epoch()
+        self._scorer.check_epoch(logs)
+        stop = self._agree()
+        # Where the epoch's length was unknown, its last step has been saved as any other step.
+        replaces = self.saver.saved_step == self._loop.progress.step
+        is_needed = self._loop.state.is_last_epoch or self._resumes_only_between_epochs
+        if self._schedule.due.save or replaces or is_needed:
+            self.saver.save()
+        if stop:
+            self._save_and_stop(stop)
+        self._validate_new_checkpoint()
+
+    def before_end(self, error: BaseException | None) -> None:
+        """Finish saving, before the sinks write what is left in their windows."""
+        if self._is_saving:
+            self.saver.finish(error)
+            self._scorer.end(error)
+
+    def end(self, error: BaseException | None) -> None:
+        if self._loop.training:
+            close_all(
+                error,
+                self._signals.raise_if_received,
+                self._let_go_of_the_call,
+                self.record.close,
+                self._workers.leave,
+                self._signals.remove,  # Last, so that a signal cannot cut the last upload short.
+            )
+
+    def before_validation(self) -> None:
+        self.saver.free_device_memory()
+
+    def can_wait(self, step: int) -> bool:
+        return self._signals.received is None and self._schedule.can_wait(step)
+
+    def next_step(self) -> int | None:
+        """Return the step at which a pacer must end an execution."""
+        return self._schedule.next_step()
+
+    def parts_with_state(self) -> Sequence[Any]:
+        return self.record, self._guard, self._schedule
+
+    @property
+    def _resumes_only_between_epochs(self) -> bool:
+        return self._resumer is not None and self._data.why_unsupported is not None
+
+    def _begin_schedule(self) -> None:
+        """Refuse periods that cannot be followed, and warn of what this Keras cannot do."""
+        loop, schedule, reason = self._loop, self._schedule, self._data.why_unsupported
+        schedule.begin(loop.progress, can_act_inside_epochs=reason is None)
+        schedule.check()
+        if schedule.validates and loop.call.has_validation_data is False:
+            raise BadInputError(
+                "validate_every is set, but `fit` has neither validation_data nor validation_split."
+            )
+        if schedule.validates and reason is None:
+            validate_also_if(loop.model, lambda: schedule.due.validate, self._patches)
+        lost = []
+        if self._resumes_only_between_epochs and self._view.is_first_fit:
+            lost.append("this run can resume only from an epoch's end, where it now always saves")
+        if schedule.validates and reason is not None:
+            lost.append("validate_every is ignored")
+        if lost:
+            loop.notices.warn(reason, f"{', and '.join(lost)}, because {reason}.")
+
+    def _agree(self) -> int | None:
+        """Raise if a write has failed, and settle what is due. Return the signal to stop for."""
+        schedule, saver, stop = self._schedule, self.saver, self._signals.received
+        if self._view.cluster.size == 1:
+            saver.poll()
+            return stop
+        if self._loop.is_behind:
+            return None
+        check = saver.wait if schedule.due.save or schedule.due.roll else saver.poll
+        schedule.due, stop = self._workers.agree(schedule.due, stop, check)
+        return stop
+
+    def _validate_if_due(self) -> bool:
+        state = self._loop.state
+        # At an epoch's last step, and after `stop_training`, Keras itself validates next.
+        if not self._schedule.due.validate or state.epoch_is_trained or state.is_stopped:
+            return False
+        self._scorer.check_validation(validate_inside_epoch(self._loop, self._data))
+        self._schedule.note_validation()
+        return True
+
+    def _finish_validation(self) -> None:
+        """After a resume, repeat the validation that the stop cut short, and save its score."""
+        if self._validate_if_due():
+            self.saver.save_again()
+
+    def _validate_new_checkpoint(self) -> None:
+        if self.saver.saved_step not in (None, self._validated_step):
+            self._validated_step = self.saver.saved_step or 0
+            self._validate_checkpoints()
+
+    def _validate_checkpoints(self) -> None:
+        loop, validator = self._loop, self._validator
+        if validator is None or not validator.pauses_training or loop.pacer is None:
+            return
+        pause = Pause(
+            steps_left=loop.params["steps"] * loop.params["epochs"] - loop.progress.step,
+            wait_for_checkpoint=self.saver.wait,
+            prune=self._scorer.prune_validated,
+            signal=lambda: self._signals.received,
+            stop_if_signalled=self._stop_if_signalled,
+        )
+        with loop.paused(), loop.time_spent.on("sweep"):
+            loop.pacer.is_halted = validator.validate_new(pause)
+
+    def _stop_if_signalled(self) -> None:
+        """Stop in the middle of long work. Several workers stop only after they have agreed."""
+        if self._signals.received is not None and self._view.cluster.size == 1:
+            self._save_and_stop(self._signals.received)
+
+    def _save_and_stop(self, number: int) -> None:
+        """Raise `KeyboardInterrupt` or `SystemExit`, so that a stopped run never looks finished."""
+        cluster = self._view.cluster
+        self._signals.take_over()
+        if cluster.is_chief:
+            name, step = signal.Signals(number).name, self._loop.progress.step
+            logger.warning("fitrig: %s received. Saving step %d, then stopping.", name, step)
+        cluster.on_all(self.saver.save_and_wait)
+        cluster.raise_together(error_for(number))
+
+    def _let_go_of_the_call(self, error: BaseException | None) -> None:
+        if self._resumer is not None:
+            self._resumer.end()
+        self._guard.end()
+        self._patches.undo()
+        if self._data is not None:
+            self._data.close()

@@ -1,0 +1,1 @@
+"""The scores of checkpoints: validation.jsonl, the best checkpoint, and retention."""

@@ -1,1 +1,0 @@
-"""One call to `fit` or `evaluate`: its hooks, and its place in the data."""
