@@ -42,7 +42,7 @@ from .run.resume import Resumer
 from .run.run import Run
 from .run.saver import RunSaver
 from .run.signals import StopSignals
-from .run.validator import CheckpointValidator
+from .run.validator import Validator
 from .run.workers import Workers
 from .scores.scorer import Scorer
 from .sinks import wandb_runs
@@ -251,7 +251,7 @@ def with_a_run(callbacks: Sequence[Any], hyperparams: Mapping[str, Any]) -> list
 def new_run(
     settings: RunSettings,
     record: RunRecord,
-    validator: CheckpointValidator | None = None,
+    validator: Validator | None = None,
     verified: Path | None = None,
 ) -> Run:
     """Return a `Run`, which stands before the `observers` in a list.

@@ -10,7 +10,7 @@ import tempfile
 import pytest
 
 import tests.support.startup.sitecustomize  # noqa: F401
-from tests.support.overheads import spared_overheads
+from tests.support.overheads import HAS_TENSORFLOW, spare_autotuning, spare_stack_traces
 from tests.support.s3 import Server
 
 os.environ.update(
@@ -58,8 +58,20 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _without_tensorflows_overheads():
-    with spared_overheads():
+def _without_stack_traces():
+    with pytest.MonkeyPatch.context() as patch:
+        if HAS_TENSORFLOW:
+            spare_stack_traces(patch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _without_autotuning(request):
+    """Resuming depends on how far tf.data reads ahead, so tests that resume get stock tf.data."""
+    resumes = "Script" in vars(request.module) or re.search("resum|release", request.node.nodeid)
+    with pytest.MonkeyPatch.context() as patch:
+        if HAS_TENSORFLOW and not resumes:
+            spare_autotuning(patch)
         yield
 
 

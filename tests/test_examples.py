@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.callbacks.compat.version import WRAPS_IN_DDP
-from tests.support.files import read_json, read_rows
+from tests.support.files import list_checkpoints, read_json, read_rows
 from tests.support.models import jax_only, tensorflow_only
 from tests.support.network import loopback_only
 from tests.support.processes import ROOT, environment, run

@@ -19,7 +19,7 @@ class Buffer(abc.ABC):
     """A mutable array on the device, which a step can write from however deep inside.
 
     Attributes:
-        lasts: Whether it outlives the trace in which it was made, so that the host can read it.
+        lasts: Whether the buffer outlives the trace that made it, so that the host can read it.
     """
 
     lasts = True
@@ -80,7 +80,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def wait_for(self, tensor: Tensor) -> bool:
-        """Wait until it is computed. Return whether that can be after its call has returned."""
+        """Wait for a value. Return whether this back end computes values after a call returns."""
 
     def on_compile(self, listener: Callable[[bool], None] | None) -> None:
         """Set what to call if this thread begins to trace a step (False) or to compile one (True).
@@ -94,21 +94,21 @@ class Device(abc.ABC):
         return np.asarray(value)
 
     def views(self, values: Sequence[Any]) -> Iterator[Any]:
-        """Yield `view` of each."""
+        """Yield the `view` of each value."""
         return map(self.view, values)
 
     def is_spread(self, value: Any) -> bool:
-        """Return whether other workers hold parts of it, so that all must call `view` together."""
+        """Return whether other workers hold shards of a value, so that all must call `view`."""
         return False
 
     def can_copy_later(self, value: Any) -> bool:
-        """Return whether it is on an accelerator from which `start_copies` can take it."""
+        """Return whether a value is on an accelerator from which `start_copies` can copy it."""
         return False
 
     def start_copies(self, values: Sequence[Any], on_device: bool) -> Iterator[Any]:
-        """Have the device copy values, before any later step, to its own or to pinned memory.
+        """Have the device copy values, before any later step, to device or pinned memory.
 
-        The iterator waits for the copies, and lets go of each as it gives it as an array.
+        The iterator waits for the copies, and frees each copy as it yields that copy's array.
         """
         raise NotImplementedError
 
@@ -155,7 +155,7 @@ class Device(abc.ABC):
         return available_cores()
 
     def cpu_kernels(self) -> str:
-        """Return whose kernels run on the CPU, where the back end has a choice."""
+        """Return the library whose kernels run on the CPU, if the back end has a choice."""
         return "default"
 
     def replicas(self, model: Any) -> int:
@@ -171,7 +171,7 @@ class Device(abc.ABC):
         return ()
 
     def scope(self) -> Any:
-        """Return a token for the current trace. A tensor can be used only in its own."""
+        """Return a token for the current trace. Only a tensor's own trace can use the tensor."""
         return None
 
     def after(self, tensors: Sequence[Tensor]) -> ContextManager[Any]:
@@ -187,7 +187,7 @@ class Device(abc.ABC):
         return function(*args, **kwargs)
 
     def split_result(self, result: Any) -> tuple[Any, Any]:
-        """Return the logs in what a step returns, and the rest."""
+        """Split a step's result into its logs and the rest, which on JAX is the state."""
         return result, None
 
     def join_result(self, logs: Any, rest: Any) -> Any:

@@ -44,7 +44,7 @@ def cluster_of_strategy(strategy: Any) -> Cluster:
         return ALONE
     from .tensorflow import StrategyCluster
 
-    # Kept on the strategy, since each of its functions costs a trace and a meeting of the workers.
+    # Kept on the strategy, since each of its functions costs a trace and a collective.
     if "_fitrig_cluster" not in vars(strategy):
         strategy._fitrig_cluster = StrategyCluster(strategy)
     cluster: Cluster = strategy._fitrig_cluster

@@ -42,7 +42,7 @@ class Copier:
     def keep(self, values: Sequence[Any]) -> list[Any]:
         """Return copies that stay the back end's own tensors, to be assigned again.
 
-        The first go to the host, since it is not yet known how much memory a step needs.
+        The first call's copies go to the host, since the memory that a step needs is not known yet.
         """
         size, is_first, self._has_kept = sum(map(device.bytes_of, values)), not self._has_kept, True
         to_host = bool(device.accelerators()) and (is_first or not self._has_room(size))

@@ -36,7 +36,7 @@ def describe_environment(model: Any, workers: int) -> dict[str, Any]:
 
 
 def arithmetic(model: Any, workers: int) -> dict[str, Any]:
-    """Return what, beside the hardware, must stay the same for results to be the same."""
+    """Return the versions and settings on which the last bits of a result depend."""
     version = str(sys.modules[BACKEND].__version__)
     return {
         "threads": device.threads(),

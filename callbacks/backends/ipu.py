@@ -13,7 +13,7 @@ from ..core.cluster import Cluster
 class PopdistCluster(Cluster):
     """Sums over the instances with the SDK's all-reduce, on the host."""
 
-    reading_metrics_meets = True
+    reading_metrics_reduces = True
 
     def _sum(self, vector: Any) -> Any:
         from tensorflow.python.ipu import distributed

@@ -22,7 +22,7 @@ def plain_logs(logs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def epoch_numbers(logs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an epoch's numbers, and as lists those that it has one of for each class."""
+    """Return an epoch's logs as numbers. A metric with a value for each class becomes a list."""
     numbers = {}
     for key, value in logs.items():
         if len(getattr(value, "shape", ())) <= 1 and (number := plain_value(value)) is not None:

@@ -46,7 +46,7 @@ class SavedState:
         self._unbuilt = [each for each in all_optimizers(model) if not each.built]
 
     def restore(self) -> None:
-        """Put it all back. Variables that a step has made since get their first values."""
+        """Restore the state. Variables that a step has made since get their first values."""
         model = self._model
         sync(model)
         if BACKEND == "jax":  # The next step uses up the arrays that it is given.

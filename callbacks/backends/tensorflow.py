@@ -206,7 +206,7 @@ class TensorFlowDevice(Device):
 
 
 class StrategyCluster(Cluster):
-    reduces_logs = reading_metrics_meets = True
+    reduces_logs = reading_metrics_reduces = True
 
     def __init__(self, strategy: Any) -> None:
         super().__init__(strategy.extended._id_in_cluster, strategy.extended._num_workers)
@@ -225,9 +225,9 @@ class StrategyCluster(Cluster):
             raise self.lost("has died, or cannot be reached") from error
 
     def _watch(self, call: Callable[[], Result], progress: Callable[[], Any]) -> Result:
-        """Make a call in which the workers meet, with a timeout.
+        """Call a function that runs a collective, with a timeout.
 
-        A thread that waits inside TensorFlow cannot be woken, so another one makes the call.
+        A thread that waits inside TensorFlow cannot be woken, so another thread makes the call.
         """
         outcome: futures.Future[Result] = futures.Future()
 

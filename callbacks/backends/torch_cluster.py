@@ -73,7 +73,7 @@ def is_one_of_several() -> bool:
 
 
 def _trains_apart(model: Any) -> bool:
-    """Return whether nothing can be combining the processes' gradients."""
+    """Return whether the model is in no wrapper that combines the processes' gradients."""
     if WRAPS_IN_DDP or not isinstance(model, keras.Model):
         return False
     is_stock = type(model).train_step is keras.Model.train_step

@@ -21,7 +21,7 @@ def state_variables(model: Any) -> dict[str, list[Any]]:
     """Return the variables in groups, each in an order that is the same in every process."""
     tracked = unique(model.variables)  # On Keras 3 these include the layers' random state.
     # A worker that saves alone would wait for the others for ever.
-    readable = [] if cluster_of(model).reading_metrics_meets else metrics.all_metrics(model)
+    readable = [] if cluster_of(model).reading_metrics_reduces else metrics.all_metrics(model)
     groups = {
         "model": tracked,
         "optimizer": _optimizer_variables(model),
@@ -51,7 +51,7 @@ def view(value: Any) -> Any:
 
 
 def views(values: Iterable[Any]) -> Iterator[Any]:
-    """Yield `view` of each, faster than one by one."""
+    """Yield the `view` of each value, faster than separate calls would."""
     return device.views([native(value) for value in values])
 
 

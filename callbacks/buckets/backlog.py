@@ -20,7 +20,7 @@ class Tally(NamedTuple):
     """What the next manifest says of the checkpoints.
 
     Attributes:
-        number: That of the last upload that is complete.
+        number: The number of the last complete upload.
         uploads: The checkpoints that count, by their paths in the run.
         dropped: The keys of the trainer's objects that no longer count.
     """
@@ -134,7 +134,7 @@ class Backlog:
         return sum(file.stat().st_size for file in files_in(self._folder / name))
 
     def _begin(self, name: str, held: Path) -> Upload:
-        """Return a checkpoint's keys: those of a failed try at the same bytes, or else new ones."""
+        """Return a checkpoint's keys. A failed upload of the same bytes leaves keys to reuse."""
         again = plan_upload(held, name, self.series, self._begun)
         with self.swapping:
             if self._unfinished != (name, again):

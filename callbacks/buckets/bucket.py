@@ -148,7 +148,7 @@ class Bucket:
         self.each(self._delete, keys)
 
     def each(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Any:
-        """Return a list of the results, for which several requests are made at a time."""
+        """Call a function on each item, several at a time, and return the results."""
         items = tuple(items)
         if len(items) < 2 or self._has_folders:
             return [work(item) for item in items]
@@ -169,7 +169,7 @@ class Bucket:
         self._request(delete)
 
     def _request(self, work: Callable[[Any], Result]) -> Result:
-        """Give a function the store. Every function here is safe to repeat."""
+        """Call a function with the store's client. Every request in this file is safe to repeat."""
         try:
             return self._try(work)
         except OSError as error:

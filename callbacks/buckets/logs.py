@@ -47,7 +47,7 @@ class LogUploader:
         return self._tail_at(self._size) == self._tail
 
     def note_cut(self) -> None:
-        """The file may just have lost its end. What is left of it need not be sent again."""
+        """Note that a resume may have truncated the file. Its other lines are not sent again."""
         size = min(self._size, self._path.stat().st_size if self._path.exists() else 0)
         whole = [each for each in self._segments if each[1] < size]
         cut = [[name, size] for name, _ in self._segments[len(whole) :][:1] if size]

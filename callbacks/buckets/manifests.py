@@ -36,13 +36,13 @@ class Manifest:
     """The state of a run in its bucket. One with no trainer is that of an empty place.
 
     Attributes:
-        trainer: Who wrote it. The names of later trainers sort after those of earlier ones.
+        trainer: The manifest's writer. A later trainer's name sorts after an earlier one's.
         is_open: Whether that trainer meant to go on.
-        time: When, by its clock.
+        time: When the manifest was written, by that trainer's clock.
         uploads: For each series of uploads under `files/`, the number of the last that counts.
         logs: Where each log's pieces are; see `logs.py`.
         summary: The content of summary.json.
-        taken: The messages of `inbox/` that it includes, though they may still be there.
+        taken: The messages of `inbox/` that the manifest includes. They may not be deleted yet.
         dropped: The run's own objects that no longer count, though they may still be there. No
             upload and no piece of a log is deleted unless a manifest has listed it here.
     """
@@ -118,7 +118,7 @@ def commit(bucket: Bucket, last: Manifest, **changes: Any) -> Manifest:
 
 
 def _checked_newest(bucket: Bucket, last: Manifest, trainer: str) -> tuple[Manifest, int]:
-    """Return what `_newest` does, unless that is another trainer's manifest since `last`."""
+    """Return `_newest`, or raise if another trainer has written a manifest since `last`."""
     newest, highest = _newest(bucket)
     if newest.trainer != trainer and newest.number >= last.number and not _is_same(newest, last):
         raise TakenOverError
@@ -147,7 +147,7 @@ def _numbers(bucket: Bucket) -> list[int]:
 
 
 def _read(bucket: Bucket, number: int) -> Manifest | None:
-    """Return a manifest, or None for a part of one, which a store with real files can show."""
+    """Return a manifest, or None if it is half written, as on a file system it can be."""
     content = bucket.read(_key(number))
     if not _FIRST_BYTES.startswith(content.rstrip(b"\0")[: len(_FIRST_BYTES)]):
         raise BadInputError(

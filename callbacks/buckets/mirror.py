@@ -37,7 +37,7 @@ class Mirror:
     lives, and finds out if it has been replaced.
 
     Args:
-        manifest: The one with which this trainer has taken the run over.
+        manifest: The manifest with which this trainer has taken the run over.
         uploads: The files that count.
 
     Attributes:
@@ -92,7 +92,7 @@ class Mirror:
     def lacks_room(self) -> bool:
         """Return whether the disk lacks room for two more checkpoints, which uploads will free.
 
-        The second is the one that a signal may ask for.
+        The second checkpoint is for a stop signal.
         """
         self._free_the_disk()
         local, disk = self.backlog.local(), shutil.disk_usage(self._run.path)

@@ -31,7 +31,7 @@ class Products:
         self._sent = dict(self._versions(_REPLACED))
 
     def note_those_in_the_bucket(self) -> None:
-        """Give each a placeholder here, so that no new file takes its name and overwrites it."""
+        """Give each uploaded product a local placeholder, so that no new file takes its name."""
         for folder in _WRITTEN_ONCE:
             for key, size in self._bucket.list(folder).items():
                 version = version_of(self._folder / key)

@@ -50,7 +50,7 @@ def _remove_scratch(folder: str, owner: int) -> None:
 class BucketRun(RunDirectory):
     """A run in a bucket. Its paths are those of a local copy, where a checkpoint is a placeholder.
 
-    It begins as a reader's, in a temporary folder. `lock` moves it to the trainer's working folder,
+    The copy begins in a temporary folder, for reading. `lock` moves it to the working folder,
     which outlives the process, and `open` takes the run over and starts to mirror that folder.
 
     Attributes:
@@ -298,7 +298,7 @@ class BucketRun(RunDirectory):
             )
 
     def _pull_for_training(self, manifest: Manifest, is_taken: bool = False) -> None:
-        """Make the working folder the bucket's run, unless it is that run's own, and so ahead."""
+        """Download the run, unless the working folder is its last trainer's, and so is ahead."""
         if manifest.trainer in trainers_of(self.path) and self.holds_any_run:
             self._uploads = uploads.list_uploads(self._bucket, manifest)
             self._copy = WorkingCopy(self._bucket, self)

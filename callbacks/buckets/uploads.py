@@ -63,7 +63,7 @@ def send(bucket: Bucket, upload: Upload, path: Path) -> None:
 
 
 def fetch(bucket: Bucket, upload: Upload, path: Path, swapping: Any = None) -> None:
-    """Download it. It appears whole or not at all. A folder takes its place under `swapping`."""
+    """Download an upload, whole or not at all. A folder is renamed under the lock `swapping`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix != FOLDER_SUFFIX:
         with replacing(path) as partial:

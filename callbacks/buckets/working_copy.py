@@ -60,7 +60,7 @@ class WorkingCopy:
         self._rows, self._summary = rows, text
 
     def complete(self, manifest: Manifest, uploads: Mapping[str, Upload]) -> None:
-        """Add what it lacks to a trainer's folder that is ahead of the bucket."""
+        """Download the missing files into a trainer's folder that is ahead of the bucket."""
         self._pull_checkpoints(uploads)
         for log in (*self._run.logs, self._run.validation):
             if not log.exists() and (manifest.logs.get(log.name) or {}).get("segments"):
@@ -116,7 +116,7 @@ class WorkingCopy:
         return {path.relative_to(self._run.path).as_posix(): path for path in paths}
 
     def _pull_checkpoints(self, uploads: Mapping[str, Upload]) -> None:
-        """Give each checkpoint of the bucket a name here, and take away the names of those it lost.
+        """Make a placeholder for each of the bucket's checkpoints, and remove stale placeholders.
 
         A checkpoint whose bytes were written here, and not downloaded, is left as it is.
         """
@@ -176,7 +176,7 @@ def note_uploaded(run: RunDirectory, uploads: Iterable[Upload | None]) -> None:
 
 
 def trainers_of(folder: Path) -> list[str]:
-    """Return the trainers that have last used a working folder. To them it may be ahead."""
+    """Return the trainers that last used a working folder, which may be ahead of the bucket."""
     return (read_if_present(folder / ".fitrig" / "trainers") or b"").decode().split()
 
 

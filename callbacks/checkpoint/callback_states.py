@@ -20,7 +20,7 @@ from .format import decode, encode
 
 
 def callback_states(callbacks: Sequence[Any], stock: bool = True) -> dict[str, Any]:
-    """Return the state of each callback that has any. `stock` includes that of Keras's own."""
+    """Return the state of each callback that has any. `stock` includes Keras's callbacks."""
     states = {}
     for name, callback in named(callbacks):
         if _keeps_state(callback):
@@ -37,12 +37,12 @@ def restore_callbacks(
     epoch: int,
     keep: Callable[[str, bytes], None],
 ) -> None:
-    """Give each callback its state. One that is new starts afresh.
+    """Give each callback its saved state. A callback with no saved state starts afresh.
 
     Args:
-        callbacks: Those of the call.
+        callbacks: The callbacks of the call to `fit`.
         states: What `callback_states` returned.
-        records: What the history log holds for them. Older checkpoints have it in `states`.
+        records: What the history log holds for the callbacks. Run format 1 has that in `states`.
         epoch: The number of the first epoch that has not ended.
         keep: Is given the name of a `CSVLogger`'s file, and the rows that are about to be cut off.
     """

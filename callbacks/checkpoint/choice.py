@@ -54,7 +54,7 @@ def choose_checkpoint(
         inside_epochs: Whether the loop can begin anywhere but at an epoch's start.
         before_step: Checkpoints of this step and of later steps are not considered.
         suits: Nor is a checkpoint for whose metadata this returns False.
-        check: Does what `verify` does.
+        check: Verifies a checkpoint, as `verify` does.
 
     Raises:
         BadInputError: If there is an objection.

@@ -28,7 +28,7 @@ def list_own_files(folder: Path, rank: int) -> None:
 
 
 def list_all_files(folder: Path, workers: int, timeout_seconds: float) -> Listing:
-    """Wait for the workers' listings, and add the files that are in none."""
+    """Wait for the workers' listings, and add the files that no worker has listed."""
     listing, deadline = {}, time.monotonic() + timeout_seconds
     for rank in range(workers):
         path = _listing_of(folder, rank)

@@ -79,7 +79,7 @@ def verify(path: Path, share: slice = slice(None)) -> Verified | None:
 
     Args:
         path: The checkpoint.
-        share: Of which of a folder's files to read the bytes. Workers can share that work.
+        share: Which of a folder's files to read, so that workers can share the work.
 
     Raises:
         DamagedCheckpointError: If its bytes are wrong.
@@ -122,7 +122,7 @@ def _verify_folder(path: Path, share: slice) -> Verified | None:
 def read_metadata(path: Path) -> dict[str, Any] | None:
     """Return a checkpoint's metadata, unchecked, or None if fitrig did not write it.
 
-    It raises what `verify` does.
+    The errors are those of `verify`.
     """
     try:
         with open_hdf5(index_of(path)) as file:

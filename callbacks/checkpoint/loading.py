@@ -85,7 +85,7 @@ def restore_variables(
 
 
 def _restore_from_file(model: Any, path: Path, metadata: Mapping[str, Any]) -> None:
-    """Load what Keras saves, and then what it leaves out."""
+    """Load the variables that Keras saves, and then the variables that only fitrig saves."""
     load_weights(model, path)
     with open_hdf5(path) as file:
         for group, members in variables.state_variables(model).items():

@@ -131,7 +131,8 @@ def _load(
 def _let_weights_load_anywhere(folder: Path) -> None:
     """Have Orbax give the weights as NumPy arrays to a reader that names no layout.
 
-    Keras's `load_weights` is one, without a distribution. Orbax would look for the same devices.
+    Without a distribution, Keras's `load_weights` is such a reader. Orbax would otherwise look
+    for the devices that wrote the weights.
     """
     path = folder / _WEIGHTS / "_METADATA"
     if path.exists():

@@ -123,7 +123,7 @@ class Restorer:
         self._restore_again = None
 
     def _own_part(self, metadata: Logs, has_other_workers: bool) -> Logs:
-        """Return this worker's place in the data, its random state, and what else is its own."""
+        """Return this worker's own place in the data, random state, variables and callbacks."""
         cluster = self._loop.state.cluster
         chiefs = {key: metadata.get(key) for key in ("data", "random", "running_means")}
         if not (cluster.has_own_state or "workers" in metadata):

@@ -52,10 +52,10 @@ class _Plan(NamedTuple):
 
 
 class Snapshots:
-    """Takes snapshots of one model, each into the memory of the one before.
+    """Takes snapshots of one model. Each snapshot reuses the memory of the previous snapshot.
 
     Args:
-        writes: Whether this worker writes them. If not, it only sends its shards.
+        writes: Whether this worker writes the files. If not, it only sends its shards.
     """
 
     def __init__(self, writes: bool = True) -> None:
@@ -72,7 +72,7 @@ class Snapshots:
     def prepare(self, model: Any) -> Callable[[], None]:
         """Find the model's values. Return a function that gets the first snapshot's memory ready.
 
-        It may run on another thread, and must have ended before `take`.
+        That function may run on another thread, and must have ended before `take`.
         """
         plan = self._plan = _make_plan(model, {})
 
@@ -135,7 +135,7 @@ class Snapshots:
         return write
 
     def _copy(self, sources: Mapping[str, Any], image: FileImage) -> Callable[[], None]:
-        """Copy values into the image. Those of an accelerator arrive with the function returned."""
+        """Copy values into the image. Return a function that waits for an accelerator's values."""
         values = {name: variables.native(source) for name, source in sources.items()}
         later = [name for name, value in values.items() if device.can_copy_later(value)]
         copies = self._copier.start([values[name] for name in later])

@@ -59,8 +59,8 @@ class FileImage:
             groups: The groups, each with its attributes.
             shapes: The datasets.
             room: The most that `room_for` may say of the metadata.
-            version: That of the checkpoint's format.
-            base: The bytes of an HDF5 file to add all that to, if Keras has written a part itself.
+            version: The version of the checkpoint format.
+            base: The bytes of an HDF5 file to extend, if Keras has written a part of the file.
         """
         self.shapes = shapes
         self.room = room
@@ -155,11 +155,11 @@ class _MemoryFile(mmap.mmap):
     _remembered: tuple[int, list[tuple[int, bytes]]] | None = None
 
     def remember(self) -> None:
-        """Note the file as it is, and from now on what each `write` replaces."""
+        """Note the file's present content, so that `go_back` can restore it."""
         self._remembered = self.length, []
 
     def go_back(self) -> None:
-        """Undo each `write` since then."""
+        """Undo each `write` since `remember`."""
         assert self._remembered is not None
         length, replaced = self._remembered
         while replaced:

@@ -1,6 +1,6 @@
 """Keras's own loop in `fit`: starting it inside an epoch, and steering its validation.
 
-On each back end, `fit` loops over an epoch iterator. For each epoch that makes a generator,
+On each back end, `fit` loops over an epoch iterator. For each epoch, the iterator makes a generator
 with `_enumerate_iterator`, which yields an execution's first step, its last step and the batches.
 """
 
@@ -187,7 +187,7 @@ def validation_iterator_of(model: Any) -> Any:
 
 
 def is_first_validation(model: Any) -> bool:
-    """Return whether `fit` has yet to make that iterator."""
+    """Return whether `fit` has yet to make the iterator of its validation data."""
     return getattr(model, "_eval_epoch_iterator", True) is None
 
 
@@ -199,6 +199,6 @@ def after(count: int, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def around_step(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Wrap the step of a train function of our own as Keras does, for what keeps its batches."""
+    """Pass a step through Keras's wrapper, which a tape patches to keep the step's batch."""
     wrapper = getattr(model, STEP_WRAPPER, None)
     return step if wrapper is None else wrapper(step)

@@ -50,7 +50,8 @@ class InputErrors:
     def _watch(self, iterator: Any) -> None:
         """Patch an epoch iterator so that its input's errors are reported.
 
-        One method opens each pass and calls the input's hooks. Each read is inside the other.
+        `_enumerate_iterator` opens each pass and calls the input's hooks. Each read is inside
+        `catch_stop_iteration`.
         """
         executions = getattr(iterator, "_enumerate_iterator", None)
         catch_the_end = getattr(iterator, "catch_stop_iteration", None)
@@ -70,7 +71,7 @@ class InputErrors:
         self._patches.set(iterator, "catch_stop_iteration", watched_reads)
 
     def _watch_validation(self, model: Any, kind: type) -> None:
-        """Do the same for the validation data.
+        """Have the errors of the validation data reported too.
 
         `fit` makes the validation's iterator, which checks the data, when it is first due.
         """

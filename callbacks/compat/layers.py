@@ -92,7 +92,7 @@ def unique(items: Iterable[Any]) -> list[Any]:
 
 
 def keras_state_of_this_thread() -> Callable[[], None]:
-    """Return a function that gives another thread this one's global seeds and distribution.
+    """Return a function that gives another thread this thread's global seeds and distribution.
 
     Keras keeps those for each thread apart.
     """

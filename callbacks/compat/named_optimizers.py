@@ -12,11 +12,11 @@ from .version import keras
 
 
 class NamedOptimizers(NamedTuple):
-    """Optimizers that update weights themselves, and so not those that wrap or combine others.
+    """A model's optimizers that update weights. Those that wrap or combine others are left out.
 
     Attributes:
-        compiled: The one that the model was compiled with; None for a `MultiOptimizer`.
-        compiled_name: Its name.
+        compiled: The optimizer that the model was compiled with; None for a `MultiOptimizer`.
+        compiled_name: That optimizer's name.
         others: The parts of a `MultiOptimizer`, and those that the model holds, by name.
     """
 
@@ -26,7 +26,7 @@ class NamedOptimizers(NamedTuple):
 
 
 def named_optimizers(model: Any) -> NamedOptimizers:
-    """Name each by the name that it was given, or else by its attribute, or else by its class."""
+    """Name each optimizer as the user did, or else after its attribute or its class."""
     outer = getattr(model, "optimizer", None)
     held = list(held_by(model)) if isinstance(model, keras.Model) else []
     found: dict[int, tuple[Any, str | None]] = {}

@@ -57,7 +57,7 @@ def single(optimizer: Any) -> Any:
 
 
 def schedule_variables(optimizer: Any) -> Iterator[Any]:
-    """Yield the variables that its learning rate schedules hold themselves."""
+    """Yield the variables that an optimizer's learning rate schedules hold."""
     for each in parts_of(optimizer):
         hyperparameters = getattr(each, "_hyper", {})
         rate = hyperparameters.get("learning_rate", getattr(each, "_learning_rate", None))
@@ -66,14 +66,14 @@ def schedule_variables(optimizer: Any) -> Iterator[Any]:
 
 
 def steps_taken(optimizer: Any) -> int:
-    """Return how many batches it has seen. Its `iterations` counts updates, which may be fewer."""
+    """Return how many batches an optimizer has seen. `iterations` counts only its updates."""
     inner = innermost(optimizer)
     counter = getattr(inner, "iterations" if IS_KERAS_2 else "_iterations", 0)
     return int(to_float(counter))
 
 
 def has_been_used(optimizer: Any) -> bool:
-    """Return whether it has seen a batch. An IPU wrapper may count in place of what it wraps."""
+    """Return whether an optimizer, or an IPU wrapper around it, has counted a batch."""
     outer = getattr(optimizer, "iterations", 0)
     return steps_taken(optimizer) > 0 or (IS_KERAS_2 and to_float(outer) > 0)
 
@@ -134,7 +134,7 @@ def loss_scale(optimizer: Any) -> Any:
 
 
 def scales_loss(optimizer: Any) -> bool:
-    """Return whether it scales the loss, or will once it is built."""
+    """Return whether an optimizer scales the loss, or will once it is built."""
     return loss_scale(optimizer) is not None or hasattr(optimizer, "initial_scale")
 
 

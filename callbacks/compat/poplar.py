@@ -39,12 +39,12 @@ def samples_per_step(model: Any, call: FitCall) -> float | None:
 
 
 def keeps_all(queue: Any) -> bool:
-    """Return whether it is an `IPUOutfeedQueue` in the mode ALL."""
+    """Return whether a queue is an `IPUOutfeedQueue` in the mode ALL."""
     return _mode(queue) == "ALL"
 
 
 def keeps_last(queue: Any) -> bool:
-    """Return whether it is an `IPUOutfeedQueue` in the mode LAST."""
+    """Return whether a queue is an `IPUOutfeedQueue` in the mode LAST."""
     return _mode(queue) == "LAST"
 
 

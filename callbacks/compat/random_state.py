@@ -1,6 +1,6 @@
 """Random generators outside the model's variables, and their states in types that can be saved.
 
-Those libraries want their tuples, bytes, tensors and keys back as they gave them. Each becomes a
+The generators need their tuples, bytes, tensors and keys back unchanged. Each of those becomes a
 dict whose first key begins with `@`.
 """
 

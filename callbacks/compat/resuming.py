@@ -79,7 +79,7 @@ def trace_step(model: Any, dataset: Any) -> None:
 
 
 def rehearse_ddp(model: Any, batch: Any, changing: Iterable[Any]) -> None:
-    """Go forward and backward through PyTorch's DDP, and then undo all that that has changed.
+    """Run a trial step through PyTorch's DDP, and then restore what the step has changed.
 
     DDP groups the gradients anew after its first step. With three workers or more, that decides in
     which order they are added, and so how a resumed run's first step is rounded.

@@ -75,8 +75,8 @@ def restore(
 
     Args:
         callback: Any callback.
-        state: The two, in one dict.
-        epoch: The first one that has not ended.
+        state: Both results, in one dict.
+        epoch: The first epoch that has not ended.
         keep: Is given a file's name, and the rows that are about to be cut off it.
     """
     for name in state.keys() & _attributes(callback):

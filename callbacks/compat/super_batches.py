@@ -15,7 +15,7 @@ def are_used(steps_per_execution: int) -> bool:
 
 
 class SuperBatch(Sequence[Any]):
-    """Such an item, as a sequence of its batches."""
+    """All the batches of one fused execution, as a sequence."""
 
     def __init__(self, item: Any) -> None:
         self.item = item
@@ -30,7 +30,7 @@ class SuperBatch(Sequence[Any]):
         return _each(lambda part: part[index], self.item) if self.is_stacked else self.item[index]
 
     def after(self, count: int) -> SuperBatch | None:
-        """Return it without its first batches, or None if that leaves none."""
+        """Return an item without its first batches, or None if no batch is left."""
         if count >= len(self):
             return None
         return SuperBatch(self[count:] if self.is_stacked else _list_type()(self[count:]))
@@ -46,7 +46,7 @@ def item_of(batches: Sequence[Any]) -> Any:
 
 
 def regrouped(rest: SuperBatch, following: Any, size: int) -> tuple[Any, SuperBatch | None]:
-    """Fill up some batches from the item that follows, if any. Return that, and what is left."""
+    """Fill an execution up with batches of the next item. Return it, and the batches left over."""
     if following is None:
         return rest.item, None
     more, wanted = SuperBatch(following), size - len(rest)

@@ -30,17 +30,17 @@ class Cluster:
     Attributes:
         waited_seconds: How long this worker has waited for the others, as far as that is known.
         quickest_sum_seconds: The least time that a sum has taken.
-        times_its_steps: Whether that includes the waits inside steps.
+        times_its_steps: Whether `waited_seconds` includes the waits inside steps.
         reduces_logs: Whether Keras's own metrics already count all the workers.
-        reading_metrics_meets: Whether to read a metric's variable is to sum it over the workers.
-        counts_all_samples: Whether a step's batch, as a worker sees it, is that of all of them.
+        reading_metrics_reduces: Whether reading a metric's variable is an all-reduce.
+        counts_all_samples: Whether each worker sees the size of the global batch.
         has_own_state: Whether each worker reads data of its own, and so takes part in a save.
-        has_own_variables: Whether those that are not trained may differ from worker to worker.
+        has_own_variables: Whether variables that are not trained may differ between workers.
         timeout_seconds: How long to wait for another worker.
         agreed_error: The exception that all the workers are raising, if there is one.
     """
 
-    reduces_logs = reading_metrics_meets = counts_all_samples = False
+    reduces_logs = reading_metrics_reduces = counts_all_samples = False
     has_own_state = has_own_variables = False
     timeout_seconds = DEFAULT_TIMEOUT_SECONDS
 
@@ -66,7 +66,7 @@ class Cluster:
         return total
 
     def all_take_part(self) -> bool:
-        """Return whether every worker has come here, if that can be found out without them."""
+        """Return False if some worker is known not to have fitrig's callbacks."""
         return True
 
     def lost(self, fate: str) -> WorkerLostError:
@@ -76,7 +76,7 @@ class Cluster:
         )
 
     def wait_for(self, call: Callable[[], Result], progress: Callable[[], Any] = int) -> Result:
-        """Make a call in which the workers meet, raising `WorkerLostError` if one does not come.
+        """Call a function that runs a collective. Raise `WorkerLostError` if a worker is missing.
 
         Args:
             call: The call. It may be made on another thread.
@@ -197,7 +197,7 @@ class Packer:
         self._order: dict[Slot, None] = {}
 
     def sum(self, own: Mapping[Slot, Sequence[float]], length: Callable[[str], int]) -> Sums:
-        """Return the sums. `length` gives the size of a slot from the second part of its name."""
+        """Return each slot's sum. `length` gives a slot's size from its name's second part."""
         cluster = self.cluster
         while True:
             new = [slot for slot in own if slot not in self._order]

@@ -20,8 +20,8 @@ class Execution:
 
     Attributes:
         steps: How many batches ran.
-        lengths: How many of them each of the executions ran.
-        samples: The size of each, over all replicas; None where the model is not observed.
+        lengths: How many batches each of the executions ran.
+        samples: The size of each batch, over all replicas; None where the model is not observed.
         seconds: Time since the execution before it, or since its epoch or evaluation began.
         compiled: Whether that time includes compilation.
         tracing_seconds: The part of the time that is known to be compilation.

@@ -104,7 +104,7 @@ class Trigger:
         self._move_past(progress, progress.step)
 
     def next_step(self, progress: Progress) -> int | None:
-        """Return the step at which it fires next, if that can be known."""
+        """Return the step at which the trigger fires next, if that can be known."""
         if not self.period or self.period.unit == "seconds":
             return None
         if self.period.unit == "epochs":
@@ -112,7 +112,7 @@ class Trigger:
         return ceil_steps(self._next)
 
     def reached(self, progress: Progress) -> list[int]:
-        """Return the steps at which it has come due since the last call, in order."""
+        """Return the steps at which the trigger has come due since the last call, in order."""
         if self.period.unit == "seconds":
             if self._clock() - self._started_at < self._next:
                 return []

@@ -99,7 +99,7 @@ def _is_credential(words: list[str], at: int, value: str) -> bool:
 
 
 def _is_a_setting(value: Any) -> bool:
-    """Return whether it is a fraction, or a number that is too short to be a password."""
+    """Return whether a value is a fraction, or a number too short to be a password."""
     return re.fullmatch(r"\d{1,3}|\d+\.\d+|[\d.]+e-\d+", str(value)) is not None
 
 

@@ -96,7 +96,7 @@ class StopHandler:
             _listeners.pop().close()
 
     def forget_handlers_in_c(self) -> None:
-        """Leave the default in their place. They only take note, and a child must end."""
+        """Restore the default for the handlers in C, which would keep a child from ending."""
         self._in_c.clear()
 
     def pass_on(self, number: int, frame: FrameType | None = None) -> None:

@@ -85,7 +85,7 @@ class Target:
         )
 
     def deciding(self, results: list[Result]) -> list[Result]:
-        """Return the two at most that give `first_reached` and `score` their values."""
+        """Return the results, two at most, that decide `first_reached` and `score`."""
         reaching = sorted(each for each in results if not self.shortfall(each[1]))
         trained = [each for each in results if each[0] > 0]
         return reaching[:1] + sorted(trained, key=lambda each: self.score([each]) or 0.0)[-1:]

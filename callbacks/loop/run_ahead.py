@@ -20,9 +20,9 @@ from ..recording.meter import Meter
 # Two groups may be on their way, and a signal is to be answered within a second.
 _SECONDS_A_GROUP = 0.25
 _LONGEST_OVERLAPPED_SECONDS = 0.5
-# Many workers meet less often, but in time to save before a launcher's SIGKILL.
-_SECONDS_BETWEEN_MEETINGS, _MOST_SECONDS_BETWEEN_MEETINGS = 0.6, 10.0
-_SUMS_A_MEETING, _SHARE_IN_MEETINGS = 5, 0.02
+# Many workers all-reduce less often, but in time to save before a launcher's SIGKILL.
+_SECONDS_BETWEEN_REPORTS, _MOST_SECONDS_BETWEEN_REPORTS = 0.6, 10.0
+_SUMS_A_REPORT, _SHARE_IN_SUMS = 5, 0.02
 
 # Is given Keras's number for an execution's last batch, and its logs.
 Report = Callable[[int, Any], None]
@@ -199,7 +199,7 @@ class RunAhead:
 
 
 class RunAheadTogether(RunAhead):
-    """The same for workers that meet at each report, and so must group their executions alike.
+    """`RunAhead` for workers that all-reduce at each report, and so must group executions alike.
 
     After each report they agree on how many executions to hold. In between, none of them looks at a
     clock or a signal, or waits for another outside the steps.
@@ -260,6 +260,6 @@ class RunAheadTogether(RunAhead):
 
     def _calls_a_group(self, seconds: float) -> int:
         # A sum takes longer the more workers there are. The quickest had no wait for a late one.
-        meeting = _SUMS_A_MEETING * self._cluster.quickest_sum_seconds
-        between = max(_SECONDS_BETWEEN_MEETINGS, meeting / _SHARE_IN_MEETINGS)
-        return int(min(between, _MOST_SECONDS_BETWEEN_MEETINGS) / seconds)
+        in_sums = _SUMS_A_REPORT * self._cluster.quickest_sum_seconds
+        between = max(_SECONDS_BETWEEN_REPORTS, in_sums / _SHARE_IN_SUMS)
+        return int(min(between, _MOST_SECONDS_BETWEEN_REPORTS) / seconds)

@@ -52,7 +52,7 @@ class Call:
         self.logs: Any = None
 
     def merges_with(self, other: Call) -> bool:
-        """Return whether the two can be reported as one execution."""
+        """Return whether this call and the previous call can be reported as one execution."""
         is_alike = self.recorded.columns == other.recorded.columns
         return is_alike and not (self.stands_alone or other.stands_alone)
 
@@ -88,7 +88,7 @@ class Group:
         self._watcher.start()
 
     def end_by_the_hosts_clock(self) -> None:
-        """Take it to have ended as its last call returned, since the host has been busy since."""
+        """Date the group's end at its last call's return, since the host has been busy since."""
         self._ended_at = self.calls[-1].returned_at
 
     def wait(self) -> float:
@@ -103,7 +103,7 @@ class Group:
     def cuts(self) -> set[int]:
         """Return after how many calls an execution must end.
 
-        One ends at the first call with a loss that is not finite, so that a run can stop there.
+        An execution ends at the first call whose loss is not finite, so that a run can stop there.
         """
         calls = self.calls
         cuts = {at for at in range(1, len(calls)) if not calls[at].merges_with(calls[at - 1])}

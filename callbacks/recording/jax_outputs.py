@@ -45,7 +45,7 @@ def send(receiver: Receiver, leaves: Sequence[Tensor]) -> None:
 
 
 def returning_outputs(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a step whose logs also hold what it sends, until `collect` takes that out."""
+    """Return a step whose logs also hold the entries that it sends, for `collect` to remove."""
 
     def step_with_outputs(*arguments: Any) -> Any:
         if not jax_tracing.is_tracing():
@@ -70,7 +70,7 @@ def returning_outputs(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def collect(result: Any) -> Any:
-    """Give the outputs in a step's result to their receivers, and return the result without."""
+    """Give the outputs in a step's result to their receivers, and return the rest of the result."""
     logs = result[0]
     if type(logs) is dict and _KEY in logs:
         logs.pop(_KEY).hand_over()
@@ -164,10 +164,10 @@ class HostRing:
 
 
 class _Outputs:
-    """What a step has sent. JAX looks inside, and so stacks a compiled loop's. Keras does not.
+    """The entries that a step has sent. JAX stacks them over a loop, and Keras leaves them alone.
 
     Attributes:
-        parts: For each receiver: itself, where its leaves start and stop, and its entries a step.
+        parts: Each receiver, with where its leaves start and stop, and its entries in a step.
         has_all_steps: Whether the leaves have a first axis for the steps of a loop.
     """
 

@@ -25,7 +25,7 @@ class Meter:
 
     Attributes:
         probe: What records the steps; None where they cannot be recorded.
-        why_unobserved: The reason for that.
+        why_unobserved: Why the steps cannot be recorded.
         extras: What to record beside the metrics and the learning rate.
         steps_per_execution: What the model was compiled with.
         steps_reported: Steps that have been reported, in all.
@@ -39,7 +39,7 @@ class Meter:
         before_next_call: If set, it is called once with the train function's arguments.
         around_call: If set, it is given the probe and those arguments, and makes each call.
         on_compile: Called before a compilation that the back end announces.
-        arguments: Those of the train function, while a call to it is under way.
+        arguments: The train function's arguments, while a call to that function is under way.
         samples_per_step: The size of every step, where that is known without recording it.
     """
 
@@ -124,7 +124,7 @@ class Meter:
         return call
 
     def present(self, fetched: Fetched) -> None:
-        """Have the next end hook report this."""
+        """Have the next end hook report these fetched values."""
         self._fetched = fetched
 
     def end_execution(self, batch: int, logs: Logs) -> Execution:
@@ -176,7 +176,7 @@ class Meter:
         self._last_was_taken_back = True
 
     def get_state(self) -> dict[str, Any]:
-        """Return what it needs to go on inside an epoch."""
+        """Return the running means, which a resume inside an epoch needs."""
         return self._running_means.get_state()
 
     def set_state(self, state: Mapping[str, Any]) -> None:

@@ -178,5 +178,5 @@ def function_name(training: bool) -> str:
 
 
 def _maker(function: Any) -> Any:
-    """Return something that is equal for two functions made by the same code."""
+    """Return a key that is equal for two functions that the same code has made."""
     return type(function), getattr(function, "__code__", None)

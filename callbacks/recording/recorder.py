@@ -132,7 +132,7 @@ class StepRecorder:
         return result
 
     def take(self) -> Recorded:
-        """Return what has been recorded since the last call. Only to read a ring is to wait."""
+        """Return the rows since the last call. Only rows in a ring need a wait for the device."""
         received, self._received, lost = self._received, [], 0
         for layout, ring in self._rings.items():
             replicas = ring.drain()
@@ -244,7 +244,7 @@ def _batch_size(data: Any) -> Any:
 
 
 def _combined(columns: tuple[Column, ...], replicas: list[Any]) -> Any:
-    """Return the replicas' rows as one's: totals and counts are added, and the rest averaged."""
+    """Merge the replicas' rows: totals and counts are added, and other values are averaged."""
     if len(replicas) == 1:
         return replicas[0]
     divisors = [1 if part in ("total", "count") else len(replicas) for _, part in columns]

@@ -14,7 +14,7 @@ TAPE, SUPER_BATCHES = "tape", "super_batches"
 
 
 class Tape:
-    """For PyTorch, whose train function is given a list of batches. The others derive from it."""
+    """PyTorch's tape, whose train function is given a list. The other tapes derive from it."""
 
     def __init__(self) -> None:
         self._batches: list[Any] = []
@@ -58,7 +58,7 @@ class Tape:
 
 
 def _cloned(batches: Sequence[Any]) -> list[Any]:
-    """An input may fill the same memory for each batch, and a step may write to its batch."""
+    """Copy a batch: an input may reuse the batch's memory, and a step may write to its batch."""
     return [
         type(batch)(part.clone() for part in batch)
         if type(batch) in (tuple, list) and all(map(device.is_tensor, batch))  # Far quicker.

@@ -117,7 +117,7 @@ class _Feed:
         self._iterator: Any = None
 
     def iterator_of(self, parts: list[Any]) -> Any:
-        """Return an iterator with just these left. The last one serves until it has ended."""
+        """Return an iterator over just these batches. The last iterator is reused until it ends."""
         with self._waiting.lock:
             self._waiting.parts = collections.deque(parts)
             has_ended, self._waiting.has_ended = self._waiting.has_ended, False

@@ -92,7 +92,7 @@ class Taps:
         return logs
 
     def clear(self) -> None:
-        """Forget what a function that was traced with the taps has sent outside a step."""
+        """Drop the values that a function traced with the taps has sent outside any step."""
         self.optimizers.look_again()
         for relay in self._relays.values():
             relay.set(0.0)

@@ -23,7 +23,7 @@ from ..storage.set_aside import SetAside
 from .rewind import rewind, start_again
 
 
-class Resumed(NamedTuple):
+class Restored(NamedTuple):
     """A checkpoint that has been restored. `goes_on` says whether training begins just there."""
 
     path: Path
@@ -56,7 +56,7 @@ class Resumer:
         if loop.state.fit_number == 1:
             self._directory.awaits_resume, self._unread_input = True, None
 
-    def resume(self, check_for_signal: Callable[[], None]) -> Resumed | None:
+    def resume(self, check_for_signal: Callable[[], None]) -> Restored | None:
         """Restore a checkpoint and cut the run's files back to it, unless an earlier call has.
 
         Args:
@@ -84,7 +84,7 @@ class Resumer:
         if found is not None:
             (path, metadata), aside = found, SetAside(directory.set_aside, found[1]["step"])
             records = self._records(metadata)
-            resumed = Resumed(
+            resumed = Restored(
                 *found, restorer.restore(path, metadata, records, aside.add, check_for_signal)
             )
             self._say(f"Resuming from {path.name}")

@@ -25,7 +25,7 @@ from .record import RunRecord
 from .resume import Resumer
 from .saver import RunSaver
 from .signals import StopSignals
-from .validator import CheckpointValidator, Pause, validate_inside_epoch
+from .validator import Pause, Validator, validate_inside_epoch
 from .waiting import StopWhileWaiting
 from .workers import Workers
 
@@ -58,7 +58,7 @@ class Run(Controller):
         saver: RunSaver,
         scorer: Scorer,
         resumer: Resumer | None,
-        validator: CheckpointValidator | None,
+        validator: Validator | None,
     ) -> None:
         super().__init__()
         self.record, self.saver = record, saver
@@ -68,6 +68,7 @@ class Run(Controller):
         self._patches = Patches()
         self._data: Any = None
         self._is_saving = False
+        self._agreed_signal: int | None = None
 
     def before_begin(self, loop: Loop) -> None:
         """Open the run, before the sinks need its folder."""
@@ -84,7 +85,7 @@ class Run(Controller):
         self._guard.begin(loop, data, self.saver.save_and_wait)
         self._scorer.begin(self._view.is_first_fit, loop.call.has_validation_data, loop.notices)
         self.saver.begin_run(loop, data, history)
-        self._is_saving, self._validated_step = True, -1
+        self._is_saving, self._validated_step, self._agreed_signal = True, -1, None
         self._signals.install(loop, StopWhileWaiting(loop, data, self.saver.save_and_wait))
 
     def begin(self) -> None:
@@ -92,7 +93,7 @@ class Run(Controller):
         if not self._loop.training or self._resumer is None:
             return
         started = time.perf_counter()
-        if resumed := self._resumer.resume(self._stop_if_signalled):
+        if resumed := self._resumer.resume(self._stop_if_alone_and_signalled):
             if resumed.goes_on:
                 self.saver.resumed_from(resumed.path, Position(**resumed.metadata["position"]))
             if self._view.cluster.is_chief:
@@ -113,7 +114,7 @@ class Run(Controller):
         self.record.update()
         self._guard.check(execution)  # A step that has diverged is never saved.
         self._schedule.count_execution()
-        stop = self._agree()
+        self._agree()
         if loop.is_behind:  # The model is at a later step. `can_wait` ends that soon.
             return
         self._validate_if_due()
@@ -124,26 +125,26 @@ class Run(Controller):
         elif due.roll and not ends_epoch:
             self.saver.save_rolling()
         # With no validation the epoch ends at once, and Keras 2.6 can resume from nowhere else.
-        if stop and not (ends_epoch and loop.call.has_validation_data is False):
-            self._save_and_stop(stop)
+        if not (ends_epoch and loop.call.has_validation_data is False):
+            self._stop_if_signalled()
         self._validate_new_checkpoint()
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
-        if self._loop.training and (stop := self._agree()):
-            self._save_and_stop(stop)
+        if self._loop.training:
+            self._agree()
+            self._stop_if_signalled()
 
     def after_epoch(self, logs: Logs) -> None:
         self._data.after_epoch()
         self._schedule.count_epoch()
         self._scorer.check_epoch(logs)
-        stop = self._agree()
+        self._agree()
         # Where the epoch's length was unknown, its last step has been saved as any other step.
         replaces = self.saver.saved_step == self._loop.progress.step
         is_needed = self._loop.state.is_last_epoch or self._resumes_only_between_epochs
         if self._schedule.due.save or replaces or is_needed:
             self.saver.save()
-        if stop:
-            self._save_and_stop(stop)
+        self._stop_if_signalled()
         self._validate_new_checkpoint()
 
     def before_end(self, error: BaseException | None) -> None:
@@ -199,17 +200,15 @@ class Run(Controller):
         if lost:
             loop.notices.warn(reason, f"{', and '.join(lost)}, because {reason}.")
 
-    def _agree(self) -> int | None:
-        """Raise if a write has failed, and settle what is due. Return the signal to stop for."""
-        schedule, saver, stop = self._schedule, self.saver, self._signals.received
+    def _agree(self) -> None:
+        """Raise if a write has failed, and settle with the other workers what is due."""
+        schedule, saver = self._schedule, self.saver
         if self._view.cluster.size == 1:
             saver.poll()
-            return stop
-        if self._loop.is_behind:
-            return None
-        check = saver.wait if schedule.due.save or schedule.due.roll else saver.poll
-        schedule.due, stop = self._workers.agree(schedule.due, stop, check)
-        return stop
+        elif not self._loop.is_behind:
+            check = saver.wait if schedule.due.save or schedule.due.roll else saver.poll
+            agreed = self._workers.agree(schedule.due, self._signals.received, check)
+            schedule.due, self._agreed_signal = agreed
 
     def _validate_if_due(self) -> bool:
         state = self._loop.state
@@ -239,19 +238,25 @@ class Run(Controller):
             wait_for_checkpoint=self.saver.wait,
             prune=self._scorer.prune_validated,
             signal=lambda: self._signals.received,
-            stop_if_signalled=self._stop_if_signalled,
+            stop_if_signalled=self._stop_if_alone_and_signalled,
         )
         with loop.paused(), loop.time_spent.on("sweep"):
             loop.pacer.is_halted = validator.validate_new(pause)
 
-    def _stop_if_signalled(self) -> None:
-        """Stop in the middle of long work. Several workers stop only after they have agreed."""
-        if self._signals.received is not None and self._view.cluster.size == 1:
-            self._save_and_stop(self._signals.received)
+    def _stop_if_alone_and_signalled(self) -> None:
+        """Stop in the middle of long work, where other workers could not follow."""
+        if self._view.cluster.size == 1:
+            self._stop_if_signalled()
 
-    def _save_and_stop(self, number: int) -> None:
-        """Raise `KeyboardInterrupt` or `SystemExit`, so that a stopped run never looks finished."""
+    def _stop_if_signalled(self) -> None:
+        """Save, and raise `KeyboardInterrupt` or `SystemExit`, so the run does not look finished.
+
+        A signal that came after the workers last agreed must wait until they agree again.
+        """
         cluster = self._view.cluster
+        number = self._signals.received if cluster.size == 1 else self._agreed_signal
+        if number is None:
+            return
         self._signals.take_over()
         if cluster.is_chief:
             name, step = signal.Signals(number).name, self._loop.progress.step

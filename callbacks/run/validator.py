@@ -24,7 +24,7 @@ def validate_inside_epoch(loop: Loop, data: DataPosition) -> Logs:
 
 
 class Pause(NamedTuple):
-    """What a `CheckpointValidator` may do with the run while training waits for it.
+    """What a `Validator` may do with the run while training waits for it.
 
     Attributes:
         steps_left: How many steps the run has yet to train.
@@ -41,7 +41,7 @@ class Pause(NamedTuple):
     stop_if_signalled: Callable[[], None]
 
 
-class CheckpointValidator(Protocol):
+class Validator(Protocol):
     """Scores a run's checkpoints on data of its own, where `fit` has no validation data.
 
     Attributes:

@@ -32,7 +32,7 @@ class SharedRun:
 
     Attributes:
         is_ours: Whether fitrig opened it, and so may finish it.
-        trainer: Whoever has logged training rows to it.
+        trainer: The identity of the sink that has logged training rows to the run.
         keys_with_axis: The keys whose x axis has been set.
     """
 

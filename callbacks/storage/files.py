@@ -42,7 +42,8 @@ def partial_folder(path: Path) -> Path:
 def put_folder_in_place(partial: Path, path: Path, spare: Path) -> None:
     """Give a folder whose files are on the disk its name.
 
-    One that has the name cannot be replaced in one move, so it is `spare` until it is deleted.
+    A folder that has the name already cannot be replaced in one move, so it is first renamed to
+    `spare`, and then deleted.
     """
     for folder in (partial, *filter(Path.is_dir, partial.rglob("*"))):
         _sync_folder(folder)

@@ -64,7 +64,7 @@ class FileLock:
                 self._close()
 
     def is_held(self) -> bool | None:
-        """Return whether anybody holds it, without taking it; None if that cannot be known."""
+        """Return whether any process holds the lock, without taking it; None if that is unknown."""
         with _one_thread:
             if self._path in _held:
                 return True
@@ -167,12 +167,12 @@ class Claim:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this process was forked from the one that took it."""
+        """Whether this process was forked from the process that took the claim."""
         return self.is_taken and self._process != os.getpid()
 
     @property
     def has_been_taken(self) -> bool:
-        """Whether any trainer has ever taken it."""
+        """Whether any trainer has ever taken the claim."""
         return self._lock_file.exists()
 
     def take(self) -> None:

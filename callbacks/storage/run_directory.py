@@ -42,7 +42,7 @@ _EMPTY_SUMMARY = {
 
 
 def is_url(location: object) -> bool:
-    """Return whether it is a URL, also once `Path` has made one slash of its two."""
+    """Return whether a location is a URL, even after `Path` has turned `//` into `/`."""
     return bool(re.match(r"(\w+::)*[a-zA-Z][\w+.-]+:/", str(location)))
 
 
@@ -61,12 +61,12 @@ class RunDirectory:
     `buckets/run.py` has the subclass for a URL. The methods that do nothing here are for its sake.
 
     Attributes:
-        name: What messages call it.
+        name: What messages call the run.
         location: The path or the URL as it was given, with any credentials.
         as_found: While a resume may still be refused, what the files held that `open` replaces.
             None stands for a file that was missing.
-        awaits_resume: Whether a resume is to come. Unlike the others, every worker knows this.
-        rebuilt_summary: Whether `open` found no usable summary in the run that it took up.
+        awaits_resume: Whether a resume is to come. Every worker sets this, not only the chief.
+        rebuilt_summary: Whether `open` found no usable summary in the run that it continued.
         is_stopping: Returns whether a signal has told the trainer to stop.
         rows_outlive_checkpoints: Whether a checkpoint's results count once it has been deleted.
     """
@@ -166,7 +166,7 @@ class RunDirectory:
 
     @property
     def holds_any_run(self) -> bool:
-        """Whether it holds a run, even one that has lost its summary."""
+        """Whether the folder holds a run, even a run that has lost its summary."""
         return self.holds_run or self._holds_remains()
 
     @property
@@ -189,14 +189,14 @@ class RunDirectory:
         return uuid.uuid4().hex
 
     def open(self, config: Mapping[str, Any], resume: bool = False) -> None:
-        """Lock the folder, and start a new run or, with `resume`, take up the one it holds."""
+        """Lock the folder, and start a new run or, with `resume`, continue the folder's run."""
         self.will_resume(resume)
         self.lock()
         try:
             self.will_resume(resume)  # Another trainer may have come and gone in between.
             self._take_over()
             if self.will_resume(resume):
-                self._take_up()
+                self._continue_run()
             else:
                 self.history.unlink(missing_ok=True)  # `rm run/*` leaves it behind.
                 self._write_summary({**_EMPTY_SUMMARY, "run_id": self.new_run_id()})
@@ -238,7 +238,7 @@ class RunDirectory:
             self.unlock()
 
     def start_again(self) -> None:
-        """Make the summary that of a new run, on the same machine and the same data."""
+        """Reset the summary to a new run's, but keep its fields on the machine and the data."""
         self.update_summary(**_EMPTY_SUMMARY, samples=None, run_id=self.new_run_id())
 
     def log_sizes(self) -> dict[str, int]:
@@ -305,7 +305,7 @@ class RunDirectory:
             self.follower.release()
 
     def for_a_validator(self) -> RunDirectory:
-        """Return the run as one who adds results to it, and is not its trainer, must open it."""
+        """Return the run for a validator, which adds results to the run and does not own it."""
         return self
 
     def refresh(self, all_logs: bool = False) -> None:
@@ -356,7 +356,7 @@ class RunDirectory:
     def _after_opening(self) -> None:
         """The folder holds a run."""
 
-    def _take_up(self) -> None:
+    def _continue_run(self) -> None:
         replaced = (self.summary, self.config, self.config_copy)
         summary, found = self.surviving_summary(), {p: read_if_present(p) for p in replaced}
         self.as_found, self.rebuilt_summary = found, summary is None

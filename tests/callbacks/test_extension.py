@@ -103,9 +103,19 @@ def test_keras_hooks_need_no_super_and_run_fitrigs_part_once():
     assert begun == [0, 1, 2]
     with pytest.raises(AttributeError):
         callback.progress.step = 0
-    assert isinstance(LoggingCallback(1), Sink)
-    assert isinstance(listed()[0], Callback)
-    assert not isinstance(listed()[0], Sink)
+
+
+def test_fitrigs_own_callbacks_are_callbacks_and_a_subclass_stays_as_it_was_written():
+    class Mine(Callback):
+        def begin(self):
+            self.session = self.window = self.run = "mine"
+
+    assert {name for name in vars(Mine) if not name.startswith("_")} == {"begin"}
+    callbacks = [*listed(Mine()), LoggingCallback(1)]
+    fit(constant_model(), [1, 4], callbacks)
+    assert Sink in LoggingCallback.__mro__
+    assert {Callback in type(each).__mro__ for each in callbacks} == {True}
+    assert {(each.progress.step, each.step_values("loss")) for each in callbacks} == {(2, (4,))}
 
 
 @pytest.mark.skipif(IS_KERAS_2, reason="it resumes from an epoch's end")

@@ -9,8 +9,8 @@ import numpy as np
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.buckets.run import run_directory
-from fitrig.callbacks.checkpoint.format import step_in_name
 from fitrig.callbacks.compat.version import keras
+from tests.support.files import step_in_name
 from tests.support.models import constant_model
 
 

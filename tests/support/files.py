@@ -1,6 +1,7 @@
 """Reading a run's files as a strict parser would."""
 
 import json
+import re
 from pathlib import Path
 
 
@@ -31,3 +32,13 @@ def saved_weights(path):
             lambda name, item: found.update({name: item[()]} if hasattr(item, "shape") else {})
         )
     return found
+
+
+def step_in_name(path):
+    found = re.fullmatch(r"step_(\d{8,})(_epoch_[\d.]+)?(\.weights\.h5|\.h5|\.orbax)", path.name)
+    return found and int(found[1])
+
+
+def list_checkpoints(folder):
+    """Returns the files that are named as the manual says, in order of step."""
+    return sorted(filter(step_in_name, Path(folder).glob("step_*")), key=step_in_name)

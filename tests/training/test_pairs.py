@@ -5,11 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.training import Experiment, find_checkpoint
 from tests.support.command_line import run_here
 from tests.support.datasets import write_images
-from tests.support.files import read_json, read_rows, saved_weights
+from tests.support.files import list_checkpoints, read_json, read_rows, saved_weights
 from tests.support.network import loopback_only
 from tests.support.processes import FITRIG, run
 from tests.support.text_models import write_model, write_reviews

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.training import Experiment, create_model, find_checkpoint, list_layers, load_predictor
 from tests.support.command_line import run_here
-from tests.support.files import read_json, read_rows, saved_weights
+from tests.support.files import list_checkpoints, read_json, read_rows, saved_weights
 from tests.support.processes import run_python
 from tests.support.text_models import needs_keras_hub, reviews, write_model, write_reviews
 

@@ -14,7 +14,7 @@ from ...callbacks.compat.version import BACKEND
 from ...callbacks.core.errors import BadInputError
 
 # The first step, the last step, and what the test function is given.
-Execution = tuple[int, int, Any]
+TestExecution = tuple[int, int, Any]
 
 
 class _Found(Exception):
@@ -86,10 +86,10 @@ def _is_endless(adapter: Any) -> bool:
 class _Executions:
     """Stands in for the epoch iterator that `fit` keeps for `evaluate`."""
 
-    def __init__(self, executions: Iterable[Execution]) -> None:
+    def __init__(self, executions: Iterable[TestExecution]) -> None:
         self._executions = executions
 
-    def __iter__(self) -> Iterator[Execution]:
+    def __iter__(self) -> Iterator[TestExecution]:
         return iter(self._executions)
 
     def reset(self) -> None:
@@ -101,7 +101,7 @@ class _Executions:
 
 def evaluate_with(
     model: keras.Model,
-    executions: Iterable[Execution],
+    executions: Iterable[TestExecution],
     test_function: Callable[..., Any],
     callbacks: keras.callbacks.CallbackList,
     ends_with_last_logs: bool,

@@ -17,7 +17,7 @@ from ...callbacks.core.cluster import Cluster
 from ...callbacks.core.errors import WorkerLostError
 from ...callbacks.core.signals import StopHandler, error_for
 from ...callbacks.run.validator import Pause
-from ..compat.evaluating import Execution
+from ..compat.evaluating import TestExecution
 from ..data.batches import Shard, evaluation_batches
 from ..data.splits import SampleSet, Splits
 from ..evaluation.evaluator import Evaluator
@@ -104,7 +104,7 @@ class SharedEvaluator(Evaluator):
         self._is_testing = data is not self.validation
         return super().evaluate(data, callbacks)
 
-    def _executions(self, data: HeldOut) -> Iterator[Execution]:
+    def _executions(self, data: HeldOut) -> Iterator[TestExecution]:
         if self._workers.is_chief:
             self._workers.broadcast({"path": str(self._path), "test": self._is_testing})
         yield from super()._executions(data)

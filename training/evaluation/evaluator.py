@@ -16,7 +16,7 @@ from ...callbacks.compat.patches import Patches
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.pacing import PACER, Pacer
 from ...callbacks.loop.open_loops import aborting_on_error
-from ..compat.evaluating import Execution, evaluate_with
+from ..compat.evaluating import TestExecution, evaluate_with
 from .backends import backend
 from .held_out import HeldOut
 from .weights import Weights, WeightsLoader
@@ -83,7 +83,7 @@ class Evaluator:
         except StopIteration:
             raise BadInputError("The data gave fewer batches when it was read again.") from None
 
-    def _executions(self, data: HeldOut) -> Iterator[Execution]:
+    def _executions(self, data: HeldOut) -> Iterator[TestExecution]:
         iterator, done, has_more = data.open(), 0, True
         while has_more:
             steps, started = min(self._pacer.next_steps, data.steps - done), time.perf_counter()

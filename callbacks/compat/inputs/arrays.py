@@ -43,7 +43,7 @@ class _Arrays(Source):
         return LazyOrder(lambda: self.noting(self._order_from(index), index))
 
     def _order_from(self, index: int) -> Iterator[Any]:
-        """Return the samples of each batch from this one on."""
+        """Return the sample indices of each batch, beginning at the given batch."""
         twin = copy.copy(self.adapter)
         if not is_read_in_one_order(twin):
             return after(index, self._batches_of(twin))

@@ -76,13 +76,13 @@ class Pass:
 
     Args:
         source: The input.
-        generators: Those from which it may draw.
+        generators: The random generators from which the input may draw.
         events: The reader's list of events, whose length tells when something happens.
         trained: Gives how many of this pass's batches have been trained, or else skipped.
         may_give_back: Gives by how many that number may yet go down.
 
     Attributes:
-        at: Its place among the events; None until it is opened.
+        at: The pass's place among the events; None until the pass is opened.
         index: How many batches have been read.
         draws: The states to set before a read is repeated, by its index.
     """
@@ -256,7 +256,7 @@ class Pass:
                 del self.draws[min(index for index in self.draws if index > 0)]
 
     def _let_go(self) -> None:
-        """Drop the reads before the last trained one, and the batches that end no execution."""
+        """Drop the reads before the last trained read, and the batches that end no execution."""
         reads, trained = self._reads, self.trained()
         while len(reads) > 1 and reads[1].index < trained - self._may_give_back():
             reads.popleft()

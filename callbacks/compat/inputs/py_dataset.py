@@ -208,7 +208,7 @@ class PyDatasetWithWorkers(PyDatasetSource):
         self._order_draws, _ = watch.after_call()
 
     def _noting_indices(self, datasets: Any) -> Any:
-        """Called on the workers' thread, once that has chosen the order."""
+        """Note the order of the batches. The workers' thread calls this once it has shuffled."""
         start = self._starts[-1]
         given = start.forgotten + len(start.indices)
         order = after(given, self._enqueuer.indices) if self._endless is None else self._endless

@@ -15,7 +15,7 @@ from ..random_state import States, host_generators, restore, states_of
 from ..version import BACKEND
 from .catalog import source_of
 from .passes import END, DrawWatch, Pass, Record
-from .replay import HOOKS, Replay
+from .replay import HOOKS, InputReplay
 
 _SECONDS_TO_PAUSE = 10.0
 
@@ -39,7 +39,7 @@ class Reader:
     epoch hooks and, for each pass, how many reads it had.
 
     Args:
-        epoch_iterator: Keras's.
+        epoch_iterator: Keras's epoch iterator.
         clock: Gives how many of its batches have been used, counted from any start.
         is_reset: Whether Keras drops its iterator before each use, as it does for validation.
 
@@ -229,7 +229,9 @@ class Reader:
         self.source.set_state(saved["source"])
         if saved["live"] is not None and saved["passes"][saved["live"]].get("is_inside_a_read"):
             self.source.read_singly()
-        replay = Replay(self.source, self._generators, self._hooks, self._events, saved, report)
+        replay = InputReplay(
+            self.source, self._generators, self._hooks, self._events, saved, report
+        )
         live = replay.run(self._new_pass)
         self.source.after_replay()
         if live is None:

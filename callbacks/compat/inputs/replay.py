@@ -17,19 +17,19 @@ _SECONDS_TO_ESTIMATE = 3.0
 
 
 class LivePass(NamedTuple):
-    """The pass that training goes on with, what it had read ahead, and the rest of it."""
+    """The pass that training goes on with, its batches read ahead, and its later batches."""
 
     record: Pass
     ahead: list[Any]
     batches: Iterator[Any]
 
 
-class Replay:
-    """Goes through the saved events in their order.
+class InputReplay:
+    """Repeats an input's saved epoch hooks and passes, in their order.
 
     Args:
         source: The input.
-        generators: Those from which it may draw.
+        generators: The random generators from which the input may draw.
         hooks: The adapter's own epoch hooks, by their events.
         events: An empty list, which gets the events as they are repeated.
         saved: A reader's state.

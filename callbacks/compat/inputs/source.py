@@ -55,9 +55,9 @@ class Source:
         draws_in_background: Whether threads of its own may draw from the global generators.
         has_hooks: Whether the adapter's epoch hooks run the user's code.
         always_seeks: Whether `open_at` never returns None.
-        passes_kept: Of how many passes that are over a checkpoint keeps the details.
+        passes_kept: For how many finished passes a checkpoint keeps the details.
         group: How many batches Keras asks for at a time.
-        can_show_batches: Whether, if it is not read in Python, the step can keep its batch.
+        can_show_batches: Whether the step can keep its batch, where the graph reads the input.
         last_trained_batch: Gives that batch, or None.
         opening: What `open` needs to repeat the pass that it last opened.
         notes_places: Whether `place_of` will be asked.
@@ -90,7 +90,7 @@ class Source:
         raise NotImplementedError
 
     def prepare_to_seek(self) -> None:
-        """Do what `open_at` needs done, and what may draw random numbers."""
+        """Do the setup for `open_at` that may draw random numbers, such as choosing an order."""
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened | None:
         """Start a pass at the batch with this index. Return None if that takes reading up to it."""
@@ -107,7 +107,7 @@ class Source:
         """Account for an earlier pass that is not opened again."""
 
     def generators(self) -> Generators:
-        """Return the random generators of its own."""
+        """Return the input's own random generators."""
         return {}
 
     def identity(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class Source:
         return None
 
     def set_state(self, state: Any) -> None:
-        """Take that state back, or None. A replay follows, which ends with `after_replay`."""
+        """Take what `get_state` returned. A replay follows, which ends with `after_replay`."""
 
     def after_replay(self) -> None:
         """The source is about to be read by Keras again."""

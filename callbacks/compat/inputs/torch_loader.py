@@ -137,7 +137,7 @@ class _SkippingOnce:
 
 
 class _Noting:
-    """A sampler whose source notes what it gives. Its first pass may begin at a later batch."""
+    """A sampler that reports its indices to the source. Its first pass may begin part way."""
 
     def __init__(self, source: Source, sampler: Any, first: int) -> None:
         self._source, self._sampler, self._first = source, sampler, first

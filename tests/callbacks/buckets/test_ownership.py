@@ -8,10 +8,9 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.buckets import mirror
 from fitrig.callbacks.buckets.run import run_directory
-from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.callbacks.compat.version import IS_KERAS_2
 from tests.support.buckets import at_step, count_to, on_another_machine, wait_until
-from tests.support.files import read_rows
+from tests.support.files import list_checkpoints, read_rows
 from tests.support.models import constant_model, fit
 from tests.support.resuming import killed_after
 

@@ -18,13 +18,13 @@ import pytest
 
 from fitrig.callbacks.buckets import manifests, mirror
 from fitrig.callbacks.buckets.run import run_directory
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name, verify
+from fitrig.callbacks.checkpoint.format import verify
 from fitrig.callbacks.compat.random_state import global_states, restore_global
 from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.run import record
 from fitrig.callbacks.storage import json_files
 from tests.support.buckets import on_another_machine
-from tests.support.files import read_rows
+from tests.support.files import list_checkpoints, read_rows, step_in_name
 from tests.support.inputs import X, Y
 from tests.support.resuming import Script, dropout_model, killed_after, outcome
 

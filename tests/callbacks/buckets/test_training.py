@@ -12,12 +12,11 @@ from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.buckets import logs, mirror
 from fitrig.callbacks.buckets.manifests import TakenOverError, commit, newest_manifest, take_over
 from fitrig.callbacks.buckets.run import run_directory
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 from fitrig.callbacks.storage.checksums import is_placeholder
 from tests.support import inputs
 from tests.support.buckets import at_step, count_to, on_another_machine, wait_until
-from tests.support.files import read_rows, snapshot
+from tests.support.files import list_checkpoints, read_rows, snapshot, step_in_name
 from tests.support.models import constant_model, fit
 from tests.support.resuming import (
     Script,
@@ -205,7 +204,7 @@ def test_a_new_trainer_takes_over_at_once_and_the_old_one_stops(bucket, monkeypa
         wait_until(lambda: list_checkpoints(bucket.read().checkpoints))
         monkeypatch.setenv("FITRIG_WORK_DIR", "elsewhere")
         fit(constant_model(), [7] * 8, bucket.listed(resume=True, checkpoint_every=2))
-        wait_until(lambda: old[1].directory._mirror.is_replaced)
+        wait_until(lambda: old[0].record.directory._mirror.is_replaced)
 
     old = bucket.listed(checkpoint_every=2)
     with pytest.raises(OSError, match="taken over by another trainer"):

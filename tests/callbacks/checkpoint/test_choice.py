@@ -4,9 +4,9 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.choice import choose_checkpoint
-from fitrig.callbacks.checkpoint.format import step_in_name
 from fitrig.callbacks.loop.data_position import DataPosition
 from fitrig.callbacks.storage.run_directory import RunDirectory
+from tests.support.files import step_in_name
 from tests.support.models import constant_model, fit
 from tests.support.resuming import killed_after
 

@@ -12,9 +12,10 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory, CheckpointCallback
 from fitrig.callbacks.backends import device
-from fitrig.callbacks.checkpoint.format import list_checkpoints, verify
+from fitrig.callbacks.checkpoint.format import verify
 from fitrig.callbacks.checkpoint.writer import FileImage
 from fitrig.callbacks.compat.version import BACKEND, WEIGHTS_SUFFIX, keras
+from tests.support.files import list_checkpoints
 from tests.support.models import blobs, keras_3_only, learning_model, weights_of
 from tests.support.processes import run_python
 
@@ -157,7 +158,7 @@ callback = CheckpointCallback(4)
 class Fill(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         if epoch == 1:
-            callback._writer.wait()
+            callback._saver.wait()
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 try:
     learning_model().fit(*blobs(), epochs=3, callbacks=[callback, Fill()], **ARGUMENTS)

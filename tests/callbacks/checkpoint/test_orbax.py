@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from fitrig.callbacks import CallbackFactory, DivergedError
-from fitrig.callbacks.checkpoint.format import list_checkpoints, read_metadata
+from fitrig.callbacks.checkpoint.format import read_metadata
 from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.storage.checksums import INDEX
-from tests.support.files import read_json, read_rows
+from tests.support.files import list_checkpoints, read_json, read_rows
 from tests.support.models import blobs, jax_only, learning_model, weights_of
 from tests.support.processes import ROOT
 from tests.support.resuming import (

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.format import list_checkpoints, verify
+from fitrig.callbacks.checkpoint.format import verify
 from fitrig.callbacks.compat import saving
 from fitrig.callbacks.compat.version import keras
+from tests.support.files import list_checkpoints
 from tests.support.models import blobs, keras_3_only, learning_model, weights_of
 
 pytestmark = keras_3_only

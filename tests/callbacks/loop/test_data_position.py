@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.inputs import replay
 from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.loop import data_position
 from tests.support import inputs
-from tests.support.files import read_json, read_rows
+from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
 from tests.support.inputs import COUNT, X, Y, needs_torch
 from tests.support.models import constant_model, keras_3_only, losses, weights_of
 from tests.support.resuming import (

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import Callback, CallbackFactory, DivergedError, LRLoggerCallback
-from fitrig.callbacks.checkpoint.format import list_checkpoints, verify
+from fitrig.callbacks.checkpoint.format import verify
 from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.loop import run_ahead
 from tests.callbacks.checkpoint.test_files import datasets
 from tests.support.clocks import Clock
+from tests.support.files import list_checkpoints
 from tests.support.models import (
     Rows,
     Signaller,

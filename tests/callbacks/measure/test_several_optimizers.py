@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
-from tests.support.files import read_rows
+from tests.support.files import list_checkpoints, read_rows
 from tests.support.models import JIT, keras_3_only, weights_of
 from tests.support.resuming import Script, after_executions, can_fuse
 

@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from fitrig.callbacks import CallbackFactory, CorrectionMetricCallback
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import WEIGHTS_SUFFIX, keras
 from fitrig.callbacks.scores import ledger
-from tests.support.files import read_json, read_rows
+from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
 from tests.support.models import constant_model
 
 

@@ -25,13 +25,13 @@ from fitrig.callbacks.backends import variables
 from fitrig.callbacks.backends.clusters import cluster_of
 from fitrig.callbacks.buckets.bucket import Bucket
 from fitrig.callbacks.buckets.run import run_directory
-from fitrig.callbacks.checkpoint.format import list_checkpoints, read_metadata, step_in_name
+from fitrig.callbacks.checkpoint.format import read_metadata
 from fitrig.callbacks.checkpoint.writer import FileImage
 from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.core.schedule import Schedule
 from fitrig.callbacks.run.saver import RunSaver
 from tests.support.clocks import Clock, Takes
-from tests.support.files import read_json, read_rows
+from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
 from tests.support.models import Signaller, Spy, blobs, constant_model, fit, learning_model, losses
 from tests.support.processes import ROOT
 from tests.support.ranks import RANK, SIZE

@@ -9,9 +9,8 @@ if BACKEND != "jax" and not WRAPS_IN_DDP:
 
 import numpy as np
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints
 from tests.callbacks.workers import scripts
-from tests.support.files import read_json
+from tests.support.files import list_checkpoints, read_json
 from tests.support.ranks import Job
 
 pytestmark = pytest.mark.slow

@@ -7,15 +7,14 @@ import keras
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import BACKEND
 from fitrig.training import fit
-from tests.callbacks.checkpoint.test_resume import only_from_epoch_ends  # noqa: F401
+from tests.callbacks.run.test_resume import only_from_epoch_ends  # noqa: F401
 from tests.callbacks.test_extension import Kept
 from tests.support import inputs
-from tests.support.files import read_json, read_rows
+from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
 from tests.support.inputs import X, Y
-from tests.support.models import constant_model, losses
+from tests.support.models import constant_model, losses, weights_of
 from tests.support.processes import run_python
 from tests.support.resuming import (
     after_executions,
@@ -141,3 +140,37 @@ def test_a_users_sink_joins_the_runs_own():
     sink = Kept(2)
     fit(constant_model(), *losses([1, 3]), batch_size=1, callbacks=[sink], run_dir="run", verbose=0)
     assert sink.rows == read_rows("run/metrics.jsonl")
+
+
+class Doubling(keras.Sequential):
+    """Prepares its labels in a `fit` of its own."""
+
+    calls = 0
+
+    def fit(self, x, y=None, **arguments):
+        self.calls += 1
+        return super().fit(x, None if y is None else 2 * y, **arguments)
+
+
+def line(kind):
+    model = kind([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    return model
+
+
+def test_a_models_own_fit_prepares_arrays_whose_order_is_still_the_seeds():
+    x = np.linspace(-1, 1, 10, dtype="float32")[:, None]
+    arguments = {"batch_size": 3, "epochs": 2, "seed": 5, "validation_split": 0.2, "verbose": 0}
+    fit(plain := line(keras.Sequential), x, 2 * x, run_dir="plain", **arguments)
+    with pytest.raises(SystemExit):
+        fit(line(Doubling), x, x, run_dir="own", callbacks=[after_executions(4)], **arguments)
+    fit(own := line(Doubling), x, x, run_dir="own", **arguments)
+    assert (own.calls, weights_of(own)) == (1, weights_of(plain))
+    assert "fit" not in vars(keras.Model)
+
+
+def test_a_models_own_fit_is_called_for_a_function_and_for_a_generator():
+    batch = np.ones((2, 1), "float32"), np.ones((2, 1), "float32")
+    for name, x in (("function", lambda done: [batch] * 2), ("generator", (batch for _ in "ab"))):
+        fit(model := line(Doubling), x, steps_per_epoch=2, run_dir=name, verbose=0)
+        assert (model.calls, int(model.optimizer.iterations.numpy())) == (1, 2)

@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.training import find_checkpoint
 from tests.support.command_line import run_here
 from tests.support.datasets import write_npz
-from tests.support.files import read_json, read_rows, snapshot
+from tests.support.files import list_checkpoints, read_json, read_rows, snapshot, step_in_name
 from tests.support.processes import FITRIG, ROOT, environment, fitrig, run
 
 

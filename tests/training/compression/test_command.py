@@ -6,12 +6,11 @@ import keras
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.callbacks.compat.layers import all_layers
 from fitrig.training import Experiment, export, find_checkpoint
 from tests.support.command_line import run_here
 from tests.support.datasets import write_images
-from tests.support.files import read_json, read_rows, saved_weights
+from tests.support.files import list_checkpoints, read_json, read_rows, saved_weights
 from tests.support.runtimes import int8_kernels
 
 

@@ -3,13 +3,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints
 from fitrig.training import find_checkpoint
 from fitrig.training.models.architectures.backbone import BackboneConfig
 from fitrig.training.models.architectures.catalog import MODELS
 from tests.support.command_line import run_here
 from tests.support.datasets import write_images
-from tests.support.files import read_json, read_rows, saved_weights
+from tests.support.files import list_checkpoints, read_json, read_rows, saved_weights
 
 seen = []
 

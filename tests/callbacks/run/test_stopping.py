@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory, DivergedError
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name, verify
+from fitrig.callbacks.checkpoint.format import verify
 from fitrig.callbacks.compat.version import keras
-from tests.support.files import read_json, read_rows
+from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
 from tests.support.models import Signaller, constant_model, fit, losses
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGURG)

@@ -13,17 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from fitrig.callbacks.checkpoint.format import (
-    DamagedCheckpointError,
-    list_checkpoints,
-    step_in_name,
-    verify,
-)
+from fitrig.callbacks.checkpoint.format import DamagedCheckpointError, verify
 from fitrig.callbacks.compat.version import BACKEND
 from fitrig.callbacks.run import record
 from fitrig.callbacks.storage import json_files
 from tests.support.file_faults import FileOperations
-from tests.support.files import read_json, read_rows, snapshot
+from tests.support.files import list_checkpoints, read_json, read_rows, snapshot, step_in_name
 from tests.support.inputs import X, Y
 from tests.support.resuming import Script, killed_after, model_as_new, outcome
 

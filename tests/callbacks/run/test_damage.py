@@ -12,11 +12,10 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint import format as checkpoint_format
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import keras
 from fitrig.callbacks.storage.checksums import stored_checksum
 from fitrig.callbacks.storage.json_files import lines_backwards
-from tests.support.files import read_json, read_rows, snapshot
+from tests.support.files import list_checkpoints, read_json, read_rows, snapshot, step_in_name
 from tests.support.models import Raiser, constant_model, fit, losses, on_one_backend
 
 LOGS = ("steps.jsonl", "metrics.jsonl", "validation.jsonl")

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 
 from fitrig.callbacks import CallbackFactory, factory
-from fitrig.callbacks.checkpoint.format import step_in_name
 from fitrig.callbacks.compat.version import keras
 from fitrig.callbacks.core.schedule import Schedule
 from tests.support import inputs
 from tests.support.clocks import Clock, Takes
-from tests.support.files import read_json, read_rows
+from tests.support.files import read_json, read_rows, step_in_name
 from tests.support.models import Spy, constant_model, fit, jax_only, keras_3_only, losses
 from tests.support.resuming import Script, killed_after, model_as_new, outcome
 

@@ -7,10 +7,9 @@ import pytest
 import wandb
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support.custom_models import OwnTracker
-from tests.support.files import read_json, read_rows, snapshot
+from tests.support.files import list_checkpoints, read_json, read_rows, snapshot, step_in_name
 from tests.support.models import (
     Raiser,
     Signaller,

@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import BACKEND, keras
 from tests.support import inputs
-from tests.support.files import read_json
+from tests.support.files import list_checkpoints, read_json, step_in_name
 from tests.support.models import keras_3_only
 from tests.support.processes import environment
 from tests.support.resuming import Script, dropout_model, outcome

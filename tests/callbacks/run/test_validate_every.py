@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory, OutfeedQueue, OutFeedQueueCallback
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support import inputs
 from tests.support.clocks import Clock, Takes
-from tests.support.files import read_json, read_rows
+from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
 from tests.support.inputs import X, Y
 from tests.support.models import Rows, constant_model, fit, losses, weights_of
 from tests.support.resuming import (

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.checkpoint.format import list_checkpoints, step_in_name
 from fitrig.callbacks.compat.version import WEIGHTS_SUFFIX, keras
 from fitrig.callbacks.scores.retention import Retention
-from tests.support.files import read_json
+from tests.support.files import list_checkpoints, read_json, step_in_name
 from tests.support.models import constant_model, fit, keras_3_only, losses
 
 SCORES = {1: 5.0, 2: 1.0, 3: 1.0, 4: math.nan, 6: 3.0}
