@@ -17,6 +17,7 @@ from .callback import Callback, Sink
 from .checkpoint.callback import CheckpointCallback
 from .core.errors import BadInputError
 from .core.periods import Period, Trigger
+from .core.plain_data import plain_data
 from .core.schedule import Schedule
 from .core.secrets import recordable
 from .core.settings import RunSettings, Switches, as_dict, set_by_sweep, warn_of_near_misses
@@ -37,6 +38,7 @@ from .outfeed.mean import OutFeedQueueCallback
 from .outfeed.queue import Queue
 from .outfeed.step_values import StepValuesCallback
 from .recording.taps import LOSS_SCALE
+from .run.identity import Identity
 from .run.record import RunRecord
 from .run.resume import Resumer
 from .run.run import Run
@@ -89,7 +91,7 @@ class CallbackFactory:
         directory = run_directory(settings.run_dir, settings.storage_options)
         # A folder that can be neither trained in nor validated is refused at once.
         directory.will_resume(resume=True)
-        run = new_run(settings, RunRecord(directory, recordable(values), settings.resume))
+        run = new_run(settings, RunRecord(directory, plain_data(values), settings.resume))
         return [run, *observers(settings, directory, values, extra=_checked(extra))]
 
     @staticmethod
@@ -188,6 +190,11 @@ class CallbackFactory:
         run = run_in(callbacks)
         recorder = None
         if run is not None:
+            if "{id}" in run.record.directory.name:
+                raise BadInputError(
+                    "run_dir has {id}, which only a call to `fit` can fill in. Train with this "
+                    "list first, or give the run's own folder as run_dir."
+                )
             metric = re.sub("^val_", "", str(target_field))
             by = Criterion(metric, mode if sweep else infer_mode(metric) or mode, target)
             directory, config = run.record.directory.for_a_validator(), run.record.config
@@ -268,16 +275,20 @@ def new_run(
         schedule = Schedule(saves, settings.validate_every, rolls=period is None)
     else:
         schedule = Schedule([*saves, Trigger(settings.validate_every)], rolls=period is None)
+    allowed = None if record.config is None else settings.allow_changes
     scorer = Scorer(directory, settings, waits_for_validator=validator is not None)
     return Run(
+        identity=Identity(directory, record.config or {}, settings.resume),
         record=record,
         workers=Workers(directory, settings.worker_timeout_seconds),
         signals=StopSignals(directory),
         guard=Guard(settings, directory),
         schedule=schedule,
-        saver=RunSaver(schedule, directory, settings.checkpoint_format, on_written=scorer.judge),
+        saver=RunSaver(
+            schedule, directory, settings.checkpoint_format, record.note_checkpoint, scorer.judge
+        ),
         scorer=scorer,
-        resumer=Resumer(directory, verified) if settings.resume else None,
+        resumer=Resumer(directory, allowed, verified) if settings.resume else None,
         validator=validator,
     )
 
@@ -337,7 +348,7 @@ def _writing(
         callbacks.append(RunWandbCallback(period, config, directory))
     if settings.mlflow:
         params, shown = as_dict(config.get("mlflow_params")), recordable(config)
-        callbacks.append(MlflowCallback(period, params, shown, lambda: directory.run_id))
+        callbacks.append(MlflowCallback(period, params, shown, directory))
     return callbacks
 
 

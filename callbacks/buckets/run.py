@@ -60,6 +60,19 @@ class BucketRun(RunDirectory):
     seconds_between_looks = 1.0
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._connect(url, options)
+        self.place = url
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.place, self._options)
+
+    def fill_in(self, experiment: str) -> None:
+        place = self.place
+        if "{id}" in place and place.replace("{id}", experiment) != self._url:
+            self._connect(place.replace("{id}", experiment), self._options)
+            self.place = place
+
+    def _connect(self, url: str, options: Mapping[str, Any]) -> None:
         self._bucket, self._options = Bucket(url, options), options
         label = re.sub(r"[^\w.-]+", "_", self._bucket.name.rpartition("/")[2])[-40:]
         digest = hashlib.sha256(self._bucket.name.encode()).hexdigest()[:8]

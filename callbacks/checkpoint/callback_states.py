@@ -6,17 +6,23 @@ its first. So that state is kept in a log of the run, to which each save adds wh
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections import Counter
+from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from ..backends.logs import plain_value
 from ..callback import Controller, Sink, is_idle, window_of
 from ..compat import stock_callbacks
+from ..core.continuation import Description
 from ..core.rows import Window
 from ..storage.json_files import LineLog, parse_row, read_lines
 from ..storage.run_directory import RunDirectory
 from .format import decode, encode
+
+# The key of a call's description in the history log. No class can have this name.
+_DESCRIPTION = "the description"
 
 
 def callback_states(callbacks: Sequence[Any], stock: bool = True) -> dict[str, Any]:
@@ -36,6 +42,7 @@ def restore_callbacks(
     records: Mapping[str, Any],
     epoch: int,
     keep: Callable[[str, bytes], None],
+    windows: bool = True,
 ) -> None:
     """Give each callback its saved state. A callback with no saved state starts afresh.
 
@@ -45,8 +52,11 @@ def restore_callbacks(
         records: What the history log holds for the callbacks. Run format 1 has that in `states`.
         epoch: The number of the first epoch that has not ended.
         keep: Is given the name of a `CSVLogger`'s file, and the rows that are about to be cut off.
+        windows: Whether to restore the sinks' windows, whose steps then get their rows.
     """
     for name, callback in named(callbacks):
+        if isinstance(callback, Window) and not windows:
+            continue
         if not _keeps_state(callback):
             state = {**states.get(name, {}), **records.get(name, {})}
             stock_callbacks.restore(callback, state, epoch, keep)
@@ -86,13 +96,31 @@ def _keeps_state(callback: Any) -> bool:
     return hasattr(callback, "get_state") and hasattr(callback, "set_state")
 
 
-class HistoryLog:
-    """The rows of one call to `fit`. Each has its `step`, the `fit`'s number, and `added`."""
+def restore_records(callbacks: Sequence[Any], records: Mapping[str, Any], kind: str) -> None:
+    """Give Keras's callbacks of one kind, `History` or `CSVLogger`, their records alone."""
+    for name, callback in named(callbacks):
+        if name in records and stock_callbacks.is_of_kind(callback, kind):
+            stock_callbacks.restore(callback, records[name], -1, lambda *_: None)
 
-    def __init__(self, directory: RunDirectory, fit: int) -> None:
+
+class HistoryLog:
+    """Writes the rows of one call to `fit`. Each has its `step`, the `fit`'s number, and `added`.
+
+    Args:
+        directory: The run.
+        fit: The call's number.
+        describe: Returns the parts of the call's description that the log does not have yet.
+    """
+
+    def __init__(self, directory: RunDirectory, fit: int, describe: Callable[[], Any]) -> None:
         self._log = LineLog(directory.history, directory.check_ownership)
         self._fit = fit
+        self._describe: Callable[[], Any] | None = describe
         self._lengths: dict[str, Any] = {}
+
+    def carry_on(self, records: Mapping[str, Any]) -> None:
+        """Note the records that the log holds already, after a resume."""
+        _count(self._lengths, records)
 
     def save(self, callbacks: Sequence[Any], step: int) -> None:
         """Write what the callbacks have recorded since the last save."""
@@ -101,32 +129,60 @@ class HistoryLog:
             records = stock_callbacks.records_of(callback, self._lengths.get(name, {}), plain_value)
             if records is not None and (name not in self._lengths or _has_content(records)):
                 added[name] = records
-        if added:
-            row = {"step": step, "fit": self._fit, "added": encode(added, [])}
-            self._log.add(f"{json.dumps(row)}\n")
-            _count(self._lengths, added)
+        described = {} if self._describe is None else {_DESCRIPTION: [self._describe()]}
+        row = {"step": step, "fit": self._fit, "added": encode({**added, **described}, [])}
+        self._log.add(f"{json.dumps(row)}\n")
+        self._describe = None
+        _count(self._lengths, added)
         self._log.flush()
 
-    def load(self, step: int, size: int) -> tuple[dict[str, Any], bool]:
-        """Return the records as a checkpoint saw them, and whether none is missing.
 
-        Args:
-            step: The checkpoint's step.
-            size: How many bytes the log then held.
-        """
-        records: dict[str, Any] = {}
-        read, is_whole = 0, True
-        for line in read_lines(self._log.path):
-            if read + len(line) > size:
-                break
-            read, row = read + len(line), parse_row(line) or {}
-            if row.keys() != {"step", "fit", "added"} or not line.endswith(b"\n"):
-                is_whole = False
-            elif row["fit"] == self._fit and row["step"] <= step:
-                _extend(records, decode(row["added"], [].__getitem__))
-        self._lengths = {}
-        _count(self._lengths, records)
-        return records, is_whole and read == size
+@dataclasses.dataclass
+class SavedCall:
+    """What the history log holds of one call to `fit`.
+
+    Attributes:
+        step: The step of the call's last checkpoint.
+        records: The records of its callbacks, by their keys.
+        description: Its description. The runs of earlier releases have none.
+    """
+
+    step: int = 0
+    records: dict[str, Any] = dataclasses.field(default_factory=dict)
+    description: Description = dataclasses.field(default_factory=dict)
+
+    @property
+    def history(self) -> dict[str, Any]:
+        return dict(self.records.get("History", {}))
+
+
+def read_calls(path: Path, step: int, size: int) -> tuple[dict[int, SavedCall], bool]:
+    """Return each call as a checkpoint saw it, by number, and whether no row is missing.
+
+    Args:
+        path: The history log.
+        step: The checkpoint's step.
+        size: How many bytes the log then held.
+    """
+    calls: dict[int, SavedCall] = {}
+    description: Description = {}
+    read, is_whole = 0, True
+    for line in read_lines(path):
+        if read + len(line) > size:
+            break
+        read, row = read + len(line), parse_row(line) or {}
+        if row.keys() != {"step", "fit", "added"} or not line.endswith(b"\n"):
+            is_whole, description = False, {}
+        elif row["step"] <= step:
+            call, added = (
+                calls.setdefault(row["fit"], SavedCall()),
+                decode(row["added"], [].__getitem__),
+            )
+            for parts in added.pop(_DESCRIPTION, ()):  # A part that is left out is as it was.
+                call.description = description = {**description, **parts}
+            call.step = row["step"]
+            _extend(call.records, added)
+    return calls, is_whole and read == size
 
 
 def _has_content(records: Any) -> bool:

@@ -8,7 +8,9 @@ from typing import Any, Callable, Mapping
 
 from ..backends import variables
 from ..compat.metrics import reset_unbuilt_loss
+from ..compat.optimizer_settings import keras_optimizers
 from ..compat.optimizers import torch_optimizers
+from ..compat.patches import Patches
 from ..compat.random_state import unpack
 from ..compat.resuming import build_optimizer, build_optimizers
 from ..compat.saving import load_weights
@@ -33,9 +35,16 @@ def decoded(path: Path, metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_variables(
-    model: Any, path: Path, metadata: Mapping[str, Any], trace: Callable[[], Any]
+    model: Any,
+    path: Path,
+    metadata: Mapping[str, Any],
+    trace: Callable[[], Any],
+    any_optimizer: bool = False,
 ) -> None:
-    """Have the model make the variables that a checkpoint holds, or say how the two differ."""
+    """Have the model make the variables that a checkpoint holds, or say how the two differ.
+
+    With `any_optimizer`, the optimizer's variables need not be those of the checkpoint.
+    """
     saved, metrics = metadata["variables"], not metadata["position"]["closed"]
     if saved["random"] and not IS_KERAS_2 and not variables.state_variables(model)["random"]:
         keras.random.uniform(())  # The global generator is made at its first use.
@@ -47,7 +56,7 @@ def make_variables(
         trace()
     if _difference(model, saved, _ESSENTIAL):
         build_optimizer(model)
-    difference = _difference(model, saved, _ESSENTIAL)
+    difference = _difference(model, saved, ("model",) if any_optimizer else _ESSENTIAL)
     if difference:
         raise BadInputError(f"{path} is not of this model and optimizer: {difference}.")
 
@@ -82,6 +91,17 @@ def restore_variables(
     for optimizer, state in zip(torch_optimizers(model), states):
         if state is not None:
             optimizer.load_state_dict(state)
+
+
+def restore_weights(model: Any, path: Path, metadata: Mapping[str, Any], cluster: Cluster) -> None:
+    """Load a checkpoint's weights alone, whatever optimizer the model has now."""
+    if path.suffix == FOLDER_SUFFIX:
+        orbax_format().load_weights(model, path, metadata, cluster)
+        return
+    with Patches() as patches:
+        for optimizer in keras_optimizers(model):
+            patches.set(optimizer, "load_own_variables", lambda store: None)
+        load_weights(model, path)
 
 
 def _restore_from_file(model: Any, path: Path, metadata: Mapping[str, Any]) -> None:

@@ -42,7 +42,6 @@ class Saver:
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._reset(Snapshots())
 
     @property
     def saved_step(self) -> int | None:
@@ -55,7 +54,10 @@ class Saver:
 
     def begin(self, loop: Loop, folder: Path) -> None:
         self._loop, self._folder = loop, folder
-        self._reset(self._new_snapshots())
+        self._snapshots: Any = self._new_snapshots()
+        self._writer = BackgroundWriter()  # A forked child would wait for its parent's thread.
+        self._is_prepared, self._known_step, self._saved = False, None, None
+        self._whole: collections.deque[Path] = collections.deque()
         if self._writes():
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -112,12 +114,6 @@ class Saver:
                 self.wait()
         finally:
             self._snapshots = Snapshots()  # Give the memory back.
-
-    def _reset(self, snapshots: Any) -> None:
-        self._snapshots, self._is_prepared = snapshots, False
-        self._writer = BackgroundWriter()  # A forked child would wait for its parent's thread.
-        self._known_step = self._saved = None
-        self._whole: collections.deque[Path] = collections.deque()
 
     def _is_due_at_the_end(self, error: BaseException | None) -> bool:
         return self._schedule.due.save and not isinstance(error, (KeyboardInterrupt, DivergedError))

@@ -42,6 +42,7 @@ class ListWatch:
         stand_ins: By a callback's id, the object that gets the hooks in the callback's place. With
             None, nothing gets them.
         last_turn: The object that gets each hook after all the callbacks.
+        after_each: Called with each callback or stand-in, after any hook but an execution's begin.
         on_error: Called with an exception that is leaving a hook.
         on_execution_end: If set, it gets the end hook of each training execution in the callbacks'
             place, and passes the hook on with `end_execution`.
@@ -67,10 +68,11 @@ class ListWatch:
         self.has_list = callback_list is not None
         self.stand_ins: dict[int, Any] = {}
         self.last_turn: Any = None
+        self.after_each: Callable[[Any], None] | None = None
         self.on_error: Callable[[BaseException], None] | None = None
         self.on_execution_end: Callable[..., None] | None = None
         self.failed_hook: str | None = None
-        self.is_nested = self.is_timing = False
+        self.is_nested = self.is_timing = self._may_stop = False
         self.hidden_keys: set[str] = set()
         self.seconds = self.gap_seconds = self.execution_seconds = 0.0
         self.hooks_called = 0
@@ -154,6 +156,8 @@ class ListWatch:
         callbacks = self._set_aside = self._list.callbacks
         called = (*(self.stand_ins.get(id(each), each) for each in callbacks), self.last_turn)
         self._list.callbacks = [each for each in called if each is not None]
+        if self.after_each is not None and self._may_stop:
+            self._list.callbacks = _Called(self._list.callbacks, self.after_each)
         try:
             return hook(*args, **kwargs)
         finally:
@@ -162,11 +166,12 @@ class ListWatch:
     def _guarded(self, name: str, hook: Callable[..., None]) -> Callable[..., None]:
         timed = name.startswith(("on_epoch", "on_train_batch"))
         ends_execution = name == "on_train_batch_end"
+        may_stop = name != "on_train_batch_begin"  # That hook comes too often to be followed.
 
         def guarded(*args: Any, **kwargs: Any) -> None:
             entered, self._left_out = time.perf_counter(), 0.0
             self.gap_seconds = entered - self._left_at
-            self.hooks_called += 1
+            self.hooks_called, self._may_stop = self.hooks_called + 1, may_stop
             if ends_execution:
                 self.execution_seconds += self.gap_seconds
                 self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
@@ -202,6 +207,19 @@ class ListWatch:
             hook(*map(shown, args), **{name: shown(value) for name, value in kwargs.items()})
 
         return filtered
+
+
+class _Called(list):  # type: ignore[type-arg]
+    """The callbacks that Keras is going through."""
+
+    def __init__(self, callbacks: list[Any], after_each: Callable[[Any], None]) -> None:
+        super().__init__(callbacks)
+        self._after_each = after_each
+
+    def __iter__(self) -> Iterator[Any]:
+        for each in super().__iter__():
+            yield each
+            self._after_each(each)
 
 
 def has_own_hook(callback: Any, base: type, name: str) -> bool:

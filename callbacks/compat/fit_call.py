@@ -77,6 +77,19 @@ class FitCall:
         return getattr(self.iterator, "_dataset" if IS_KERAS_2 else "_distributed_dataset", None)
 
     @property
+    def training_data(self) -> tuple[Any, Any, Any]:
+        """The inputs, targets and sample weights of training, after any `validation_split`."""
+        return self.x, self._arguments.get("y"), self._arguments.get("sample_weight")
+
+    @property
+    def validation_data(self) -> Any:
+        return self._arguments.get("validation_data")
+
+    @property
+    def class_weight(self) -> Any:
+        return self._arguments.get("class_weight")
+
+    @property
     def validates_on_a_generator(self) -> bool:
         return inspect.isgenerator(self._validation_arguments()["x"])
 

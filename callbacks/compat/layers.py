@@ -83,7 +83,7 @@ def untracked_variables(model: Any) -> list[Any]:
 
 
 def global_seed_state() -> list[Any]:
-    generator = _state_of_this_thread().get("global_seed_generator")
+    generator = global_state_of_this_thread().get("global_seed_generator")
     return [] if generator is None else [generator.state]
 
 
@@ -96,11 +96,11 @@ def keras_state_of_this_thread() -> Callable[[], None]:
 
     Keras keeps those for each thread apart.
     """
-    own = _state_of_this_thread()
-    return lambda: _state_of_this_thread().update(own)
+    own = global_state_of_this_thread()
+    return lambda: global_state_of_this_thread().update(own)
 
 
-def _state_of_this_thread() -> dict[str, Any]:
+def global_state_of_this_thread() -> dict[str, Any]:
     if IS_KERAS_2:
         return {}
     module = sys.modules.get("keras.src.backend.common.global_state")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import csv
 import io
 import os
+import types
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
@@ -53,7 +55,7 @@ def records_of(
         lengths: How much to leave out of each list or text, in dicts like those that it returns.
         plain_value: Turns a logged tensor into a number or a list.
     """
-    if _is(callback, "History"):
+    if is_of_kind(callback, "History"):
         saved = lengths.get("history", {})
         columns = {
             key: [each if isinstance(each, str) else plain_value(each) for each in new]
@@ -61,7 +63,7 @@ def records_of(
             if (new := column[saved.get(key, 0) :])
         }
         return {"epoch": callback.epoch[lengths.get("epoch", 0) :], "history": columns}
-    if _is(callback, "CSVLogger") and os.path.isfile(callback.filename):
+    if is_of_kind(callback, "CSVLogger") and os.path.isfile(callback.filename):
         with Path(callback.filename).open("rb") as file:
             file.seek(lengths.get("text", 0))
             return {"text": file.read().decode("latin-1")}
@@ -81,7 +83,7 @@ def restore(
     """
     for name in state.keys() & _attributes(callback):
         setattr(callback, name, state[name])
-    if _is(callback, "History") and "history" in state:
+    if is_of_kind(callback, "History") and "history" in state:
         columns = state["history"].items()
         callback.history = {key: list(map(_as_logged, column)) for key, column in columns}
         callback.epoch = list(state["epoch"])
@@ -97,15 +99,37 @@ def restore(
 def why_stopped(callbacks: Sequence[Any]) -> str:
     """Return why training was stopped before its last epoch had ended."""
     for each in callbacks:
-        if _is(each, "EarlyStopping") and each.stopped_epoch:
+        if is_of_kind(each, "EarlyStopping") and each.stopped_epoch:
             epochs = "an epoch" if each.wait == 1 else f"{each.wait} epochs"
             return f"EarlyStopping: {each.monitor} has not improved for {epochs}"
     return "a callback has set stop_training"
 
 
+def is_early_stopping(callback: Any) -> bool:
+    return is_of_kind(callback, "EarlyStopping")
+
+
+def replay_early_stopping(
+    callback: Any, model: Any, history: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """Take a copy of an `EarlyStopping` through a `History`. Return its state; None if it stops."""
+    twin, stand_in = copy.copy(callback), types.SimpleNamespace(metrics=model.metrics)
+    twin.restore_best_weights, twin.verbose, stand_in.stop_training = False, 0, False
+    twin.set_model(stand_in)
+    twin.on_train_begin()
+    # With `validation_freq`, the column has values for only some of the epochs.
+    values, epochs = history.get("history", {}).get(twin.monitor, []), history.get("epoch", [])
+    for number, value in enumerate(values, 1):
+        twin.on_epoch_end(epochs[number * len(epochs) // len(values) - 1], {twin.monitor: value})
+        if stand_in.stop_training:
+            return None
+    names = ("wait", "best", "best_epoch", "stopped_epoch")
+    return {name: getattr(twin, name) for name in names if hasattr(twin, name)}
+
+
 def ema_swaps(callbacks: Sequence[Any]) -> list[Any]:
     """Return the `SwapEMAWeights` callbacks that have yet to put the averages in the model."""
-    swaps = (each for each in callbacks if _is(each, "SwapEMAWeights"))
+    swaps = (each for each in callbacks if is_of_kind(each, "SwapEMAWeights"))
     return [each for each in swaps if not each._ema_weights_in_model]
 
 
@@ -146,9 +170,11 @@ def _restore_csv(logger: Any, saved: bytes, epoch: int, keep: Callable[[str, byt
 
 
 def _attributes(callback: Any) -> list[str]:
-    listed = (name for kind, names in ATTRIBUTES.items() if _is(callback, kind) for name in names)
+    listed = (
+        name for kind, names in ATTRIBUTES.items() if is_of_kind(callback, kind) for name in names
+    )
     return [name for name in listed if hasattr(callback, name)]
 
 
-def _is(callback: Any, kind: str) -> bool:
+def is_of_kind(callback: Any, kind: str) -> bool:
     return isinstance(callback, getattr(keras.callbacks, kind, ()))

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import inspect
 import math
 import numbers
+import re
 import types
 import zlib
 from argparse import Namespace
@@ -23,8 +26,9 @@ _DEEPEST = 30
 def plain_data(value: Any) -> Any:
     """Return a value in JSON's types.
 
-    An object with fields becomes a dict, and any other object its text. A large array, container or
-    text becomes a line that describes it, and so does a reference to a container that holds it.
+    An object with fields becomes a dict, a function its name, and any other object its text without
+    any address. A large array, container or text becomes a line that describes it, and so does a
+    reference to a container that holds it.
     """
     if isinstance(value, dict):  # One large value must not cost the record of all the others.
         return {_key(key): _plain(item, (id(value),))[0] for key, item in value.items()}
@@ -81,10 +85,13 @@ def _converted(value: Any, around: tuple[int, ...]) -> tuple[Any, int]:
         if math.prod(value.shape) > _MOST_IN_AN_ARRAY:
             return _described_array(value), 1
         return _plain(value.tolist(), (*around, id(value)))
+    if isinstance(value, functools.partial):
+        bound = {"function": value.func, "arguments": value.args, **value.keywords}
+        return _plain(bound, (*around, id(value)))
     fields = fields_of(value)
     is_text = isinstance(value, (str, bytes, bytearray, range))
     if fields is None and (is_text or not isinstance(value, (abc.Sequence, abc.Set))):
-        return _short(str(value)), 1
+        return _short(value if type(value) is str else _text_of(value)), 1
     members = value if fields is None else fields.values()
     items, total = [], 0
     for member in sorted(members, key=str) if isinstance(value, abc.Set) else members:
@@ -94,6 +101,19 @@ def _converted(value: Any, around: tuple[int, ...]) -> tuple[Any, int]:
         if total > _MOST_IN_A_CONTAINER:
             return f"(a {kind} of {len(members):,} items)", 1
     return items if fields is None else dict(zip(map(_key, fields), items)), total or 1
+
+
+def name_of(value: Any) -> str:
+    """Return the name of a function, a class or a module, or else the name of a value's class."""
+    return str(getattr(value, "__name__", None) or type(value).__name__)
+
+
+def _text_of(value: Any) -> str:
+    if inspect.isroutine(value) or isinstance(value, (type, types.ModuleType)):
+        return name_of(value)
+    if hasattr(value, "get_config"):  # The text of a Keras object has its automatic name.
+        return f"(a {type(value).__name__})"
+    return re.sub(r" at 0x[0-9A-Fa-f]+", "", str(value))
 
 
 def _is_array(value: Any) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 from dataclasses import dataclass, field, fields
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 from .cluster import DEFAULT_TIMEOUT_SECONDS
 from .errors import BadInputError, did_you_mean
@@ -77,10 +77,9 @@ def _name(value: Any, key: str) -> str:
 
 def _names(value: Any, key: str) -> tuple[str, ...]:
     names = value.split(",") if isinstance(value, str) else value
-    if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) for name in names):
-        raise BadInputError(
-            f"{key} must be a list of names such as {list(DEFAULT_PER_STEP)}, not {value!r}."
-        )
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        example = list(DEFAULT_PER_STEP) if key == "per_step" else ["data", "batch_size"]
+        raise BadInputError(f"{key} must be a list of names such as {example}, not {value!r}.")
     return tuple(dict.fromkeys(name.strip() for name in names if name.strip()))
 
 
@@ -200,6 +199,11 @@ class RunSettings(Switches):
     )
     monitor_mode: str = _key("mode", help="By default, from the monitor's name.")
     resume: bool = _key("switch", False, "The same as `--resume`.")
+    allow_changes: tuple[str, ...] = _key(
+        "names",
+        [],
+        "The differences with which `--resume` may go on: `data`, or keys of the config.",
+    )
     per_step: tuple[str, ...] = _key("names", list(DEFAULT_PER_STEP), "What `steps.jsonl` records.")
     on_spike: str = _key(
         "action",
@@ -239,10 +243,15 @@ class RunSettings(Switches):
         return cls(**{**values, "monitor_mode": mode, "wandb": values["wandb"] or is_wandb_trial()})
 
 
+# The hyperparameters that fitrig reads. They never decide whether a call may continue a run.
+OWN_KEYS = {*(key.name for key in fields(RunSettings)), "wandb_params", "mlflow_params"}
+
+
 def warn_of_near_misses(hyperparams: Mapping[str, Any]) -> None:
     """Warn of each key that looks like a misspelling of one that is read."""
-    known = {key.name for key in fields(RunSettings)} | {"wandb_params", "mlflow_params"}
-    for key in hyperparams.keys() - known:
-        hint = did_you_mean(key.lower().replace("-", "_"), known - hyperparams.keys(), cutoff=0.8)
+    for key in hyperparams.keys() - OWN_KEYS:
+        hint = did_you_mean(
+            key.lower().replace("-", "_"), OWN_KEYS - hyperparams.keys(), cutoff=0.8
+        )
         if hint:
             logger.warning("fitrig: %r is only recorded, as part of the config.%s", key, hint)

@@ -23,6 +23,7 @@ from ..compat.fit_loop import (
 )
 from ..compat.inputs.by_step import batches_by_step_in
 from ..compat.inputs.reader import Reader
+from ..compat.inputs.saved_states import up_to_the_first_batch, with_batches_of_another_size
 from ..compat.patches import Patches
 from ..compat.random_state import (
     States,
@@ -189,13 +190,20 @@ class DataPosition:
         before = self._before_validation
         return pack(self._state(epoch_is_closed) if before is None else before.data)
 
-    def resume(self, position: Position, packed: Any, check_for_signal: Callable[[], None]) -> None:
+    def resume(
+        self,
+        position: Position,
+        packed: Any,
+        check_for_signal: Callable[[], None],
+        batch_sizes: tuple[int, int] | None = None,
+    ) -> None:
         """Arrange for the first epoch to begin at a checkpoint's place.
 
         Args:
             position: The checkpoint's place in Keras's loop.
             packed: What `get_state` returned for it.
             check_for_signal: Saves and raises if the run should stop. It is called as data is read.
+            batch_sizes: The checkpoint's batch size and the present one, if they differ.
         """
         loop, self._check_for_signal = self._loop, check_for_signal
         if self.by_step is not None:
@@ -204,6 +212,11 @@ class DataPosition:
             return
         self._pending, saved = packed, unpack(packed) or {}
         self._validation_state = saved.get("validation")
+        if batch_sizes and self._training is not None and saved.get("training"):
+            length = self._iterator.data_adapter.num_batches
+            resized = with_batches_of_another_size(saved["training"], *batch_sizes, length)
+            saved["training"] = {**resized, "identity": self._training.identity}
+            self._pending = pack(saved)
 
         def executions() -> Executions:
             with aborting_on_error(loop.model):
@@ -218,6 +231,17 @@ class DataPosition:
             yield from rest
 
         next_epoch_from(self._iterator, executions, self._first_epoch)
+
+    def is_as_it_was(self, packed: Any) -> bool:
+        """Return whether a stream's first pass gives a batch that it gave in a finished call.
+
+        The stream is read, so training cannot go on after this.
+        """
+        reader, saved = self._training, (unpack(packed) or {}).get("training")
+        if reader is None or not saved or _reads_arrays(self._iterator):
+            return True
+        first = saved["kind"] == reader.source.state_key and up_to_the_first_batch(saved)
+        return not first or reader.resume(first, self._report()).is_same
 
     def _state(self, steps_are_over: bool) -> dict[str, Any]:
         training, validation = self._training, self._validation_state

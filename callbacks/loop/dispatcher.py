@@ -43,7 +43,11 @@ class Dispatcher:
         self._model, self._watch = model, ListWatch.of(calling_list())
         self.is_idle = self.member.callback.chief_only and not cluster_of(model).is_chief
         hooks = {name: self._hook_for(name, self._watch) for name in HOOKS}
-        stand_in = None if self.is_idle else types.SimpleNamespace(**hooks)
+        stand_in = (
+            None
+            if self.is_idle
+            else types.SimpleNamespace(**hooks, stands_for=self.member.callback)
+        )
         self._watch.stand_ins[id(self.member.callback)] = stand_in
         self._watch.last_turn = self._watch.last_turn or LastTurn()
 

@@ -93,6 +93,7 @@ class Loop:
         self._until_close.enter_context(tolerating_lost_output())
         if watch.has_list:
             watch.on_error = self.abort
+            watch.after_each = self.state.note_any_stop if training else None
             errors = InputErrors(model, self.call, self.abort, device.end_of_data)
             self._until_close.callback(errors.close)
         open_loops.add(self)

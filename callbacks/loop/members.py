@@ -99,10 +99,9 @@ class ControllerMember(Member):
 class SinkMember(Member):
     """A sink, with the window from which the sink's rows are cut."""
 
-    cutter: RowCutter
-
     def __init__(self, callback: Any, base: type, period: Period) -> None:
         super().__init__(callback, base)
+        self.cutter = RowCutter(period, Progress())
         self._period = period
         self._cuts = False
         self._keys_seen = 0

@@ -52,6 +52,7 @@ class LoopState:
         execution: The latest execution.
         last_logs: What the latest execution logged or, once the epoch is closed, the epoch.
         validated: The results of a validation inside the epoch, while the model is at its step.
+        stopped_by: The callback that has set `stop_training`, if that is known.
         evaluated: The checkpoint that a call to `evaluate` tests, if a callback has named one.
     """
 
@@ -72,6 +73,7 @@ class LoopState:
         self.last_logs: Logs = {}
         self.validated: Logs = {}
         self.evaluated: Evaluated | None = None
+        self.stopped_by: Any = None
         self._model, self._params, self._meter, self._watch = model, params, meter, watch
         self._skips_shorten = skips_shorten
         self._epoch_is_closed = False
@@ -121,6 +123,11 @@ class LoopState:
             logs = plain_logs(self._watch.step_logs or self.last_logs)
         skipped = self.skipped_in_epoch
         return Position(self.keras_epoch, steps, closed, self.is_stopped, logs, skipped)
+
+    def note_any_stop(self, callback: Any) -> None:
+        """A callback, or the stand-in of one, has just had a hook."""
+        if self.stopped_by is None and self.is_stopped:
+            self.stopped_by = getattr(callback, "stands_for", callback)
 
     def restart(self) -> None:
         """Count from step 0, whatever the model has been trained on before."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import shlex
 import time
 from pathlib import Path
@@ -12,32 +11,30 @@ from ..backends.environment import describe_environment
 from ..compat.inputs.by_step import batches_by_step_in
 from ..compat.stock_callbacks import why_stopped
 from ..compat.version import IS_KERAS_2
-from ..core.differences import config_changes, describe
 from ..core.errors import DivergedError
 from ..core.messages import console, show
+from ..core.secrets import without_secrets
 from ..loop.loop import Loop
 from ..storage import json_files
 from ..storage.files import write_text
-from ..storage.json_files import parse_row
 from ..storage.run_directory import RunDirectory, is_url, trainer_of
+from .description import brief
+from .identity import Identity
+from .source import record_source
 
 # A resume cuts these back with the steps, whose loss it records as `lost_steps`.
 _OF_STEPS = {"steps", "input", "callbacks"}
 _SECONDS_BETWEEN_UPDATES = 10.0
-_FREE_TO_CHANGE = ("resume", "run_dir", "storage_options", "epochs", "on_spike")
 _BATCHING = ("batch_size", "shuffle", "seed", "steps_per_epoch", "validation_split")
 
 
 class RunRecord:
     """Opens and closes the run directory, and updates its summary.
 
-    A second `fit` of the same model carries on with the run. For another model, the record acts as
-    a new one would.
-
     Args:
         directory: The run directory.
-        config: The run's config. With None the caller opens and closes the folder, because its
-            run goes on after `fit`.
+        config: The run's config, as plain data. With None the caller opens and closes the folder,
+            because its run goes on after `fit`.
         resume: Whether to continue a run that the folder holds.
 
     Attributes:
@@ -53,18 +50,14 @@ class RunRecord:
         self.config = config
         self.says_where = True
         self._resume = resume
-        self._fits = 0
-        self._is_open = self._has_another_model = False
+        self._is_open = False
         self._updated_at = 0.0
         self._earlier_seconds: Mapping[str, float] = {}
 
-    def open(self, loop: Loop, has_another_model: bool) -> None:
-        """Number the call to `fit`, and have the chief lock the folder and mark the run as live."""
-        self._loop, self._has_another_model = loop, has_another_model
+    def open(self, loop: Loop, identity: Identity) -> None:
+        """Have the chief lock the folder and mark the run as live."""
+        self._loop, self._identity, self._calls = loop, identity, identity.calls
         state, cluster = loop.state, loop.state.cluster
-        state.fit_number = 1 if has_another_model else self._fits + 1
-        # A slower worker may still be making its list, and would find this run half written.
-        cluster.sum([0])
         path, token = cluster.from_chief(self._open_folder)
         if not cluster.is_chief:
             loop.notices.is_quiet = True
@@ -73,15 +66,21 @@ class RunRecord:
             is_local = not is_url(self.directory.location)
             if cluster.has_own_state and (is_local or trainer_of(Path(path)) == token):
                 self.directory.move_to(path)
-        self._fits = state.fit_number
-        if self._fits == 1:
+        if state.fit_number == 1:
             self._earlier_seconds = {}
-        if self.config is not None and self._fits == 1:
+        if self.config is not None and state.fit_number == 1:
             state.restart()
 
     def before_training(self) -> None:
+        """Record the config and the source, now that a step is going to be trained with them."""
         if not self._earlier_seconds and self._loop.progress.seconds:  # Run format 1 has no times.
             self._earlier_seconds = {"steps": self._loop.progress.seconds}
+        if self._is_open and self.config is not None:
+            self.directory.write_config(self.config)
+            write_text(self.directory.config_copy, json_files.dumps(without_secrets(self.config)))
+        if self._is_open and not self._calls.has_source:
+            self._calls.has_source = True
+            self._add_source(record_source(self.directory))
 
     def update(self) -> None:
         """Write the steps and the seconds so far, every few seconds."""
@@ -89,10 +88,14 @@ class RunRecord:
             self.directory.update_summary(**self._progress())
             self._updated_at = time.monotonic()
 
+    def note_checkpoint(self, metadata: Mapping[str, Any]) -> None:
+        """On the writer's thread, count a checkpoint's steps, so that a kill cannot hide them."""
+        if metadata["step"] > (self.directory.last_summary.get("steps") or 0):
+            fields = {"steps": metadata["step"], "seconds": metadata["seconds"]}
+            self.directory.update_summary(**fields, **self._description())
+
     def close(self, error: BaseException | None) -> None:
         """Record how the call ended, and unlock the folder."""
-        if error is not None and self.directory.awaits_resume:  # The resume was refused.
-            self._fits = 0
         if isinstance(error, DivergedError) and not IS_KERAS_2:
             error.advice = self._how_to_replay(error.step)
         if self._is_open:
@@ -111,16 +114,13 @@ class RunRecord:
         self._earlier_seconds = seconds
 
     def _open_folder(self) -> tuple[str, str]:
-        loop, config, is_first = self._loop, self.config, self._loop.state.fit_number == 1
-        if config is not None and is_first:
-            if self._has_another_model:
-                self.directory.for_another_run()
-            self.directory.open(config, self._resume)
+        loop, config, calls = self._loop, self.config, self._calls
+        if config is not None and (calls.awaits_resume or loop.state.fit_number == 1):
+            self.directory.open(config, self._resume, keeps_config=True)
         elif config is not None:
-            self.directory.reopen(loop.progress.step)
+            self.directory.given_config = config
+            self.directory.reopen(loop.progress.step, calls.summary)
         self._is_open = True
-        if config is not None and is_first:
-            self._warn_of_changes(config)
         environment = describe_environment(loop.model, loop.state.cluster.size)
         self.directory.update_summary(
             status="running", stopped_early=None, batching=self._batching(), **environment
@@ -128,32 +128,22 @@ class RunRecord:
         self._updated_at = time.monotonic()
         return str(self.directory.path), trainer_of(self.directory.path)
 
-    def _warn_of_changes(self, config: Mapping[str, Any]) -> None:
-        """Warn if a resumed run has other hyperparameters than it began with.
+    def _add_source(self, source: Mapping[str, Any]) -> None:
+        """The summary keeps the first start's source. A resume's row gets any other."""
+        summary = self.directory.surviving_summary() or {}
+        first, resumes = summary.get("source"), summary.get("resumes")
+        if not first or not resumes:
+            self.directory.update_summary(source=source)
+        elif {**first, "started": None} != {**source, "started": None}:
+            self.directory.update_summary(
+                resumes=[*resumes[:-1], {**resumes[-1], "source": source}]
+            )
 
-        Which of a script's own hyperparameters alter the result is not known here.
-        """
-        directory, text = self.directory, json_files.dumps(config)
-        before = parse_row(directory.as_found.get(directory.config_copy) or b"")
-        warn = self._loop.notices.warn
-        if before is not None:
-            changes = config_changes(before, json.loads(text))
-            changes = {key: pair for key, pair in changes.items() if key not in _FREE_TO_CHANGE}
-            if changes:
-                warn("config", f"resuming, though {describe(changes)}.")
-        elif directory.as_found:
-            warn(
-                "config",
-                f"{directory.name}/.fitrig/config.json is missing or damaged, and is written anew. "
-                "Whether a hyperparameter has changed is not checked this time.",
-            )
-        if directory.as_found and self._has_another_model:
-            warn(
-                "model",
-                f"these callbacks have trained another model. This one resumes {directory.name} "
-                "too. To train it from the start, give it a run_dir of its own.",
-            )
-        write_text(directory.config_copy, text)
+    def _description(self) -> dict[str, Any]:
+        description = self._identity.description
+        has_trained = self._loop.train_meter.steps_run > 0
+        is_known = description is not None and description.is_ready and has_trained
+        return {"description": brief(self._identity.whole_description())} if is_known else {}
 
     def _batching(self) -> dict[str, Any]:
         """Return the arguments of `fit` that decide on its batches, for a replay to repeat."""
@@ -163,7 +153,12 @@ class RunRecord:
 
     def _progress(self) -> dict[str, Any]:
         progress = self._loop.progress
-        fields = {"steps": progress.step, "seconds": progress.seconds, **self.get_state()}
+        fields = {
+            "steps": progress.step,
+            "seconds": progress.seconds,
+            **self.get_state(),
+            **self._description(),
+        }
         return fields if progress.step else {}
 
     def _how_to_replay(self, step: int) -> str:
@@ -183,8 +178,7 @@ class RunRecord:
             fields["stopped_early"] = why_stopped(self._loop.callbacks)
         if self.config is None:
             self.directory.update_summary(**fields)
-        elif error is not None and self.directory.as_found:  # The resume has not taken place.
-            self._fits = 0
+        elif self._calls.awaits_resume and self.directory.as_found:  # The resume is still to come.
             self.directory.back_out()
         else:
             self.directory.close(error, **fields)

@@ -147,7 +147,7 @@ class ReplayCallback(Controller):
     def _restore(self) -> None:
         if self.checkpoint is not None:
             metadata = decoded(self.checkpoint, self._metadata)
-            self._restorer.restore(self.checkpoint, metadata, {}, lambda *_: None, lambda: None)
+            self._restorer.restore(self.checkpoint, metadata, {})
         elif has_been_used(self._loop.model.optimizer):
             raise BadInputError(
                 f"{self._directory.name} has no checkpoint before step {self._step:,}, so the "

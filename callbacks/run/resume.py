@@ -1,101 +1,115 @@
-"""Carrying on from a run's newest checkpoint."""
+"""Carrying on from a run's newest checkpoint, past the calls to `fit` that had ended."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Collection, NamedTuple
 
-from ..checkpoint.callback_states import HistoryLog
-from ..checkpoint.choice import Metadata, ResumePoint, choose_checkpoint, unreadable
-from ..checkpoint.format import DamagedCheckpointError, Verified, read_metadata, verify
+from ..checkpoint.callback_states import HistoryLog, restore_records
+from ..checkpoint.choice import unreadable
+from ..checkpoint.format import read_metadata
 from ..checkpoint.loading import decoded
-from ..checkpoint.restorer import Restorer
-from ..compat.version import IS_KERAS_2, KERAS_VERSION
-from ..core.differences import describe, differences
+from ..checkpoint.restorer import Changes, Restorer
+from ..compat.optimizer_settings import NewSettings
+from ..core.continuation import (
+    Description,
+    Difference,
+    Standing,
+    check_continuation,
+    differences_between,
+)
 from ..core.errors import BadInputError
 from ..core.executions import Logs
 from ..core.messages import console, logger, show
+from ..core.progress import Position
 from ..loop.data_position import DataPosition
 from ..loop.loop import Loop
-from ..storage.checksums import FOLDER_SUFFIX, is_placeholder, stored_checksum
+from ..storage.checksums import is_placeholder
 from ..storage.run_directory import RunDirectory
 from ..storage.set_aside import SetAside
+from .calls import first_weights_in
+from .early_stops import EarlyStops
+from .identity import Identity
 from .rewind import rewind, start_again
+from .saved_run import SavedRun
+
+# The differences that a restore must know of, where the caller has allowed them.
+_APPLIED = ("optimizer", "batch_size")
 
 
 class Restored(NamedTuple):
-    """A checkpoint that has been restored. `goes_on` says whether training begins just there."""
+    """The checkpoint from which the run has resumed.
+
+    Attributes:
+        position: Where training goes on; None if it does not begin just there.
+        call_ends: The last saved step of each of the run's calls to `fit`, by the call's number.
+    """
 
     path: Path
     metadata: Logs
-    goes_on: bool
+    position: Position | None
+    call_ends: dict[int, int]
+
+
+class _Verdict(NamedTuple):
+    """What the chief has found, and tells the other workers."""
+
+    is_finished: bool = False
+    lifts_stop: bool = False
+    differences: list[Any] = []  # noqa: RUF012
+    variable_names: list[list[str]] = []  # noqa: RUF012
 
 
 class Resumer:
-    """Restores the run's newest whole checkpoint, if there is one, and has `fit` begin there.
+    """Checks that a call may continue the run, restores a checkpoint, and has `fit` begin there.
 
-    Checkpoints that are passed over are moved to `checkpoints/set_aside/`, and the rows that the
-    logs have gained since the checkpoint to `set_aside/`.
+    A call that had ended before the newest checkpoint trains nothing, and changes no file. It
+    leaves the model, the optimizer and the callbacks as it left them the first time.
 
     Args:
         directory: The run.
+        allowed: The names in `allow_changes`; None if the caller has compared the run itself.
         verified: A checkpoint that the caller has just verified, and that is not verified again.
     """
 
-    def __init__(self, directory: RunDirectory, verified: Path | None = None) -> None:
-        self._directory = directory
-        self._verified = verified
-        self._choice = ResumePoint(None, {}, {})
-        self._damaged: dict[Path, str] = {}
+    def __init__(
+        self, directory: RunDirectory, allowed: Collection[str] | None, verified: Path | None = None
+    ) -> None:
+        self._directory, self._allowed, self._verified = directory, allowed, verified
         self._restorer: Restorer | None = None
-        self._unread_input: Callable[[], Any] | None = None
 
-    def begin(self, loop: Loop, data: DataPosition, history: HistoryLog) -> None:
-        self._loop, self._data, self._history, self._restorer = loop, data, history, None
-        self._cluster = loop.state.cluster
-        if loop.state.fit_number == 1:
-            self._directory.awaits_resume, self._unread_input = True, None
+    def check(self, loop: Loop, data: DataPosition, identity: Identity, stops: EarlyStops) -> None:
+        """Raise unless this call may continue the run. Nothing has been written yet."""
+        self._loop, self._data, self._identity, self._stops = loop, data, identity, stops
+        self._cluster, self._calls, self._restorer = loop.state.cluster, identity.calls, None
+        if self._calls.resume is None:
+            self._calls.resume = SavedRun(self._verified)
+        self._saved: SavedRun = self._calls.resume
+        self._saved.begin_call(self._directory, self._cluster, data.why_unsupported is None)
+        if self._calls.awaits_resume:
+            self._verdict = _Verdict(*self._cluster.from_chief(self._check_under_the_lock))
 
-    def resume(self, check_for_signal: Callable[[], None]) -> Restored | None:
-        """Restore a checkpoint and cut the run's files back to it, unless an earlier call has.
-
-        Args:
-            check_for_signal: Is called while the data is read up to its place.
-        """
+    def resume(self, history: HistoryLog, check_for_signal: Callable[[], None]) -> Restored | None:
+        """Restore this call's checkpoint. If it is the run's newest, cut the logs back to it."""
         self._warn_of_unread_input()
-        directory, cluster, self._damaged = self._directory, self._cluster, {}
-        if not directory.awaits_resume:
+        if not self._calls.awaits_resume:
             return None
-        name = cluster.from_chief(self._choose)
-        while name is not None and self._is_damaged(directory.checkpoints / name):
-            name = cluster.from_chief(self._choose)
-        found, resumed = None if name is None else self._read(name), None
-        restorer = self._restorer = Restorer(self._loop, self._data, self._warn)
-        if found is not None and self._is_of_a_later_fit(found[1]):
-            self._say(
-                f"Skipping fit number {self._loop.state.fit_number}: the run has got to a later one"
-            )
-            restorer.skip_all_epochs()
+        self._restorer = Restorer(self._loop, self._data, self._warn)
+        is_ended = self._cluster.from_chief(lambda: self._saved.last_call() > self._number)
+        if is_ended:
+            self._skip(self._restorer)
             return None
-        for reason in self._choice.passed_over.values():
+        name, directory = self._saved.newest_for_all(), self._directory
+        for reason in self._saved.passed_over.values():
             self._warn(reason)
-        passed_over = list(self._choice.passed_over)
-        # Nothing in the run changes until the checkpoint has been found to suit the model.
-        if found is not None:
-            (path, metadata), aside = found, SetAside(directory.set_aside, found[1]["step"])
-            records = self._records(metadata)
-            resumed = Restored(
-                *found, restorer.restore(path, metadata, records, aside.add, check_for_signal)
-            )
-            self._say(f"Resuming from {path.name}")
-            if cluster.is_chief:
-                with directory.rewinding():
-                    rewind(directory, metadata, passed_over, aside)
-        elif cluster.is_chief:
+        restored = None
+        if name is not None:
+            restored = self._go_on(self._restorer, name, history, check_for_signal)
+        elif self._cluster.is_chief:
             with directory.rewinding():
-                start_again(directory, passed_over)
-        directory.awaits_resume, directory.as_found = False, {}
-        return resumed
+                start_again(directory, list(self._saved.passed_over))
+        self._calls.awaits_resume, directory.as_found = False, {}
+        return restored
 
     def before_training(self) -> None:
         if self._restorer is not None:
@@ -106,67 +120,166 @@ class Resumer:
         if restorer is not None:
             restorer.close()
             if restorer.first_epoch and not self._loop.train_meter.steps_run:
-                self._unread_input = self._data.input_with_memory
+                self._saved.unread_input = self._data.input_with_memory
+
+    @property
+    def _number(self) -> int:
+        return self._loop.state.fit_number
+
+    def _check_under_the_lock(self) -> _Verdict:
+        directory = self._directory
+        if self._allowed is None:
+            return self._compare()
+        directory.refresh()
+        if not directory.will_resume(resume=True):
+            return _Verdict()
+        directory.lock()
+        try:
+            return self._compare()
+        except BaseException:
+            directory.unlock()
+            # A `CSVLogger` that stands before the run has emptied its file already.
+            restore_records(
+                self._loop.callbacks, self._saved.call(self._number).records, "CSVLogger"
+            )
+            raise
+
+    def _compare(self) -> _Verdict:
+        saved, number = self._saved, self._number
+        metadata = saved.newest().metadata
+        if not metadata:
+            return _Verdict()
+        position, call = Position(**metadata["position"]), saved.call(number)
+        now, has_later_call = self._identity.whole_description(), saved.last_call() > number
+        epochs_begun = position.epoch + 1
+        is_stopped = position.closed and position.stopped and not has_later_call
+        stays_stopped = is_stopped and self._stops.would_stop(metadata, call.history)
+        is_trained = position.closed and epochs_begun >= (now["call"]["epochs"] or epochs_begun + 1)
+        first_weights = first_weights_in.get(metadata.get("run_id") or "")
+        is_new_model = first_weights is not None and self._calls.count == 0
+        standing = Standing(
+            epochs_begun=0 if has_later_call else epochs_begun,
+            is_finished=not has_later_call and (stays_stopped or is_trained),
+            has_later_call=has_later_call,
+            has_another_model=is_new_model or saved.has_another_model,
+        )
+        saved.has_another_model = standing.has_another_model
+        also, own = [], self._calls.first_weights
+        if is_new_model and first_weights != own and standing.is_finished:
+            also = [Difference("model", "the hash of the first weights", first_weights, own)]
+        elif is_new_model and first_weights != own and has_later_call:
+            self._warn(  # Whether the script has more calls than the run has had is not known yet.
+                f"this process has trained another model in {self._directory.name}, and this model "
+                "now gets that one's results. If it is a new trial, put {id} in run_dir."
+            )
+        before = saved.description_of(number, now)
+        found = self._check_continuation(before, now, standing, also)
+        names = before.get("optimizer_variables", {}).get("names", [])
+        return _Verdict(standing.is_finished, is_stopped and not stays_stopped, found, names)
+
+    def _check_continuation(
+        self, before: Description, now: Description, standing: Standing, also: list[Difference]
+    ) -> list[Difference]:
+        if self._allowed is None:
+            return [each for each in differences_between(before, now) if each.name in _APPLIED]
+        return check_continuation(self._directory.name, before, now, standing, self._allowed, also)
+
+    def _go_on(
+        self,
+        restorer: Restorer,
+        name: str,
+        history: HistoryLog,
+        check_for_signal: Callable[[], None],
+    ) -> Restored:
+        """Restore the newest checkpoint. No file changes until that suits the call."""
+        directory, verdict, (path, metadata) = self._directory, self._verdict, self._read(name)
+        call, aside = (
+            self._saved.call(self._number, metadata),
+            SetAside(directory.set_aside, metadata["step"]),
+        )
+        if not self._saved.is_whole:
+            self._warn(
+                f"{directory.name}/.fitrig/history.jsonl is missing or damaged. So changes to the "
+                "script may go unnoticed, and `History` and any `CSVLogger` may lack earlier "
+                "epochs. metrics.jsonl has the run's rows."
+            )
+        history.carry_on(call.records)
+        found = [] if verdict.is_finished else [Difference(*each) for each in verdict.differences]
+        changes = self._changes(found, call.history)
+        position = restorer.restore(
+            path, metadata, call.records, aside.add, check_for_signal, changes
+        )
+        if verdict.is_finished:
+            self._refuse_another_stream(restorer)
+            self._say(
+                f"Nothing is trained: this call to fit has already ended, at {path.name} of "
+                f"{directory.name}"
+            )
+        else:
+            self._say(f"Resuming from {path.name}")
+        for each in found:
+            self._warn(f"from step {metadata['step'] + 1:,} on, {each}.")
+        if self._cluster.is_chief:
+            with directory.rewinding():
+                rewind(directory, metadata, list(self._saved.passed_over), aside, found)
+        return Restored(path, metadata, position, self._saved.call_ends())
+
+    def _changes(self, found: list[Difference], history: Logs) -> Changes:
+        settings = [
+            each.detail for each in found if each.name == "optimizer" and each.is_adjustment
+        ]
+        sizes = next(
+            (
+                (each.old, each.new)
+                for each in found
+                if each.detail == "batch_size" and not each.is_adjustment
+            ),
+            None,
+        )
+        return Changes(
+            settings=NewSettings(self._loop.model, settings, self._verdict.variable_names),
+            batch_sizes=sizes if sizes and all(sizes) else None,
+            stoppers=self._stops.states_to_go_on(history) if self._verdict.lifts_stop else None,
+        )
+
+    def _refuse_another_stream(self, restorer: Restorer) -> None:
+        """A description does not show all of a stream, so compare a batch with the run's."""
+        if self._allowed is None or "data" in self._allowed:
+            return
+        if self._cluster.sum([not restorer.is_input_the_same()])[0]:
+            other = Difference("data", "a batch of the data", "one", "another")
+            finished = Standing(is_finished=True)
+            self._cluster.from_chief(lambda: self._check_continuation({}, {}, finished, [other]))
+
+    def _skip(self, restorer: Restorer) -> None:
+        """Have a call that had ended return as it did then."""
+        name, is_its_own = self._cluster.from_chief(lambda: self._saved.end_of_call(self._number))
+        newest = self._cluster.from_chief(self._saved.limits)
+        records = self._saved.call(self._number, newest).records
+        self._say(f"Skipping fit number {self._number}: the run has got to a later one")
+        if name is not None and is_its_own:
+            restorer.restore_ended_call(*self._read(name), records)
+            return
+        is_loaded, self._saved.loaded = (
+            name in (None, self._saved.loaded),
+            name or self._saved.loaded,
+        )
+        if not is_loaded and not self._saved.has_warned:
+            self._saved.has_warned = True
+            self._warn(
+                f"the last checkpoint of fit number {self._number} is gone. Until a call that "
+                f"still has its own, the model has the later weights of {name}."
+            )
+        restorer.skip_with_later_weights(None if is_loaded else self._read(str(name)), records)
 
     def _warn_of_unread_input(self) -> None:
-        unread, present = self._unread_input, self._data.input_with_memory
+        unread, present = self._saved.unread_input, self._data.input_with_memory
         if unread is not None and present is not None and unread() is present():
             self._warn(
                 "an earlier call to `fit` was skipped, and did not read the input that this one "
                 "shares with it. So its order may differ from an unbroken run's. Make the input "
                 "anew for each call."
             )
-
-    def _choose(self) -> str | None:
-        inside_epochs = self._data.why_unsupported is None
-        self._choice = choose_checkpoint(
-            self._directory, self._objection, inside_epochs=inside_epochs, check=self._check
-        )
-        path = self._choice.checkpoint
-        return None if path is None else path.relative_to(self._directory.checkpoints).as_posix()
-
-    def _check(self, path: Path) -> Verified | None:
-        """Verify a checkpoint. Of a folder, each worker reads a share of the files."""
-        if path in self._damaged:
-            raise DamagedCheckpointError(self._damaged[path])
-        if path == self._verified:
-            return Verified(stored_checksum(path) or "", read_metadata(path) or {})
-        return verify(path, slice(self._cluster.rank, None, self._cluster.size))
-
-    def _is_damaged(self, path: Path) -> bool:
-        """Return whether another worker finds damage in its share of the chosen folder."""
-        cluster, problem = self._cluster, ""
-        if path.suffix != FOLDER_SUFFIX or cluster.size == 1:
-            return False
-
-        def check() -> None:
-            nonlocal problem
-            try:
-                if not cluster.is_chief and path.exists():  # Else `_read` says what is wrong.
-                    self._check(path)
-            except DamagedCheckpointError as error:
-                problem = str(error)
-
-        cluster.on_all(check)
-        problems = [each.decode() for each in cluster.gather(problem.encode()) if each]
-        if problems:
-            self._damaged[path] = problems[0]
-        return bool(problems)
-
-    def _objection(self, metadata: Metadata) -> str | None:
-        wrote, by_step = metadata["arithmetic"]["keras"], self._data.by_step
-        if wrote.startswith("2.") != IS_KERAS_2:
-            return (
-                f"Keras {wrote} wrote it, and keeps an optimizer's state in another way than Keras "
-                f"{KERAS_VERSION} does. Resume it there"
-            )
-        if by_step is None or metadata["loop"] is None or self._is_of_a_later_fit(metadata):
-            return None
-        return describe(differences(metadata["loop"], by_step.identity()))
-
-    def _is_of_a_later_fit(self, metadata: Metadata) -> bool:
-        """Return whether this call had ended before the checkpoint, as fine-tuning's first may."""
-        return bool(metadata.get("fit", 1) > self._loop.state.fit_number)
 
     def _read(self, name: str) -> tuple[Path, Logs]:
         path, cluster = self._directory.checkpoints / name, self._cluster
@@ -180,16 +293,6 @@ class Resumer:
             return path, decoded(path, read_metadata(path) or {})
         except OSError as error:
             raise unreadable(self._directory, path, error) from error
-
-    def _records(self, metadata: Logs) -> dict[str, Any]:
-        size = metadata.get("log_sizes", {}).get(self._directory.history.name, 0)
-        records, is_whole = self._history.load(metadata["step"], size)
-        if not is_whole:
-            self._warn(
-                f"{self._directory.name}/.fitrig/history.jsonl is missing or damaged, so `History` "
-                "and any `CSVLogger` may lack earlier epochs. metrics.jsonl has the run's rows."
-            )
-        return records
 
     def _say(self, line: str) -> None:
         if self._cluster.is_chief:

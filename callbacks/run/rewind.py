@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Iterable
 
 from ..checkpoint.choice import Metadata
+from ..core.continuation import Difference
 from ..core.messages import logger
 from ..scores.ledger import Ledger
 from ..storage.files import remove_partials
@@ -16,9 +17,13 @@ from ..storage.set_aside import SetAside, unused_place
 
 
 def rewind(
-    directory: RunDirectory, metadata: Metadata, passed_over: Iterable[Path], aside: SetAside
+    directory: RunDirectory,
+    metadata: Metadata,
+    passed_over: Iterable[Path],
+    aside: SetAside,
+    changes: Iterable[Difference],
 ) -> None:
-    """Set aside the checkpoints that are passed over, and the rows after the chosen one."""
+    """Set aside what follows the chosen checkpoint, and record the resume with its `changes`."""
     step = metadata["step"]
     _clear_checkpoints(directory, passed_over)
     if directory.rebuilt_summary:
@@ -42,7 +47,11 @@ def rewind(
         "lost_steps": max(reached, summary.get("steps") or 0, step) - step,
     }
     is_best_gone = ((summary.get("best") or {}).get("step") or 0) > step
+    # A change at this step or a later one has trained nothing that the run keeps.
+    kept_changes = [each for each in summary.get("changes") or () if each["step"] < step]
+    new = [{"step": step, "name": e.detail, "from": e.old, "to": e.new} for e in changes]
     directory.update_summary(
+        changes=[*kept_changes, *new],
         steps=step,
         seconds=metadata["seconds"],
         resumes=[*summary.get("resumes", []), resume],

@@ -14,13 +14,14 @@ from ..core.closing import close_all
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
-from ..core.progress import Position
 from ..core.schedule import Schedule
 from ..core.signals import error_for
 from ..loop.data_position import DataPosition
 from ..loop.loop import Loop
 from ..scores.scorer import Scorer
 from ..spikes.guard import Guard
+from .early_stops import EarlyStops
+from .identity import Identity
 from .record import RunRecord
 from .resume import Resumer
 from .saver import RunSaver
@@ -37,6 +38,7 @@ class Run(Controller):
     order. In a call to `evaluate` the run does nothing.
 
     Args:
+        identity: Describes each call to `fit`, and finds out which of the run's calls it is.
         record: Opens the run directory, keeps its summary, and closes it.
         workers: Makes the workers agree on what to do.
         signals: Notes a stop signal.
@@ -50,6 +52,7 @@ class Run(Controller):
 
     def __init__(
         self,
+        identity: Identity,
         record: RunRecord,
         workers: Workers,
         signals: StopSignals,
@@ -61,7 +64,7 @@ class Run(Controller):
         validator: Validator | None,
     ) -> None:
         super().__init__()
-        self.record, self.saver = record, saver
+        self._identity, self.record, self.saver = identity, record, saver
         self._workers, self._signals, self._guard = workers, signals, guard
         self._schedule, self._scorer = schedule, scorer
         self._resumer, self._validator = resumer, validator
@@ -76,15 +79,20 @@ class Run(Controller):
         if not loop.training:
             return
         self._workers.join(loop)
-        self.record.open(loop, self._view.has_another_model)
+        identity, stops = self._identity, EarlyStops(loop.callbacks, loop.model)
         data = self._data = DataPosition(loop, on_resumed=self._finish_validation)
-        history = HistoryLog(self.record.directory, loop.state.fit_number)
+        identity.begin(loop, self._view.has_another_model)
         if self._resumer is not None:
-            self._resumer.begin(loop, data, history)
+            self._resumer.check(loop, data, identity, stops)  # A refusal comes before any write.
+        self.record.open(loop, identity)
+        identity.accept()
         self._begin_schedule()
         self._guard.begin(loop, data, self.saver.save_and_wait)
-        self._scorer.begin(self._view.is_first_fit, loop.call.has_validation_data, loop.notices)
-        self.saver.begin_run(loop, data, history)
+        self._begin_scoring()
+        self._history = HistoryLog(
+            self.record.directory, loop.state.fit_number, identity.parts_to_log
+        )
+        self.saver.begin_run(loop, data, self._history, stops)
         self._is_saving, self._validated_step, self._agreed_signal = True, -1, None
         self._signals.install(loop, StopWhileWaiting(loop, data, self.saver.save_and_wait))
 
@@ -93,11 +101,11 @@ class Run(Controller):
         if not self._loop.training or self._resumer is None:
             return
         started = time.perf_counter()
-        if resumed := self._resumer.resume(self._stop_if_alone_and_signalled):
-            if resumed.goes_on:
-                self.saver.resumed_from(resumed.path, Position(**resumed.metadata["position"]))
+        if resumed := self._resumer.resume(self._history, self._stop_if_alone_and_signalled):
+            if resumed.position is not None:
+                self.saver.resumed_from(resumed.path, resumed.position)
             if self._view.cluster.is_chief:
-                self._scorer.catch_up(resumed.metadata)
+                self._scorer.catch_up(resumed.metadata, resumed.call_ends)
             self._loop.time_spent.add("restarts", time.perf_counter() - started)
             self._validate_checkpoints()  # A kill may have come between a save and its validation.
 
@@ -160,6 +168,7 @@ class Run(Controller):
                 self._signals.raise_if_received,
                 self._let_go_of_the_call,
                 self.record.close,
+                self._remember_the_call,
                 self._workers.leave,
                 self._signals.remove,  # Last, so that a signal cannot cut the last upload short.
             )
@@ -199,6 +208,19 @@ class Run(Controller):
             lost.append("validate_every is ignored")
         if lost:
             loop.notices.warn(reason, f"{', and '.join(lost)}, because {reason}.")
+
+    def _begin_scoring(self) -> None:
+        loop, carried = self._loop, self._identity.calls.carried
+        self._scorer.begin(self._view.is_first_fit, loop.call.has_validation_data, loop.notices)
+        if self._identity.is_new_list and "scores" in carried:
+            self._scorer.carry_on(carried["scores"])
+
+    def _remember_the_call(self, error: BaseException | None) -> None:
+        if self._is_saving:
+            self._identity.calls.carried["scores"] = self._scorer.memory()
+        self._identity.end(
+            error, has_checkpoint=self._is_saving and self.saver.saved_step is not None
+        )
 
     def _agree(self) -> None:
         """Raise if a write has failed, and settle with the other workers what is due."""

@@ -26,6 +26,7 @@ from ..scores.retention import own_checkpoints
 from ..storage.checksums import FOLDER_SUFFIX
 from ..storage.files import remove, sync
 from ..storage.run_directory import FOLDER_FORMAT_VERSION, RunDirectory
+from .early_stops import EarlyStops
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
@@ -43,8 +44,8 @@ class RunSaver(Saver):
         schedule: Is told of each save.
         directory: The run.
         format: "h5" or "orbax".
-        on_written: Is given each new checkpoint and its metadata, on the background thread. The
-            rolling checkpoint is left out.
+        on_written: Is given each new checkpoint's metadata, on the background thread.
+        score: Is then given the checkpoint and its metadata, unless it is the rolling checkpoint.
     """
 
     def __init__(
@@ -52,18 +53,21 @@ class RunSaver(Saver):
         schedule: Schedule,
         directory: RunDirectory,
         format: str,
-        on_written: Callable[[Path, Logs], None],
+        on_written: Callable[[Logs], None],
+        score: Callable[[Path, Logs], None],
     ) -> None:
         super().__init__(schedule)
         if format == "orbax":
             require_orbax()
             self._suffix = FOLDER_SUFFIX
         self._directory = directory
-        self._on_written = on_written
+        self._on_written, self._score = on_written, score
         self._rolling: list[Path] = []
 
-    def begin_run(self, loop: Loop, data: DataPosition, history: HistoryLog) -> None:
-        self._data, self._history = data, history
+    def begin_run(
+        self, loop: Loop, data: DataPosition, history: HistoryLog, stops: EarlyStops
+    ) -> None:
+        self._data, self._history, self._stops = data, history, stops
         self.begin(loop, self._directory.checkpoints)
 
     def before_training(self) -> None:
@@ -187,6 +191,7 @@ class RunSaver(Saver):
             "data": data.get_state(position.closed),
             **super()._metadata(position, resumable),
             "loop": data.by_step and data.by_step.identity(),
+            "stopped_by": self._stops.describe(loop.state.stopped_by) if position.stopped else None,
         }
 
     def _own_state(self, position: Position, resumable: bool) -> dict[str, Any]:
@@ -217,8 +222,9 @@ class RunSaver(Saver):
             return
         if metadata["resumable"]:
             self._replace_rolling(path, is_rolling)
+            self._on_written(metadata)
             if not is_rolling:
-                self._on_written(path, metadata)
+                self._score(path, metadata)
         self._directory.on_checkpoint(path)
 
     def _replace_rolling(self, path: Path, is_rolling: bool) -> None:

@@ -47,39 +47,41 @@ class Retention:
 class CheckpointPruner:
     """Deletes the checkpoints that a `Retention` does not keep.
 
-    Knows which files this run wrote, so that a save neither lists nor opens the earlier ones.
+    Attributes:
+        files: The checkpoints that this run wrote, by step, each with its size and its time. So a
+            save neither lists nor opens the earlier checkpoints.
     """
 
     def __init__(self, directory: RunDirectory, retention: Retention) -> None:
         self._directory = directory
         self._retention = retention
         self._ledger = Ledger(directory)
-        self._files: dict[int, tuple[Path, tuple[int, int]]] = {}
+        self.files: dict[int, tuple[Path, tuple[int, int]]] = {}
 
     @property
     def steps(self) -> set[int]:
         """The steps of the checkpoints that it could delete."""
-        return set(self._files)
+        return set(self.files)
 
     def validated(self, steps: Iterable[int]) -> list[ValidationRow]:
         """Return a validator's rows of those checkpoints, in order of step."""
-        return self._ledger.validated(self._files[step][0] for step in sorted(steps))
+        return self._ledger.validated(self.files[step][0] for step in sorted(steps))
 
     def add(self, path: Path, metadata: Mapping[str, Any]) -> None:
         """Note a checkpoint that this run has written."""
         if self._retention:
             with contextlib.suppress(FileNotFoundError):
-                self._files[metadata["step"]] = path, _version(path)
+                self.files[metadata["step"]] = path, _version(path)
 
     def prune(self, scores: Mapping[int, float], mode: str, spared: Collection[int]) -> None:
         """Delete those that are neither kept nor spared, unless they have since been replaced."""
-        kept = self._retention.kept(self._files, scores, mode)
-        doomed = {step for step in self._files.keys() - kept if step not in spared}
+        kept = self._retention.kept(self.files, scores, mode)
+        doomed = {step for step in self.files.keys() - kept if step not in spared}
         if doomed and self._directory.follower.is_held():
             doomed = {row["step"] for row in self.validated(doomed)} & doomed
         for step in doomed:
             self._directory.check_ownership()
-            path, version = self._files.pop(step)
+            path, version = self.files.pop(step)
             with contextlib.suppress(FileNotFoundError):
                 if _version(path) == version or is_placeholder(path):
                     remove(path)

@@ -22,6 +22,9 @@ from .ledger import Fingerprint, ValidationRow
 from .results import Checkpoint, Results
 from .retention import CheckpointPruner, Retention, own_checkpoints
 
+# Retention keeps the last checkpoint of this many calls to `fit` before the present call.
+EARLIER_CALLS_KEPT = 3
+
 
 class Scorer:
     """Gives each new checkpoint the scores that `fit` logged at its step, and applies retention.
@@ -36,6 +39,10 @@ class Scorer:
         waits_for_validator: Whether the run validates each checkpoint itself. Nothing is then
             deleted before `prune_validated`.
     """
+
+    _epoch_ends: set[int]
+    _resume_point: set[int]
+    _call_ends: dict[int, int]
 
     def __init__(
         self, directory: RunDirectory, settings: RunSettings, waits_for_validator: bool = False
@@ -58,6 +65,16 @@ class Scorer:
         self._asks_validator = self._is_validated and has_validation_data is False
         if is_first_fit:
             self._forget()
+
+    def memory(self) -> tuple[Any, ...]:
+        """Return what the scorer of the run's next call needs, if that call has another list."""
+        return self._pruner.files, self._epoch_ends, self._resume_point, self._call_ends
+
+    def carry_on(self, memory: tuple[Any, ...]) -> None:
+        self._forget()
+        self._pruner.files, self._epoch_ends, self._resume_point, self._call_ends = memory
+        for row in self._results.rows():
+            self._take_score(row)
 
     def check_epoch(self, logs: Logs) -> None:
         """Raise if the monitor was asked for, and an epoch's logs show that it cannot be used."""
@@ -91,13 +108,18 @@ class Scorer:
     def judge(self, path: Path, metadata: Metadata) -> None:
         """Score a checkpoint that has just been written, and then prune."""
         self._note(path, metadata)
+        self._call_ends[metadata["fit"]] = metadata["step"]
         if any((fields := self._fields_of(metadata)).values()):
             self._record_best(self._add_row(path, metadata, stored_checksum(path) or "", fields))
         self._prune(metadata)
 
-    def catch_up(self, resumed: Metadata) -> None:
-        """Load a resumed run's scores. A checkpoint that has lost its row gets it again."""
+    def catch_up(self, resumed: Metadata, call_ends: Mapping[int, int]) -> None:
+        """Load a resumed run's scores. A checkpoint that has lost its row gets it again.
+
+        `call_ends` has the last saved step of each call to `fit`, by the call's number.
+        """
         self._forget()
+        self._call_ends.update(call_ends)
         rows = {row["step"]: row for row in self._results.rows()}
         for row in rows.values():
             self._take_score(row)
@@ -119,8 +141,9 @@ class Scorer:
         self._pruner = CheckpointPruner(self._directory, self._retention)
         self._scores: dict[int, float] = {}
         self._has_best = False
-        self._epoch_ends: set[int] = set()
-        self._resume_point: set[int] = set()
+        self._epoch_ends = set()
+        self._resume_point = set()
+        self._call_ends = {}
 
     def _check_value(self, value: Any) -> None:
         number = epoch_numbers({"": value}).get("")
@@ -184,7 +207,9 @@ class Scorer:
             scores, mode = found
             newest_scored = max(scores)
             unjudged = {s for s in self._pruner.steps if s > newest_scored and self._is_asked_for}
-        self._pruner.prune(scores, mode, self._resume_point | unjudged)
+        calls = range(newest.get("fit", 1) - EARLIER_CALLS_KEPT, newest.get("fit", 1))
+        call_ends = {self._call_ends.get(number, 0) for number in calls}
+        self._pruner.prune(scores, mode, self._resume_point | unjudged | call_ends)
 
     def _of_validator(self) -> tuple[dict[int, float], str]:
         """Return the scores that a validator has given on its latest data, and their mode."""

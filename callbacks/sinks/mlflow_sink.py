@@ -1,21 +1,22 @@
-"""Rows to MLflow. This uses only what any user's sink may."""
+"""Rows to MLflow."""
 
 from __future__ import annotations
 
+import collections
 import importlib.util
 import json
 import logging
-import queue
 import re
 import threading
 import time
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 from ..callback import Sink
 from ..core.errors import BadInputError, did_you_mean
 from ..core.installation import needs_extra
 from ..core.rows import Row
 from ..core.secrets import without_secrets
+from ..storage.run_directory import RunDirectory
 
 logger = logging.getLogger("fitrig")
 
@@ -36,18 +37,19 @@ class MlflowCallback(Sink):
         log_period: Steps in a window, or a period such as `"1ep"`.
         settings: May hold `tracking_uri`, `experiment`, `run_name` and `tags`.
         config: The run's parameters, with no secrets in them.
-        run_id: Returns the id of fitrig's run, once that has begun.
+        directory: fitrig's run.
     """
 
     _state_key = "MlflowCallback"
     evaluation_prefix = "val_"
+    _has_ended: threading.Event
 
     def __init__(
         self,
         log_period: Any,
         settings: Mapping[str, Any],
         config: Mapping[str, Any],
-        run_id: Callable[[], str | None],
+        directory: RunDirectory,
     ) -> None:
         super().__init__(log_period)
         for key in settings.keys() - set(_SETTINGS):
@@ -59,10 +61,9 @@ class MlflowCallback(Sink):
             raise BadInputError("The tags of mlflow_params must be a mapping of names to values.")
         if importlib.util.find_spec("mlflow") is None:
             raise needs_extra("mlflow: true", "mlflow")
-        self._settings, self._config, self._run_id = settings, config, run_id
-        self._rows: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._settings, self._config, self._directory = settings, config, directory
+        self._rows: collections.deque[Any] = collections.deque()
         self._sender: threading.Thread | None = None
-        self._has_ended = threading.Event()
         self._status: str | None = None
         self._trains = self._has_warned = False
 
@@ -75,7 +76,7 @@ class MlflowCallback(Sink):
             self._start()
             now = int(time.time() * 1000)
             for row in rows:
-                self._rows.put((row, now))
+                self._rows.append((row, now))
 
     def end(self, error: BaseException | None) -> None:
         is_stopped = isinstance(error, (KeyboardInterrupt, SystemExit))
@@ -88,9 +89,9 @@ class MlflowCallback(Sink):
 
     def _start(self) -> None:
         if self._sender is None:
-            self._has_ended.clear()
+            self._has_ended = threading.Event()
             self._sender = threading.Thread(
-                target=self._send, args=(self._run_id(),), name="fitrig-mlflow", daemon=True
+                target=self._send, args=(self._directory.run_id,), name="fitrig-mlflow", daemon=True
             )
             self._sender.start()
 
@@ -140,8 +141,8 @@ class MlflowCallback(Sink):
         return client, key, self._trains or not runs
 
     def _waiting_metrics(self) -> Iterator[tuple[str, float, int, int]]:
-        for _ in range(self._rows.qsize()):
-            row, timestamp = self._rows.get()
+        for _ in range(len(self._rows)):
+            row, timestamp = self._rows.popleft()
             step = round(row.epoch or 0) if row.step is None else row.step
             for key, value in row.as_dict().items():
                 if key != "step" and isinstance(value, (int, float)):

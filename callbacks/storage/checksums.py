@@ -18,6 +18,7 @@ _MARK = b"\x89fitrig checksum crc32:"
 BLANK_CHECKSUM = _MARK + b"00000000"
 _PLACEHOLDER = b"This stands for a checkpoint that is in the run's bucket.\n"
 _BYTES_AT_ONCE = 2**18
+_BYTES_IN_A_SEARCH = 2**15  # The mark is near the file's end.
 
 
 def index_of(path: Path) -> Path:
@@ -100,8 +101,9 @@ def _crc_of(file: IO[bytes], start: int, stop: int, crc: int = 0) -> int:
 
 def _find_checksum(file: IO[bytes]) -> tuple[int, bytes]:
     """Return the offset of the last mark, and the mark with its digits; b"" if there is none."""
-    for end in range(file.seek(0, os.SEEK_END), 0, -_BYTES_AT_ONCE):
-        start = file.seek(max(end - _BYTES_AT_ONCE, 0))
+    size = min(_BYTES_AT_ONCE, _BYTES_IN_A_SEARCH)
+    for end in range(file.seek(0, os.SEEK_END), 0, -size):
+        start = file.seek(max(end - size, 0))
         found = file.read(end - start + len(_MARK) - 1).rfind(_MARK)
         if found >= 0:
             return file.seek(start + found), file.read(len(BLANK_CHECKSUM))

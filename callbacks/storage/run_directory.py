@@ -7,6 +7,7 @@ import json
 import os
 import re
 import time
+import traceback
 import uuid
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator, Mapping
@@ -29,6 +30,10 @@ _EMPTY_SUMMARY = {
     "steps": 0,
     "seconds": 0.0,
     "resumes": [],
+    "description": None,
+    "changes": [],
+    "source": None,
+    "error": None,
     "stopped_early": None,
     "diverged_at": None,
     "judged_by": None,
@@ -65,7 +70,10 @@ class RunDirectory:
         location: The path or the URL as it was given, with any credentials.
         as_found: While a resume may still be refused, what the files held that `open` replaces.
             None stands for a file that was missing.
-        awaits_resume: Whether a resume is to come. Every worker sets this, not only the chief.
+        is_named: Whether the user has chosen the folder.
+        place: The absolute path or the URL, with any `{id}` still in it.
+        given_config: The config with its secrets, so that they can be hidden in other texts.
+        last_summary: The summary as this object last wrote it.
         rebuilt_summary: Whether `open` found no usable summary in the run that it continued.
         is_stopping: Returns whether a signal has told the trainer to stop.
         rows_outlive_checkpoints: Whether a checkpoint's results count once it has been deleted.
@@ -75,9 +83,21 @@ class RunDirectory:
     seconds_between_looks = 0.2
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._is_named = path is not None
+        self.is_named = path is not None
         self.is_stopping: Callable[[], bool] = lambda: False
+        self.given_config: Mapping[str, Any] = {}
         self.move_to(_new_path() if path is None else path)
+        self.place, self._given = str(self.path), self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy only the name. A copy of a folder that fitrig has named gets a name of its own."""
+        return type(self), (self._given if self.is_named else None,)
+
+    def fill_in(self, experiment: str) -> None:
+        """Name the folder in which an experiment's id stands for `{id}`."""
+        path = self.place.replace("{id}", experiment)
+        if "{id}" in self.place and path != str(self.path):
+            self.move_to(path, self._given.replace("{id}", experiment))
 
     def move_to(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         """Name another folder's files from now on. Nothing is moved on the disk."""
@@ -103,6 +123,7 @@ class RunDirectory:
         self.class_names = self.assets / "class_names.json"
         self.export = self.path / "export"
         self.tensorboard = self.path / "tensorboard"
+        self.source = self.path / "source"
         self.private = self.path / ".fitrig"
         self.wandb_id = self.private / "wandb_id"
         self.config_copy = self.private / "config.json"
@@ -111,14 +132,15 @@ class RunDirectory:
         # Those that a resume cuts back to its checkpoint.
         self.logs = (self.metrics, self.steps, self.incidents, self.history)
         self.as_found: dict[Path, bytes | None] = {}
-        self.awaits_resume = self.rebuilt_summary = False
-        self._last_summary: Mapping[str, Any] = {}
+        self.rebuilt_summary = False
+        self.last_summary: Mapping[str, Any] = {}
         self._claim = Claim(self.private, self.name)
 
     def for_another_run(self) -> None:
         """If fitrig chose the folder's name, choose a new one."""
-        if not self._is_named:
+        if not self.is_named:
             self.move_to(_new_path())
+            self.place = str(self.path)
 
     def will_resume(self, resume: bool) -> bool:
         """Return whether `open` would resume a run. Raise if it could not start one either."""
@@ -182,14 +204,20 @@ class RunDirectory:
     @property
     def run_id(self) -> str | None:
         """The id that each of this run's checkpoints holds."""
-        return (self._last_summary or self.read_summary()).get("run_id")
+        return (self.last_summary or self.read_summary()).get("run_id")
 
     @staticmethod
     def new_run_id() -> str:
         return uuid.uuid4().hex
 
-    def open(self, config: Mapping[str, Any], resume: bool = False) -> None:
-        """Lock the folder, and start a new run or, with `resume`, continue the folder's run."""
+    def open(
+        self, config: Mapping[str, Any], resume: bool = False, keeps_config: bool = False
+    ) -> None:
+        """Lock the folder, and start a new run or, with `resume`, continue the folder's run.
+
+        With `keeps_config`, a run that is continued keeps its config.yml until `write_config`.
+        """
+        self.given_config = config
         self.will_resume(resume)
         self.lock()
         try:
@@ -200,7 +228,8 @@ class RunDirectory:
             else:
                 self.history.unlink(missing_ok=True)  # `rm run/*` leaves it behind.
                 self._write_summary({**_EMPTY_SUMMARY, "run_id": self.new_run_id()})
-            write_text(self.config, to_yaml(without_secrets(config)))
+            if not (keeps_config and self.as_found.get(self.config)):
+                self.write_config(config)
             self._after_opening()
         except BaseException:
             with contextlib.suppress(OSError):
@@ -208,9 +237,14 @@ class RunDirectory:
             self.unlock()
             raise
 
-    def reopen(self, step: int) -> None:
-        """Lock the folder again, to carry on from this step with the run that was closed."""
-        left = self._last_summary
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        text = to_yaml(without_secrets(config))
+        if text.encode() != read_if_present(self.config):
+            self.check_ownership()
+            write_text(self.config, text)
+
+    def reopen(self, step: int, left: Mapping[str, Any]) -> None:
+        """Lock the folder again, to carry on from a step with the run whose summary was `left`."""
         try:
             self.lock()
             found = self.surviving_summary() or {}
@@ -250,6 +284,10 @@ class RunDirectory:
         if isinstance(error, DivergedError):
             # The score makes a search look elsewhere.
             fields.update(diverged_at=error.step, optimization_metric=0.0)
+        fields["error"] = None
+        if error is not None and _status_after(error) != "interrupted":
+            text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+            fields["error"] = without_secrets(text, self.given_config)
         try:
             if not self._claim.is_inherited:
                 self.update_summary(status=_status_after(error), **fields)
@@ -290,8 +328,8 @@ class RunDirectory:
         self.check_ownership()
         # The checkpoint writer's thread, and a validation beside the run, write here too.
         with taking_turns(self.private / "summary_lock"):
-            was_deleted = self._claim.is_taken and self._last_summary and not self.holds_run
-            before = self._last_summary if was_deleted else self.read_summary()
+            was_deleted = self._claim.is_taken and self.last_summary and not self.holds_run
+            before = self.last_summary if was_deleted else self.read_summary()
             self._write_summary({**before, **fields})
 
     @contextlib.contextmanager
@@ -361,7 +399,7 @@ class RunDirectory:
         summary, found = self.surviving_summary(), {p: read_if_present(p) for p in replaced}
         self.as_found, self.rebuilt_summary = found, summary is None
         if summary is not None:
-            self.update_summary(status="running", stopped_early=None, diverged_at=None)
+            self.update_summary(status="running", stopped_early=None, diverged_at=None, error=None)
             return
         logger.warning(
             "fitrig: %s/summary.json is missing or damaged, and is rebuilt. Its list of earlier "
@@ -383,7 +421,7 @@ class RunDirectory:
 
     def _write_summary(self, summary: Mapping[str, Any]) -> None:
         write_text(self.summary, json_files.dumps(summary, indent=2) + "\n")
-        self._last_summary = summary
+        self.last_summary = summary
 
     def _ended_before_a_step(self) -> bool:
         try:
@@ -403,4 +441,6 @@ def _status_after(error: BaseException | None) -> str:
         return "finished"
     if isinstance(error, DivergedError):
         return "diverged"
-    return "interrupted" if isinstance(error, (KeyboardInterrupt, SystemExit)) else "failed"
+    is_pruned = any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__)  # Optuna's.
+    is_stopped = is_pruned or isinstance(error, (KeyboardInterrupt, SystemExit))
+    return "interrupted" if is_stopped else "failed"

@@ -41,4 +41,6 @@ def step_in_name(path):
 
 def list_checkpoints(folder):
     """Returns the files that are named as the manual says, in order of step."""
-    return sorted(filter(step_in_name, Path(folder).glob("step_*")), key=step_in_name)
+    return sorted(
+        (p for p in Path(folder).glob("step_*") if step_in_name(p) is not None), key=step_in_name
+    )

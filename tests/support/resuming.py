@@ -11,10 +11,17 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.random_state import global_states, restore_global
 from fitrig.callbacks.compat.version import BACKEND, KERAS_VERSION, keras
+from fitrig.callbacks.run import calls
 from tests.support.files import read_json, read_rows
 from tests.support.models import weights_of
 
 _TIMED = ("throughput", "seconds", "share", "memory", "memory_mb", "Compilation Time")
+
+
+def as_a_new_process():
+    """Has fitrig forget the models that this process has trained."""
+    for memory in (calls.calls_of, calls.first_weights_in, calls.trials):
+        memory.clear()
 
 
 def can_fuse():
@@ -49,6 +56,7 @@ def model_as_new(steps_per_execution=1, trial_read=True):
     With `trial_read`, JAX and PyTorch read a batch to build it, as they do for a new model.
     """
     drawn = global_states()
+    calls.calls_of.clear()
     model, first_values = _model_and_first_values(steps_per_execution)
     for variable, value in first_values:
         variable.assign(value)
@@ -105,6 +113,7 @@ class Script:
 
     def run(self, run_dir=None, *more):
         """With no run directory, it runs on stock Keras."""
+        as_a_new_process()
         if self.seeded:
             keras.utils.set_random_seed(7)
         model, arguments = self.make()

@@ -80,7 +80,7 @@ def from_arrays(
         return order[done * batch_size :][:batch_size]
 
     batches = make(arrays, batch_size, shuffle, seed)
-    return _source(batches, steps_per_epoch or steps, identity, indices_of)
+    return _source(batches, steps_per_epoch or steps, identity, arrays, indices_of)
 
 
 def from_dataset(dataset: Any, steps_per_epoch: int | None) -> BatchesByStep:
@@ -94,7 +94,7 @@ def from_dataset(dataset: Any, steps_per_epoch: int | None) -> BatchesByStep:
     # A shuffle with no seed would make a resumed run another run, and shows in the first batch.
     first = sys.modules["tensorflow"].nest.flatten(next(iter(dataset)), expand_composites=True)
     identity = {"the first batch's fingerprint": _fingerprint(first)}
-    return _source(dataset.repeat().skip, steps, identity)
+    return _source(dataset.repeat().skip, steps, identity, dataset)
 
 
 def from_function(function: Callable[[int], Any], steps_per_epoch: int | None) -> BatchesByStep:
@@ -112,9 +112,13 @@ def not_empty(generator: Iterator[Any]) -> Iterator[Any]:
 
 
 def _source(
-    batches: Callable[[int], Any], steps: int, identity: dict[str, Any], indices_of: Any = None
+    batches: Callable[[int], Any],
+    steps: int,
+    identity: dict[str, Any],
+    data: Any = None,
+    indices_of: Any = None,
 ) -> BatchesByStep:
-    return BatchesByStep(batches, steps, {**identity, "steps_per_epoch": steps}, indices_of)
+    return BatchesByStep(batches, steps, {**identity, "steps_per_epoch": steps}, indices_of, data)
 
 
 def _in_tf_data(arrays: Any, batch_size: int, shuffle: bool, seed: int) -> Callable[[int], Any]:

@@ -11,10 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from ...callbacks.buckets.run import run_directory
-from ...callbacks.checkpoint.choice import Metadata, choose_checkpoint
-from ...callbacks.core.differences import config_changes, describe
+from ...callbacks.checkpoint.choice import choose_checkpoint
+from ...callbacks.core.by_value import digest_of
+from ...callbacks.core.continuation import (
+    Description,
+    Difference,
+    Standing,
+    check_continuation,
+    differences_between,
+)
+from ...callbacks.core.differences import config_changes, flattened
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
+from ...callbacks.core.secrets import without_secrets
 from ...callbacks.core.settings import is_wandb_trial, set_by_sweep
 from ...callbacks.storage.run_directory import RunDirectory, is_url
 from ..config.loading import DEFAULT_RECIPE, load_config
@@ -25,6 +34,7 @@ from ..models.architectures.config import HOW_IT_RUNS
 # These change what is logged or judged, or how fast, but not the weights. The data is compared by
 # its content, so it may have moved.
 _FREE_TO_CHANGE = (
+    "epochs",
     "callbacks.",
     "validation.",
     "steps_per_execution",
@@ -66,7 +76,9 @@ def find_run(
     if is_wandb_trial() and not any(key in ("run_dir", "run-dir") for key, _ in flags):
         return config, _trial_directory()
     if config.run_dir is not None or not config.callbacks.resume:
-        return config, run_directory(config.run_dir, config.storage_options)
+        directory = run_directory(config.run_dir, config.storage_options)
+        directory.fill_in(digest_of([_strict_keys(config), config.resolved()["data"]], digits=10))
+        return config, directory
     if source is not None and Path(source).name == "config.yml":
         around = RunDirectory(Path(source).parent)
         if around.holds_any_run:
@@ -83,19 +95,26 @@ def storage_options_in(flags: Iterable[tuple[str, Any]]) -> dict[str, Any] | Non
 def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) -> Path | None:
     """Return where the run goes on. Raise if this config or this data would not have led there."""
 
-    def objection(_: Metadata) -> str | None:
-        summary = directory.surviving_summary()
-        if not directory.config.exists():
-            logger.warning("fitrig: config.yml is missing, so changes to it cannot be checked.")
-        elif changes := _changes(config, directory):
-            return f"the result would change, because {describe(changes)}"
-        if summary is None or summary.get("run_id") is None:
-            logger.warning("fitrig: with summary.json lost, changes to the data cannot be checked.")
-        elif summary.get("data_fingerprint") != data.fingerprint:
-            return "its data has changed"
+    chosen = choose_checkpoint(directory).checkpoint
+    if chosen is None:
         return None
-
-    return choose_checkpoint(directory, objection).checkpoint
+    before: Description = {}
+    now = {"hyperparams": _strict_keys(config), "data": {"data.fingerprint": data.fingerprint}}
+    summary, also = directory.surviving_summary(), []
+    if directory.config.exists():
+        recorded = load_config(directory.config)
+        before["hyperparams"] = _strict_keys(recorded)
+        if config.epochs < recorded.epochs:  # A schedule may depend on the number.
+            also.append(Difference("epochs", "epochs", recorded.epochs, config.epochs))
+    else:
+        logger.warning("fitrig: config.yml is missing, so changes to it cannot be checked.")
+    if summary is None or summary.get("run_id") is None:
+        logger.warning("fitrig: with summary.json lost, changes to the data cannot be checked.")
+    else:
+        before["data"] = {"data.fingerprint": summary.get("data_fingerprint")}
+    allowed = config.callbacks.allow_changes
+    check_continuation(directory.name, before, now, Standing(is_strict=True), allowed, also)
+    return chosen
 
 
 def _trial_directory() -> RunDirectory:
@@ -108,13 +127,16 @@ def _trial_directory() -> RunDirectory:
     return RunDirectory(Path("runs") / name if all(ids) else None)
 
 
-def _changes(config: Config, directory: RunDirectory) -> dict[str, tuple[Any, Any]]:
-    changes = config_changes(load_config(directory.config).resolved(), config.resolved())
-    return {
-        key: (old, new)
-        for key, (old, new) in changes.items()
-        if not key.startswith(_FREE_TO_CHANGE) and not (key == "epochs" and new > old)
-    }
+def _strict_keys(config: Config) -> dict[str, Any]:
+    """Return the values that decide on the weights, other than the number of epochs."""
+    values = flattened(without_secrets(config.resolved()))
+    return {key: value for key, value in values if not key.startswith(_FREE_TO_CHANGE)}
+
+
+def _could_continue(config: Config, directory: RunDirectory) -> bool:
+    recorded = load_config(directory.config)
+    before, now = ({"hyperparams": _strict_keys(each)} for each in (recorded, config))
+    return config.epochs >= recorded.epochs and not any(differences_between(before, now))
 
 
 def _newest_run_like(config: Config) -> RunDirectory | None:
@@ -125,7 +147,11 @@ def _newest_run_like(config: Config) -> RunDirectory | None:
             is_trained = (
                 directory.holds_any_run if summary is None else "data_fingerprint" in summary
             )
-            if is_trained and not _changes(config, directory) and _has_same_data(config, directory):
+            if (
+                is_trained
+                and _could_continue(config, directory)
+                and _has_same_data(config, directory)
+            ):
                 return directory
     return None
 

@@ -15,6 +15,7 @@ class BatchesByStep(Source):
         function: Is given how many batches have been read, and returns the batches that follow.
         steps_per_epoch: How many batches an epoch reads.
         identity: What must be the same in a resumed run, by name.
+        data: The arrays or the data set from which the batches come, if they are known.
         indices_of: Is given how many batches precede one, and returns that batch's samples.
 
     Attributes:
@@ -27,7 +28,9 @@ class BatchesByStep(Source):
         steps_per_epoch: int,
         identity: Mapping[str, Any] | None = None,
         indices_of: Callable[[int], Any] | None = None,
+        data: Any = None,
     ) -> None:
+        self.data = data
         self.function = function
         self.steps_per_epoch = steps_per_epoch
         self.first_batch = 0

@@ -16,6 +16,7 @@ from ..version import BACKEND
 from .catalog import source_of
 from .passes import END, DrawWatch, Pass, Record
 from .replay import HOOKS, InputReplay
+from .saved_states import events_of
 
 _SECONDS_TO_PAUSE = 10.0
 
@@ -220,8 +221,7 @@ class Reader:
             report: Called, again and again, with the batches read so far and in all.
         """
         outside = states_of(host_generators())
-        if isinstance(saved["events"], bytes):
-            saved = {**saved, "events": json.loads(zlib.decompress(saved["events"]))}
+        saved = {**saved, "events": events_of(saved)}
         self._clock_at_start = self._clock()
         self._hook_draws = dict(saved["hook_draws"])
         self._records = {at: each for at, each in saved["passes"].items() if at != saved["live"]}

@@ -34,7 +34,7 @@ class _Dataset(Source):
     def __init__(self, epoch_iterator: Any, dataset: Any) -> None:
         super().__init__(epoch_iterator)
         self._dataset = dataset
-        self._stages = _stages(_undistributed(dataset))
+        self._stages = stages_of(undistributed(dataset))
         functions = [each.function for stage in self._stages for each in stage._functions()]
         operations = {op.type for each in functions for op in each.graph.get_operations()}
         self._runs_python = bool(operations & _PYTHON_OPERATIONS)
@@ -74,7 +74,7 @@ class _Dataset(Source):
     def memory(self) -> Memory:
         restarts_a_shuffle = any(
             _is(stage, *_RESTARTING_STAGES)
-            and any(_is(s, "ShuffleDataset") for s in _stages(stage))
+            and any(_is(s, "ShuffleDataset") for s in stages_of(stage))
             for stage in self._stages
         )
         if self._runs_python or restarts_a_shuffle:
@@ -198,7 +198,7 @@ class TensorFlowArrays(Source):
         indices, self._arrays = self._gather._input_dataset._datasets
         self._orders, self._cut = indices._input_dataset, indices._map_func._func
         self._seed: Any = None
-        functions = [each.function for s in _stages(self._orders) for each in s._functions()]
+        functions = [each.function for s in stages_of(self._orders) for each in s._functions()]
         operations = [op for function in functions for op in function.graph.get_operations()]
         shuffles = [op for op in operations if op.type == "RandomShuffle"]
         if any(not (op.get_attr("seed") or op.get_attr("seed2")) for op in shuffles):
@@ -244,24 +244,24 @@ class TensorFlowArrays(Source):
         indices = self._orders.flat_map(self._cut).skip(index)
         pairs = tf.data.Dataset.zip((indices, self._arrays))
         batches = pairs.map(self._gather._map_func._func, num_parallel_calls=tf.data.AUTOTUNE)
-        batches = batches.with_options(_undistributed(self._dataset).options())
+        batches = batches.with_options(undistributed(self._dataset).options())
         return distributed(self.epoch_iterator, batches.prefetch(tf.data.AUTOTUNE))
 
 
 def _gathering(dataset: Any) -> Any:
     """Return the stage of Keras's data set that takes samples from the arrays, or None."""
-    for stage in _stages(_undistributed(dataset)):
+    for stage in stages_of(undistributed(dataset)):
         pair: Any = getattr(getattr(stage, "_input_dataset", None), "_datasets", ())
         if len(pair) == 2 and hasattr(stage, "_map_func") and _is(pair[0], "FlatMapDataset"):
             return stage if hasattr(getattr(pair[1], "_input_dataset", None), "_tensors") else None
     return None
 
 
-def _undistributed(dataset: Any) -> Any:
+def undistributed(dataset: Any) -> Any:
     return getattr(dataset, "_original_dataset", dataset)
 
 
-def _stages(dataset: Any) -> list[Any]:
+def stages_of(dataset: Any) -> list[Any]:
     """Return a data set and all that it is made from."""
     stages = [dataset] if isinstance(dataset, tf.data.Dataset) else []
     for stage in stages:  # It grows.

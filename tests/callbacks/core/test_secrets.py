@@ -14,6 +14,7 @@ from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.version import IS_KERAS_2
 from fitrig.callbacks.core.secrets import recordable
 from tests.support.models import constant_model, fit
+from tests.support.resuming import as_a_new_process
 from tests.support.wandb_files import finished_run
 
 S = "hunter2x"
@@ -201,9 +202,10 @@ def test_no_file_of_a_run_and_nothing_sent_to_wandb_has_a_secret(monkeypatch, wa
     config.update(VISIBLE, run_dir="run", resume=True, wandb=True, itself=config)
     config["wandb_params"] = {"run_name": f"train --token={S}"}
     for _ in range(2):
+        as_a_new_process()
         fit(constant_model(), [1], CallbackFactory.from_hyperparams(config))
     assert finished_run().config["sort_key"] == "createdAt"
     assert yaml.safe_load(Path("run/config.yml").read_text())["command"] == VISIBLE["command"]
     files = [path for path in Path().rglob("*") if path.is_file()]
     assert [path for path in files if b"hunter" in path.read_bytes()] == []
-    assert [each for each in warnings_logged() if "resuming, though" in each] == []
+    assert [each for each in warnings_logged() if "is now" in each] == []

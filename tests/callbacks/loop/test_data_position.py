@@ -163,11 +163,12 @@ def from_generator(x):
 @pytest.mark.filterwarnings("ignore:`shuffle=True`")
 @pytest.mark.parametrize("stop", [after_executions, lambda _: at_epoch_end()])
 @pytest.mark.parametrize("data", [lambda x: inputs.arrays(x=x), from_tf_data, from_generator])
-def test_data_that_has_changed_gets_a_warning_and_the_run_goes_on(data, stop, warnings_logged):
+def test_an_allowed_change_of_data_gets_a_warning_and_the_run_goes_on(data, stop, warnings_logged):
     Script(lambda: (model_as_new(), data(X))).stop("run", stop(3))
-    Script(lambda: (model_as_new(), {**data(X + 1), "epochs": 2})).run("run")
-    (warning,) = complaints(warnings_logged)
-    assert "the data is not as it was at step" in warning
+    Script(lambda: (model_as_new(), {**data(X + 1), "epochs": 2}), allow_changes=["data"]).run(
+        "run"
+    )
+    assert "the data is not as it was at step" in complaints(warnings_logged)[-1]
     assert read_json("run/summary.json")["status"] == "finished"
 
 
@@ -178,14 +179,8 @@ def test_a_fused_step_shows_its_last_batch_too(warnings_logged):
     changed[12:16] += 1
     for run_dir, x, warnings in (("same", X, 0), ("changed", changed, 1)):
         Script(lambda: (model_as_new(4), from_tf_data(X))).stop(run_dir, after_executions(1))
-        Script(lambda x=x: (model_as_new(4), from_tf_data(x))).run(run_dir)
-        assert len(complaints(warnings_logged)) == warnings
-
-
-def test_another_batch_size_is_named(warnings_logged):
-    Script(lambda: (model_as_new(), inputs.arrays())).stop("run", after_executions(2))
-    Script(lambda: (model_as_new(), inputs.arrays(batch_size=5))).run("run")
-    assert "batch_size was 4 and is now 5" in complaints(warnings_logged)[0]
+        Script(lambda x=x: (model_as_new(4), from_tf_data(x)), allow_changes=["data"]).run(run_dir)
+        assert sum("not as it was" in e for e in complaints(warnings_logged)) == warnings
 
 
 @pytest.mark.slow
@@ -390,9 +385,10 @@ def test_a_signal_while_validation_data_is_read_again_saves_the_steps_before_it(
 
 def test_an_input_whose_place_is_not_known_is_named(warnings_logged):
     Script(lambda: (model_as_new(), inputs.arrays())).stop("run", at_epoch_end())
-    Script(lambda: (model_as_new(), inputs.py_dataset())).run("run")
-    (warning,) = complaints(warnings_logged)
-    assert "does not say how far this input had been read" in warning
+    Script(lambda: (model_as_new(), inputs.py_dataset()), allow_changes=["data", "batch_size"]).run(
+        "run"
+    )
+    assert "does not say how far this input had been read" in complaints(warnings_logged)[-1]
 
 
 def test_an_input_that_a_skipped_call_shares_with_the_next_is_named(warnings_logged):

@@ -17,6 +17,7 @@ from fitrig.callbacks.storage.checksums import stored_checksum
 from fitrig.callbacks.storage.json_files import lines_backwards
 from tests.support.files import list_checkpoints, read_json, read_rows, snapshot, step_in_name
 from tests.support.models import Raiser, constant_model, fit, losses, on_one_backend
+from tests.support.resuming import as_a_new_process
 
 LOGS = ("steps.jsonl", "metrics.jsonl", "validation.jsonl")
 
@@ -32,6 +33,7 @@ def train():
     model = constant_model()
 
     def train(epochs, *more, **hyperparams):
+        as_a_new_process()
         settings = {"run_dir": "run", "resume": True, **hyperparams}
         callbacks = [Scores(), *more, *CallbackFactory.from_hyperparams(settings)]
         return fit(model, [1, 2, 3], callbacks, epochs=epochs)
@@ -206,14 +208,13 @@ def test_a_folder_that_never_held_a_run_is_still_refused(train, name):
 
 
 @pytest.mark.parametrize("damage", [cut, os.remove])
-def test_a_lost_copy_of_the_config_is_named(train, said, damage):
+def test_a_lost_description_is_named(train, said, damage):
     train(1)
-    damage("run/.fitrig/config.json")
+    damage("run/.fitrig/history.jsonl")
     train(2)
-    train(3)
     (warning,) = said()
-    assert "config.json is missing or damaged" in warning
-    assert steps() == list(range(1, 10))
+    assert "changes to the script may go unnoticed" in warning
+    assert steps() == list(range(1, 7))
 
 
 def test_a_cut_log_is_named_with_its_gap_and_still_holds_each_step_once(train, said):
@@ -253,8 +254,8 @@ def test_the_checkpoints_alone_are_enough(train, said):
     shutil.copytree("kept", "run/checkpoints")
     assert train(4).epoch == [3]
     assert (steps(), steps("validation.jsonl")) == ([10, 11, 12], [3, 6, 9, 12])
-    lost = ("summary.json", "config.json", "history.jsonl", "metrics.jsonl", "steps.jsonl")
-    assert [name in each for name, each in zip(lost, said())] == [True] * 5
+    lost = ("summary.json", "history.jsonl", "metrics.jsonl", "steps.jsonl")
+    assert [name in each for name, each in zip(lost, said())] == [True] * 4
 
 
 def test_a_folder_that_was_emptied_but_for_its_hidden_files_starts_a_new_run(train, said):

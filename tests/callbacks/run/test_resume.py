@@ -22,6 +22,7 @@ from tests.support.models import (
     losses,
     weights_of,
 )
+from tests.support.resuming import as_a_new_process
 from tests.support.wandb_files import offline_runs
 
 
@@ -127,6 +128,7 @@ def test_a_run_that_must_start_again_says_so(warnings_logged):
 
 def test_a_loop_that_does_not_skip_the_trained_epochs_is_named(warnings_logged):
     model = train(epochs=1)
+    as_a_new_process()
     hooks = keras.callbacks.CallbackList(callbacks_for(), model=model, epochs=2, steps=4, verbose=0)
     hooks.on_train_begin()
     hooks.on_epoch_begin(0)
@@ -201,15 +203,9 @@ def test_data_of_unknown_length():
 def test_another_model_is_refused_and_the_run_is_left_alone():
     train(epochs=1)
     before = snapshot("run")
-    with pytest.raises(ValueError, match="is not of this model and optimizer"):
+    with pytest.raises(ValueError, match="it was made by another experiment"):
         fit(constant_model(), [1], callbacks_for())
     assert snapshot("run") == before
-
-
-def test_a_changed_hyperparameter_gets_a_warning(warnings_logged):
-    train(epochs=1, depth=2)
-    train(epochs=1, depth=3)
-    assert about_this_run(warnings_logged) == ["fitrig: resuming, though depth was 2 and is now 3."]
 
 
 def test_wandb_continues_the_run_and_tensorboard_forgets_the_lost_steps():

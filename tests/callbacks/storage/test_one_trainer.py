@@ -53,14 +53,13 @@ def test_a_second_model_is_refused_as_with_a_new_list_and_the_first_carries_on()
     assert steps() == [1, 2]
 
 
-def test_a_second_model_resumes_as_with_a_new_list(warnings_logged):
+def test_a_second_model_resumes_as_with_a_new_list():
     first, second, callbacks = constant_model(), constant_model(), callbacks_for(resume=True)
     fit(first, [1, 2], callbacks)
     before = snapshot("run/checkpoints")
     assert fit(second, [1, 2], callbacks, epochs=2).epoch == [0, 1]
     assert (steps(), weights_of(second)) == ([1, 2, 3, 4], weights_of(first))
     assert snapshot("run/checkpoints").items() > before.items()
-    assert "have trained another model" in warnings_logged()[-1]
 
 
 def test_with_no_run_dir_each_model_gets_a_folder_and_a_wandb_run():

@@ -9,6 +9,7 @@ from fitrig.callbacks.storage.run_directory import RunDirectory
 from tests.support.files import read_json, read_rows, snapshot
 from tests.support.models import Raiser, constant_model, fit, losses
 from tests.support.processes import run_python
+from tests.support.resuming import as_a_new_process
 
 TRY_TO_LOCK = "from fitrig.callbacks.storage.run_directory import *; RunDirectory('run').lock()"
 
@@ -120,6 +121,7 @@ def test_what_a_callback_adds_at_an_epochs_end_is_logged_once(validated):
 
 def test_early_stopping_is_recorded_and_stays_so():
     for _ in range(2):
+        as_a_new_process()
         callbacks = [keras.callbacks.EarlyStopping("loss", patience=2), *callbacks_for(resume=True)]
         fit(constant_model(), [1], callbacks, epochs=9)
         reason = read_json("run/summary.json")["stopped_early"]
