@@ -30,7 +30,7 @@ SAMPLES = 60_000
 def first_epoch(model: keras.Model, data: Any, run_dir: str, hashes: bool) -> Callable[[], float]:
     def train() -> float:
         callbacks = CallbackFactory.from_hyperparams({"run_dir": run_dir, "log_every": 0})
-        no_hash = mock.patch.object(describing, "fingerprint_of_samples", lambda arrays: "")
+        no_hash = mock.patch.object(describing, "fingerprint_of_samples", return_value="")
         with contextlib.nullcontext() if hashes else no_hash, contextlib.redirect_stdout(None):
             started = time.perf_counter()
             model.fit(*data, verbose=0, callbacks=callbacks)

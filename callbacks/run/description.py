@@ -151,7 +151,7 @@ def parts_of_identity(identity: Mapping[str, Any]) -> Description:
     batch_size, seed = data.pop("batch_size", None), data.pop("seed", None)
     if batch_size and data.get("steps_per_epoch") == -(-data["samples"] // batch_size):
         del data["steps_per_epoch"]  # It follows from the batch size.
-    return {"data": data, "batch_size": {"batch_size": batch_size}, "seed": {"order": seed}}
+    return {"data": data, "batch_size": {"batch_size": batch_size}, "seed": {"data.seed": seed}}
 
 
 def id_of(description: Description) -> str:

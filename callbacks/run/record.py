@@ -101,6 +101,8 @@ class RunRecord:
         if self._is_open:
             self._is_open = False
             self._close_folder(error)
+        elif self.config is not None:  # A resume locks the folder to compare, before `open`.
+            self.directory.unlock()
 
     def get_state(self) -> dict[str, Any]:
         return {"time_spent": self._loop.time_spent.totals(self._earlier_seconds)}

@@ -77,7 +77,7 @@ def test_machines_that_resume_at_one_step_keep_each_others_set_aside_rows(bucket
             fit(
                 constant_model(),
                 [loss] * 9,
-                [stop, *bucket.listed(checkpoint_every=2, resume=True)],
+                [stop, *bucket.listed(checkpoint_every=2, resume=True, allow_changes="data")],
             )
     aside = [v for k, v in sorted(contents(bucket).items()) if k.endswith("_step_2/steps.jsonl")]
     assert [each[:22] for each in aside] == [b'{"step": 3, "loss": 1,', b'{"step": 3, "loss": 2,']

@@ -21,6 +21,7 @@ from tests.support.models import constant_model, fit
 from tests.support.resuming import (
     Script,
     after_executions,
+    as_a_new_process,
     at_epoch_end,
     killed_after,
     model_as_new,
@@ -71,7 +72,7 @@ def test_other_stores_and_a_second_fit(scheme):
     run = run_directory(url)
     run.refresh(all_logs=True)
     assert [row["loss"] for row in read_rows(run.steps)] == [1, 2, 1, 2]
-    assert [step_in_name(path) for path in list_checkpoints(run.checkpoints)] == [4]
+    assert [step_in_name(path) for path in list_checkpoints(run.checkpoints)] == [2, 4]
     with pytest.raises(ValueError, match="already holds a run"):
         fit(constant_model(), [1], CallbackFactory.from_hyperparams({"run_dir": url}))
 
@@ -189,6 +190,7 @@ def test_an_outage_is_ridden_out_and_a_failed_last_upload_loses_nothing(
     assert "Training goes on" in warnings_logged()[0]
     bucket.server.set(refuses=False)
     assert 6 not in bucket.steps()
+    as_a_new_process()
     fit(constant_model(), [1] * 6, bucket.listed(checkpoint_every=2, resume=True))
     run = bucket.read()
     assert (bucket.steps()[-1], run.read_summary()["resumes"][0]["step"]) == (6, 6)
@@ -203,7 +205,8 @@ def test_a_new_trainer_takes_over_at_once_and_the_old_one_stops(bucket, monkeypa
     def another_machine():
         wait_until(lambda: list_checkpoints(bucket.read().checkpoints))
         monkeypatch.setenv("FITRIG_WORK_DIR", "elsewhere")
-        fit(constant_model(), [7] * 8, bucket.listed(resume=True, checkpoint_every=2))
+        settings = {"resume": True, "checkpoint_every": 2, "allow_changes": ["data"]}
+        fit(constant_model(), [7] * 8, bucket.listed(**settings))
         wait_until(lambda: old[0].record.directory._mirror.is_replaced)
 
     old = bucket.listed(checkpoint_every=2)

@@ -172,6 +172,7 @@ TABLE = [
         lambda: adapter(loader),
         "_dataloader",
     ),
+    ("LazyModule", KERAS_3, lambda: module("keras.src.utils.module_utils")().scipy, "_available"),
     ("EarlyStopping", KERAS_3, keras.callbacks.EarlyStopping, "_set_monitor_op"),
     (
         "ModelCheckpoint",
@@ -210,6 +211,8 @@ TABLE += [
     ),
     ("Its function", TENSORFLOW_3, lambda: dataset().map(lambda x, y: x)._map_func, "_func"),
     ("A shuffled Dataset", TENSORFLOW_3, lambda: dataset().shuffle(2), "_seed _seed2"),
+    ("Dataset.take", TENSORFLOW_3, lambda: dataset().take(1), "_count"),
+    ("Dataset.shard", TENSORFLOW_3, lambda: dataset().shard(2, 0), "_index"),
     ("A zipped Dataset", TENSORFLOW_3, lambda: dataset().zip(dataset(), dataset()), "_datasets"),
     ("Dataset.from_tensors", TENSORFLOW_3, lambda: dataset().from_tensors(X), "_tensors"),
     ("A Dataset's iterator", TENSORFLOW_3, lambda: iter(dataset()), "_iterator_resource"),

@@ -8,6 +8,7 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.inputs import replay
+from fitrig.callbacks.compat.layers import global_state_of_this_thread
 from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.loop import data_position
 from tests.support import inputs
@@ -33,6 +34,7 @@ def unseed():
 
     keras.utils.set_random_seed(int(np.random.default_rng().integers(2**31)))
     tf.random.set_seed(None)
+    global_state_of_this_thread().pop("global_random_seed", None)
 
 
 class Reshuffling(getattr(keras.utils, "PyDataset", object)):

@@ -82,11 +82,13 @@ def newest_step(folder):
 
 def result_of(model):
     summary = read_json("run/summary.json")
+    # A write that fails may be noticed only at the next save, so the older one can be any.
+    *older, newest = list_checkpoints(Path("run/checkpoints"))
     return {
         **outcome(model, "run"),
         "scores": sorted((r["step"], r["metrics"]["loss"]) for r in read_rows(f"run/{LOGS[2]}")),
         "summary": (summary["status"], summary["steps"], summary["best"]["step"]),
-        "checkpoints": [path.name for path in list_checkpoints(Path("run/checkpoints"))],
+        "checkpoints": (len(older), newest.name),
     }
 
 

@@ -173,6 +173,31 @@ def test_a_schedule_can_take_a_constant_rates_place_and_the_momentum_stays():
     assert_close(train(rate=schedule), by_hand_after_an_epoch({}, {"rate": 0.01}))
 
 
+@pytest.mark.skipif(BACKEND != "torch", reason="a PyTorch feature")
+def test_a_new_rate_of_pytorchs_own_optimizer_takes_effect():
+    import torch
+
+    class Stepping(keras.Sequential):
+        def train_step(self, data):
+            self.own.zero_grad()
+            loss = self.weights[0].value.sum()  # Each step lowers the weight by the rate.
+            loss.backward()
+            self.own.step()
+            return {"loss": loss.detach()}
+
+    def weight_after(rate, *stop):
+        as_a_new_process()
+        model = Stepping([keras.Input((3,)), keras.layers.Dense(1, None, False, "zeros")])
+        model.own = torch.optim.SGD(model.parameters(), rate)
+        model.compile()
+        model.fit(X, Y, 4, 2, 0, [*stop, *line()])
+        return model.get_weights()[0][0, 0]
+
+    with pytest.raises(SystemExit):
+        weight_after(1.0, at_epoch_end())
+    assert weight_after(0.25) == -3 * 1.0 - 3 * 0.25
+
+
 def test_a_rate_that_a_callback_has_lowered_comes_back():
     def plateau():
         return keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=0, min_delta=99)

@@ -35,7 +35,7 @@ from tests.support.files import list_checkpoints, read_json, read_rows, step_in_
 from tests.support.models import Signaller, Spy, blobs, constant_model, fit, learning_model, losses
 from tests.support.processes import ROOT
 from tests.support.ranks import RANK, SIZE
-from tests.support.resuming import untimed
+from tests.support.resuming import as_a_new_process, untimed
 
 IS_LAST = RANK == SIZE - 1
 FORMATS = ["h5", "orbax"] if BACKEND == "jax" else ["h5"]
@@ -181,6 +181,22 @@ def a_resume_inside_an_epoch_is_exact():
             path.unlink()
     meet()
     assert train(listed(cut, checkpoint_every=5, resume=True), epochs=1) == unbroken
+
+
+def another_experiment_is_refused_on_all_and_gets_its_own_folder_with_id():
+    def trial(run_dir, loss, epochs=1):
+        as_a_new_process()
+        model = constant_model(loss=loss)
+        fit(model, [1 + RANK] * 4, listed(run_dir, resume=True), batch_size=2, epochs=epochs)
+
+    distribute()
+    trial("one", "mae")
+    with pytest.raises(ValueError, match="loss was 'mae' and is now 'mse'"):
+        trial("one", "mse", epochs=2)
+    for loss, epochs in (("mae", 1), ("mse", 1), ("mae", 2)):
+        trial("trials/{id}", loss, epochs)
+    meet()
+    assert sorted(read_json(each)["steps"] for each in Path("trials").glob("*/*y.json")) == [2, 4]
 
 
 def train_on_halves(callbacks):

@@ -114,11 +114,29 @@ def test_a_change_that_would_alter_the_result_is_refused(tiny_config, capsys):
     assert run_here(*command) == 0
     before = snapshot("a")
     assert run_here(*command, "--optimizer.learning_rate=0.5", "--epochs=2") == 2
-    assert "epochs was 3 and is now 2; optimizer.learning_rate was 0.05" in capsys.readouterr().err
+    expected = "learning_rate was 0.05 and is now 0.5\n  epochs was 3 and is now 2\n"
+    assert expected in capsys.readouterr().err
     write_npz("tiny.npz", train=102)
     assert run_here(*command) == 2
-    assert "its data has changed" in capsys.readouterr().err
+    assert "allow_changes to ['data']" in capsys.readouterr().err
     assert snapshot("a") == before
+
+
+def test_an_allowed_change_takes_effect_and_id_gives_another_config_another_folder(tiny_config):
+    command = ["train", tiny_config, "--resume", "--schedule.name=constant"]
+    lower = "--optimizer.learning_rate=0.01"
+    for flags in ([], [lower], []):
+        assert run_here(*command, "--run_dir=runs/{id}", "--epochs=1", *flags) == 0
+    rates = {read_rows(e)[-1]["lr"]: e for e in Path("runs").glob("*/steps.jsonl")}
+    assert sorted(rates) == pytest.approx([0.01, 0.05])
+    steps = rates[max(rates)]
+    trained = len(read_rows(steps))
+    allowed = "--callbacks.allow_changes=[optimizer.learning_rate]"
+    assert run_here(*command, f"--run_dir={steps.parent}", "--epochs=2", lower, allowed) == 0
+    expected = [0.05] * trained + [0.01] * trained
+    assert [row["lr"] for row in read_rows(steps)] == pytest.approx(expected)
+    (change,) = read_json(steps.parent / "summary.json")["changes"]
+    assert change == {"step": trained, "name": "optimizer.learning_rate", "from": 0.05, "to": 0.01}
 
 
 @pytest.mark.slow
