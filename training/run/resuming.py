@@ -76,9 +76,9 @@ def find_run(
     if is_wandb_trial() and not any(key in ("run_dir", "run-dir") for key, _ in flags):
         return config, _trial_directory()
     if config.run_dir is not None or not config.callbacks.resume:
-        directory = run_directory(config.run_dir, config.storage_options)
-        directory.fill_in(digest_of([_strict_keys(config), config.resolved()["data"]], digits=10))
-        return config, directory
+        experiment = digest_of([_strict_keys(config), config.resolved()["data"]], digits=10)
+        run_dir = config.run_dir and config.run_dir.replace("{id}", experiment)
+        return config, run_directory(run_dir, config.storage_options)
     if source is not None and Path(source).name == "config.yml":
         around = RunDirectory(Path(source).parent)
         if around.holds_any_run:

@@ -130,6 +130,12 @@ def test_a_change_that_would_alter_the_result_is_refused(change, message):
     assert snapshot("run") == before
 
 
+def test_with_id_each_seed_gets_a_folder_with_its_report():
+    for seed in (0, 1):
+        train("runs/{id}", seed=seed)
+    assert len(list(Path("runs").glob("*/report.html"))) == len(list(Path("runs").iterdir())) == 2
+
+
 class TwoOptimizers(keras.Model):
     """Is built by its first step, and keeps state of which Keras knows nothing."""
 
