@@ -277,16 +277,23 @@ def new_run(
         schedule = Schedule([*saves, Trigger(settings.validate_every)], rolls=period is None)
     allowed = None if record.config is None else settings.allow_changes
     scorer = Scorer(directory, settings, waits_for_validator=validator is not None)
+    guard = Guard(settings, directory)
+    saver = RunSaver(
+        schedule,
+        directory,
+        settings.checkpoint_format,
+        on_written=record.note_checkpoint,
+        score=scorer.judge,
+        on_divergence=guard.note_bad_weights,
+    )
     return Run(
         identity=Identity(directory, record.config or {}, settings.resume),
         record=record,
         workers=Workers(directory, settings.worker_timeout_seconds),
         signals=StopSignals(directory),
-        guard=Guard(settings, directory),
+        guard=guard,
         schedule=schedule,
-        saver=RunSaver(
-            schedule, directory, settings.checkpoint_format, record.note_checkpoint, scorer.judge
-        ),
+        saver=saver,
         scorer=scorer,
         resumer=Resumer(directory, allowed, verified) if settings.resume else None,
         validator=validator,

@@ -37,7 +37,6 @@ class Gan(keras.Model):  # type: ignore[misc]
         self.d_optimizer = keras.optimizers.Adam(5e-4, beta_1=0.5, name="discriminator")
         self.g_loss, self.d_loss = (keras.metrics.Mean(name) for name in ("g_loss", "d_loss"))
         self.seeds = keras.random.SeedGenerator(0)  # Unlike tf.random's state, this can be saved.
-        self.built = True
 
     def train_step(self, real: Any) -> dict[str, Any]:
         noise = keras.random.normal((ops.shape(real)[0], NOISE), seed=self.seeds)

@@ -12,6 +12,7 @@ from ..core.periods import Period, PeriodLike, Trigger
 from ..core.schedule import Schedule
 from ..loop.loop import Loop
 from .saver import Saver
+from .script_state import ScriptState
 
 
 class CheckpointCallback(Controller):
@@ -60,6 +61,10 @@ class CheckpointCallback(Controller):
             self._schedule.check()
             self._saver.begin(loop, self.checkpoint_dir)
             self._is_saving = True
+
+    def begin(self) -> None:
+        if self._loop.training:
+            self._saver.follow(ScriptState(self._loop))
 
     def before_training(self) -> None:
         self._schedule.start(self._loop.state.epoch_is_trained)

@@ -21,17 +21,17 @@ from ..storage.json_files import LineLog, parse_row, read_lines
 from ..storage.run_directory import RunDirectory
 from .format import decode, encode
 
-# The key of a call's description in the history log. No class can have this name.
-_DESCRIPTION = "the description"
+# Two keys of the history log that are no callback's. No class can have such a name.
+_DESCRIPTION, LISTS = "the description", "the lists"
 
 
-def callback_states(callbacks: Sequence[Any], stock: bool = True) -> dict[str, Any]:
-    """Return the state of each callback that has any. `stock` includes Keras's callbacks."""
+def callback_states(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """Return the state of each callback that tells it. `script_state.py` finds the others'."""
     states = {}
     for name, callback in named(callbacks):
-        if _keeps_state(callback):
+        if keeps_state(callback):
             states[name] = callback.get_state()
-        elif stock and (state := stock_callbacks.state_of(callback)):
+        elif state := stock_callbacks.state_of(callback):
             states[name] = state
     return states
 
@@ -57,7 +57,7 @@ def restore_callbacks(
     for name, callback in named(callbacks):
         if isinstance(callback, Window) and not windows:
             continue
-        if not _keeps_state(callback):
+        if not keeps_state(callback):
             state = {**states.get(name, {}), **records.get(name, {})}
             stock_callbacks.restore(callback, state, epoch, keep)
         elif isinstance(callback, Window) and f"{name}/window" in states:
@@ -71,28 +71,33 @@ def state_key_of(kind: type) -> str:
     return str(vars(kind).get("_state_key", kind.__name__))
 
 
-def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Yield each object that may have state, with the key under which checkpoints keep the state.
-
-    Those are the callbacks, the parts of a controller, and the window of each sink.
-    """
+def keyed(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each callback or part of a controller, with its key in a checkpoint."""
     seen: Counter[str] = Counter()
     for callback in callbacks:
         for part in callback.parts_with_state() if isinstance(callback, Controller) else [callback]:
             name = state_key_of(type(part))
             seen[name] += 1
-            name = name if seen[name] == 1 else f"{name}#{seen[name]}"
-            if is_idle(part):
-                continue
-            if not isinstance(part, Sink):
-                yield name, part
-            elif type(part).get_state is Sink.get_state:
-                yield name, window_of(part)
-            else:
-                yield from ((name, part), (f"{name}/window", window_of(part)))
+            if not is_idle(part):
+                yield name if seen[name] == 1 else f"{name}#{seen[name]}", part
 
 
-def _keeps_state(callback: Any) -> bool:
+def named(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each object that may have state, with the key under which checkpoints keep the state.
+
+    Those are the callbacks, the parts of a controller, and the window of each sink.
+    """
+    for name, part in keyed(callbacks):
+        if not isinstance(part, Sink):
+            yield name, part
+        elif type(part).get_state is Sink.get_state:
+            yield name, window_of(part)
+        else:
+            yield from ((name, part), (f"{name}/window", window_of(part)))
+
+
+def keeps_state(callback: Any) -> bool:
+    """Return whether a callback says itself what its state is."""
     return hasattr(callback, "get_state") and hasattr(callback, "set_state")
 
 
@@ -122,9 +127,9 @@ class HistoryLog:
         """Note the records that the log holds already, after a resume."""
         _count(self._lengths, records)
 
-    def save(self, callbacks: Sequence[Any], step: int) -> None:
-        """Write what the callbacks have recorded since the last save."""
-        added = {}
+    def save(self, callbacks: Sequence[Any], step: int, lists: Mapping[str, Any]) -> None:
+        """Write what Keras's callbacks and the growing `lists` have gained since the last save."""
+        added: dict[str, Any] = {LISTS: dict(lists)} if lists else {}
         for name, callback in named(callbacks):
             records = stock_callbacks.records_of(callback, self._lengths.get(name, {}), plain_value)
             if records is not None and (name not in self._lengths or _has_content(records)):
@@ -143,13 +148,17 @@ class SavedCall:
 
     Attributes:
         step: The step of the call's last checkpoint.
-        records: The records of its callbacks, by their keys.
+        records: The records of its callbacks, by their keys, and the whole run's `LISTS`.
         description: Its description. The runs of earlier releases have none.
     """
 
     step: int = 0
     records: dict[str, Any] = dataclasses.field(default_factory=dict)
     description: Description = dataclasses.field(default_factory=dict)
+
+    @property
+    def lists(self) -> Mapping[str, Any]:
+        return self.records.get(LISTS) or {}
 
     @property
     def history(self) -> dict[str, Any]:
@@ -166,6 +175,7 @@ def read_calls(path: Path, step: int, size: int) -> tuple[dict[int, SavedCall], 
     """
     calls: dict[int, SavedCall] = {}
     description: Description = {}
+    lists: dict[str, Any] = {}
     read, is_whole = 0, True
     for line in read_lines(path):
         if read + len(line) > size:
@@ -174,10 +184,9 @@ def read_calls(path: Path, step: int, size: int) -> tuple[dict[int, SavedCall], 
         if row.keys() != {"step", "fit", "added"} or not line.endswith(b"\n"):
             is_whole, description = False, {}
         elif row["step"] <= step:
-            call, added = (
-                calls.setdefault(row["fit"], SavedCall()),
-                decode(row["added"], [].__getitem__),
-            )
+            call = calls.setdefault(row["fit"], SavedCall(records={LISTS: lists}))
+            added = decode(row["added"], [].__getitem__)
+            _extend(lists, added.pop(LISTS, {}))
             for parts in added.pop(_DESCRIPTION, ()):  # A part that is left out is as it was.
                 call.description = description = {**description, **parts}
             call.step = row["step"]

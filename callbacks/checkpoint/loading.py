@@ -10,8 +10,8 @@ from ..backends import variables
 from ..compat.metrics import reset_unbuilt_loss
 from ..compat.optimizer_settings import keras_optimizers
 from ..compat.optimizers import torch_optimizers
+from ..compat.packing import unpack
 from ..compat.patches import Patches
-from ..compat.random_state import unpack
 from ..compat.resuming import build_optimizer, build_optimizers
 from ..compat.saving import load_weights
 from ..compat.version import BACKEND, IS_KERAS_2, keras
@@ -21,6 +21,7 @@ from ..core.installation import needs_extra
 from ..storage.checksums import FOLDER_SUFFIX, index_of
 from ..storage.hdf5 import open_hdf5
 from .format import decode
+from .late_variables import LateVariables
 from .snapshots import array_path, variable_path
 
 # Metrics start each epoch at zero, and the others may not have been made yet.
@@ -39,6 +40,7 @@ def make_variables(
     path: Path,
     metadata: Mapping[str, Any],
     trace: Callable[[], Any],
+    late_variables: LateVariables,
     any_optimizer: bool = False,
 ) -> None:
     """Have the model make the variables that a checkpoint holds, or say how the two differ.
@@ -48,12 +50,20 @@ def make_variables(
     saved, metrics = metadata["variables"], not metadata["position"]["closed"]
     if saved["random"] and not IS_KERAS_2 and not variables.state_variables(model)["random"]:
         keras.random.uniform(())  # The global generator is made at its first use.
+    if _difference(model, saved, ("model",)) and (BACKEND != "tensorflow" or model.run_eagerly):
+        late_variables.build(metadata.get("late_layers", ()))
     if not _difference(model, saved, ("model",)):
         build_optimizers(model, metadata.get("optimizers_train", ()))
     if type(model).train_step is keras.Model.train_step:
         build_optimizer(model)
     if _difference(model, saved, (*_ESSENTIAL, "metrics") if metrics else _ESSENTIAL):
-        trace()
+        try:
+            trace()
+        except Exception:
+            if not model.run_eagerly:  # Else the step may be one that cannot be traced.
+                raise
+    if _difference(model, saved, ("model",)):  # A callback may have been the first to call a layer.
+        late_variables.build(metadata.get("late_layers", ()))
     if _difference(model, saved, _ESSENTIAL):
         build_optimizer(model)
     difference = _difference(model, saved, ("model",) if any_optimizer else _ESSENTIAL)

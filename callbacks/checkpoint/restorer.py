@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
@@ -16,12 +17,14 @@ from ..compat.random_state import restore_global
 from ..compat.resuming import rehearse_ddp, start_at_epoch, trace_step
 from ..core.differences import describe, differences
 from ..core.executions import Logs
+from ..core.messages import listed
 from ..core.progress import Position
 from ..loop.data_position import DataPosition
 from ..loop.loop import Loop
 from ..storage.checksums import FOLDER_SUFFIX
-from .callback_states import restore_callbacks, restore_records
+from .callback_states import LISTS, restore_callbacks, restore_records
 from .loading import make_variables, restore_variables, restore_weights
+from .script_state import ScriptState
 from .worker_states import own_variables, state_of
 
 
@@ -44,11 +47,15 @@ class Restorer:
 
     Attributes:
         first_epoch: The epoch at which the loop has been told to begin.
+        doubts: What the restore has found that may make training differ from an unbroken run's.
     """
 
-    def __init__(self, loop: Loop, data: DataPosition, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, loop: Loop, data: DataPosition, script: ScriptState, warn: Callable[[str], None]
+    ) -> None:
         self.first_epoch = 0
-        self._loop, self._data, self._warn = loop, data, warn
+        self.doubts: list[str] = []
+        self._loop, self._data, self._script, self._warn = loop, data, script, warn
         self._patches = Patches()
         self._saved_data: Any = None
         self._restore_again: Callable[[], None] | None = None
@@ -77,6 +84,12 @@ class Restorer:
         recorded, now = metadata["arithmetic"], arithmetic(model, cluster.size)
         if other := differences(recorded, {key: now[key] for key in now.keys() & recorded.keys()}):
             self._warn(f"results may differ in their last bits: {describe(other)}.")
+            self.doubts.append(describe(other))
+        if unsaved := metadata.get("attributes", {}).get("unsaved"):
+            names = listed([each.replace("/", ".") for each in unsaved])
+            self.doubts.append(
+                f"{names} could not be saved, for want of `get_state` and `set_state`"
+            )
         position, restore = self._prepare(path, metadata, records, keep, changes, windows=True)
         restore()
         epoch, asked_for = position.epoch + position.closed, loop.call.initial_epoch
@@ -112,7 +125,7 @@ class Restorer:
         model = self._loop.model
         if checkpoint is not None:
             sync(model)
-            make_variables(model, *checkpoint, self._trace, any_optimizer=True)
+            self._make_variables(*checkpoint, any_optimizer=True)
             restore_weights(model, *checkpoint, self._loop.state.cluster)
         for kind in ("History", "CSVLogger"):
             restore_records(self._loop.callbacks, records, kind)
@@ -140,7 +153,7 @@ class Restorer:
         self._saved_data = own.get("data")
         sync(model)
         by_name = changes.settings.can_match_by_name and path.suffix != FOLDER_SUFFIX
-        make_variables(model, path, metadata, self._trace, any_optimizer=by_name)
+        self._make_variables(path, metadata, any_optimizer=by_name)
         position = self._go_to(metadata, changes, has_other_workers)
 
         def restore() -> None:
@@ -152,6 +165,8 @@ class Restorer:
             for name, variable in own_variables(model).items() if own.get("variables") else ():
                 if name in own["variables"]:
                     variables.assign(variable, own["variables"][name])
+            if "attributes" in metadata:
+                self._script.set_state(metadata["attributes"], records.get(LISTS, {}))
             states = {**metadata["callbacks"], **own.get("callbacks", {})}
             epoch = position.epoch + position.closed
             restore_callbacks(loop.callbacks, states, records, epoch, keep, windows)
@@ -179,8 +194,10 @@ class Restorer:
             self._loop.progress.end_epoch(stopped=False)
         return position
 
-    def _trace(self) -> None:
-        trace_step(self._loop.model, self._loop.call.dataset)
+    def _make_variables(self, path: Path, metadata: Logs, any_optimizer: bool) -> None:
+        model, late = self._loop.model, self._script.late_variables
+        trace = functools.partial(trace_step, model, self._loop.call.dataset)
+        make_variables(model, path, metadata, trace, late, any_optimizer)
 
     def _begin_at(self, epoch: int) -> None:
         self.first_epoch = epoch

@@ -9,7 +9,8 @@ from typing import Any, Callable
 
 from ..backends.environment import arithmetic
 from ..compat.optimizers import torch_optimizers
-from ..compat.random_state import global_states, pack
+from ..compat.packing import pack
+from ..compat.random_state import global_states
 from ..compat.resuming import what_optimizers_train
 from ..compat.version import WEIGHTS_SUFFIX
 from ..core.errors import DivergedError
@@ -22,6 +23,7 @@ from ..storage.ownership import is_a_checkpoint
 from ..storage.set_aside import unused_place
 from .callback_states import callback_states
 from .format import checkpoint_name
+from .script_state import ScriptState
 from .snapshots import NonFiniteStateError, Snapshots
 from .writer import BackgroundWriter
 
@@ -61,6 +63,10 @@ class Saver:
         if self._writes():
             folder.mkdir(parents=True, exist_ok=True)
 
+    def follow(self, script: ScriptState) -> None:
+        """Every callback has had `on_train_begin`, so what changes from now on must be saved."""
+        self._script = script
+
     def before_training(self) -> None:
         self._known_step = self._loop.progress.step
 
@@ -68,6 +74,7 @@ class Saver:
         """Get the first file ready, once the first execution has built all the variables."""
         if not self._is_prepared:
             self._is_prepared = True
+            self._script.late_variables.after_first_execution()
             self._prepare()
 
     def save(self, resumable: bool = True) -> None:
@@ -150,6 +157,9 @@ class Saver:
                 return
             if self._writes() and path.exists() and not is_a_checkpoint(path):  # The user's own.
                 path.replace(unused_place(self._folder / "set_aside", path.name))
+            if problem := self._script.late_variables.why_not_restorable():
+                message = f"a resume could not restore {path.name}, because {problem}."
+                self._loop.notices.warn("not restorable", message)
             metadata = self._metadata(position, resumable)
             final = position.closed and self._loop.state.is_last_epoch
             write = self._snapshots.take(self._loop.synced_model, metadata, path, final)
@@ -202,6 +212,8 @@ class Saver:
             "progress": progress.get_state(),
             "position": dataclasses.asdict(position),
             "callbacks": callback_states(loop.callbacks),
+            "attributes": self._script.get_state(),
+            "late_layers": self._script.late_variables.build_configs(),
             "running_means": loop.train_meter.get_state(),
             "random": global_states(),
             "optimizers_train": what_optimizers_train(model),

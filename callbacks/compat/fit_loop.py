@@ -162,23 +162,43 @@ def set_jax_state(model: Any, groups: Sequence[Sequence[Any]], state: Sequence[A
         model._jax_state = dict(zip(_JAX_STATE, map(list, state)))
 
 
-def before_each_validation(model: Any, action: Callable[[], None], patches: Patches) -> None:
-    """Have `fit` call a function whenever it has decided to validate."""
+def before_each_validation(
+    model: Any,
+    action: Callable[[bool], None],
+    patches: Patches,
+    is_also_due: Callable[[], bool] = bool,
+) -> None:
+    """Have `fit` call a function whenever it has decided to validate.
+
+    Args:
+        model: The model.
+        action: Is told whether stock Keras would have validated too.
+        patches: Undo this.
+        is_also_due: Says whether to validate an epoch, whatever `validation_freq` is.
+    """
     is_due = model._should_eval
 
-    def should_eval(*arguments: Any) -> Any:
-        due = is_due(*arguments)
-        if due:
-            action()
-        return due
+    def should_eval(*arguments: Any) -> bool:
+        is_stock = bool(is_due(*arguments))
+        if not is_stock and not (is_also_due() and is_due(0, 1)):  # Others may be waiting there.
+            return False
+        action(is_stock)
+        return True
 
     patches.set(model, "_should_eval", should_eval)
 
 
-def validate_also_if(model: Any, is_due: Callable[[], bool], patches: Patches) -> None:
-    """Have an epoch end with a validation if a function says so, whatever `validation_freq` is."""
-    should_eval = model._should_eval
-    patches.set(model, "_should_eval", lambda at, freq: should_eval(at, 1 if is_due() else freq))
+def after_next_evaluation(model: Any, action: Callable[[], None], patches: Patches) -> None:
+    """Have the next call to `evaluate` call a function just before it returns."""
+    evaluate = model.evaluate
+
+    def evaluate_and_act(*arguments: Any, **named: Any) -> Any:
+        patches.undo()
+        results = evaluate(*arguments, **named)
+        action()
+        return results
+
+    patches.set(model, "evaluate", evaluate_and_act)
 
 
 def validation_iterator_of(model: Any) -> Any:

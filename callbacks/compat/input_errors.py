@@ -85,7 +85,7 @@ class InputErrors:
             self._watch(iterator)
             return iterator
 
-        def watch_the_next_iterator() -> None:
+        def watch_the_next_iterator(is_stock: bool) -> None:
             if is_first_validation(model):
                 self._until_validation.set(sys.modules[kind.__module__], kind.__name__, make)
 

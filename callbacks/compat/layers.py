@@ -9,6 +9,10 @@ from ..core.errors import BadInputError, did_you_mean
 from .missing import private
 from .version import BACKEND, IS_KERAS_2, keras
 
+_SET_BY_KERAS = {"built", "compiled", "history", "input_spec", "loss", "optimizer", "training"}
+_SET_BY_KERAS |= {"stop_training", "stop_evaluating", "stop_predicting", "steps_per_execution"}
+_SET_BY_KERAS |= {"train_function", "test_function", "predict_function", "train_tf_function"}
+
 
 def all_layers(model: Any) -> list[Any]:
     """Return the model and each layer in it, at any depth, once."""
@@ -29,6 +33,12 @@ def _layers_of(layer: Any, recursive: bool) -> list[Any]:
     return unique(
         [layer, *(e for part in inner for e in (all_layers(part) if recursive else [part]))]
     )
+
+
+def public_attributes(layer: Any) -> dict[str, Any]:
+    """Return the attributes of a layer that a script may set, and none that Keras's loop sets."""
+    own = {k: v for k, v in vars(layer).items() if k[0] != "_" and k not in _SET_BY_KERAS}
+    return {**own, "trainable": layer.trainable}
 
 
 def find_layer(model: Any, name: str) -> Any:

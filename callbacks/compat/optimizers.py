@@ -138,6 +138,12 @@ def scales_loss(optimizer: Any) -> bool:
     return loss_scale(optimizer) is not None or hasattr(optimizer, "initial_scale")
 
 
+def skips_overflows(model: Any) -> bool:
+    """Return whether a model's loss is scaled, so that an update that overflows is left out."""
+    has_scaler = any(hasattr(each, "get_scale") for each in torch_optimizers(model))
+    return has_scaler or any(map(scales_loss, all_optimizers(model)))
+
+
 def to_float(value: Any) -> float:
     """Return a scalar variable, tensor or number as a float."""
     if isinstance(value, (int, float)):

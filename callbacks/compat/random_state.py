@@ -1,29 +1,25 @@
-"""Random generators outside the model's variables, and their states in types that can be saved.
-
-The generators need their tuples, bytes, tensors and keys back unchanged. Each of those becomes a
-dict whose first key begins with `@`.
-"""
+"""Random generators outside the model's variables, and their states."""
 
 from __future__ import annotations
 
-import base64
 import ctypes
+import itertools
 import random
+import re
 import sys
 from typing import Any, Callable, Container, Dict, Mapping, NamedTuple
 
 import numpy as np
 
-from .version import BACKEND
+from .version import BACKEND, IS_KERAS_2
 
 # The state of each generator, by its name.
 States = Dict[str, Any]
 
+_STATEFUL_RANDOM = re.compile(
+    "Random(?!Index|Dataset|GammaGrad)|(Parameterized)?Truncated|Multinom"
+)
 _MERSENNE_TWISTER_BYTES = 625 * 4  # Its words, and its place among them.
-
-# Smaller arrays become text. A checkpoint whose number of arrays changes must be laid out anew,
-# and how many random states it holds varies from step to step.
-_LARGEST_AS_TEXT = 8192
 
 
 class Generator(NamedTuple):
@@ -69,13 +65,25 @@ def restore_global(states: Mapping[str, Any]) -> None:
     restore(_global_generators(), states)
 
 
+def stateful_random_operations() -> list[str]:
+    """While a step is traced, return its operations that keep their random state out of reach."""
+    if BACKEND != "tensorflow" or IS_KERAS_2:  # On Keras 2.6, every dropout does.
+        return []
+    try:
+        graph = sys.modules[BACKEND].compat.v1.get_default_graph().as_graph_def()
+    except ValueError:  # It is over 2 GB.
+        return []
+    nodes = itertools.chain(graph.node, *(each.node_def for each in graph.library.function))
+    return sorted({node.op for node in nodes if _STATEFUL_RANDOM.match(node.op)})
+
+
 def generators_in(holders: Mapping[str, Any]) -> Generators:
     """Return the generators that some objects have as attributes, named `holder.attribute`."""
     return {
         f"{name}.{attribute}": _of_attribute(holder, attribute)
         for name, holder in holders.items()
         for attribute, value in getattr(holder, "__dict__", {}).items()
-        if _of_any(value) is not None
+        if generator_of(value) is not None
     }
 
 
@@ -115,18 +123,19 @@ def _of_attribute(holder: Any, attribute: str) -> Generator:
 
     The attribute is looked up at each use: a data set may make a new generator each epoch.
     """
-    first = _of_any(getattr(holder, attribute))
+    first = generator_of(getattr(holder, attribute))
     assert first is not None
 
     def present() -> Generator:
-        return _of_any(getattr(holder, attribute, None)) or first
+        return generator_of(getattr(holder, attribute, None)) or first
 
     return Generator(
         lambda: present().get(), lambda state: present().set(state), lambda: present().peek()
     )
 
 
-def _of_any(value: Any) -> Generator | None:
+def generator_of(value: Any) -> Generator | None:
+    """Return a value as a `Generator`, or None if it is no random generator."""
     if isinstance(value, np.random.Generator):
         return _of_bit_generator(value.bit_generator)
     if isinstance(value, np.random.RandomState):
@@ -184,62 +193,3 @@ def _of_torch(generator: Any) -> Generator:
         return generator.get_state().numpy()
 
     return Generator(get, set_state, lambda: get().tobytes())
-
-
-def pack(value: Any) -> Any:
-    """Return `value` as numbers, text, None, arrays, lists and dicts with text as keys.
-
-    Raises:
-        TypeError: If it holds anything else than those, tuples, bytes and PyTorch's tensors.
-    """
-    if isinstance(value, np.generic):
-        return {"@scalar": pack(np.asarray(value))}
-    if value is None or isinstance(value, (bool, int, float, str)):
-        return value
-    if isinstance(value, bytes):
-        return {"@bytes": base64.b64encode(value).decode()}
-    if isinstance(value, list):
-        return [pack(item) for item in value]
-    if isinstance(value, tuple):
-        return {"@tuple": pack(list(value))}
-    if isinstance(value, dict):
-        if all(isinstance(key, str) and not key.startswith(("@", "$")) for key in value):
-            return {key: pack(item) for key, item in value.items()}
-        return {"@items": [[pack(key), pack(item)] for key, item in value.items()]}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        if value.nbytes > _LARGEST_AS_TEXT:
-            return value
-        return {"@array": [pack(value.tobytes()), value.dtype.name, list(value.shape)]}
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return {"@tensor": [pack(raw), str(value.dtype).rpartition(".")[2], list(value.shape)]}
-    raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}.")
-
-
-def unpack(value: Any) -> Any:
-    """Undo `pack`."""
-    if isinstance(value, list):
-        return [unpack(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    unpacked = {key: unpack(item) for key, item in value.items()}
-    tag = next(iter(unpacked), "")
-    content: Any = unpacked.get(tag)
-    if tag == "@scalar":
-        return content[()]
-    if tag == "@bytes":
-        return base64.b64decode(content)
-    if tag == "@tuple":
-        return tuple(content)
-    if tag == "@items":
-        return dict(content)
-    if tag == "@array":
-        raw, dtype, shape = content
-        return np.frombuffer(raw, dtype).reshape(shape).copy()
-    if tag == "@tensor":
-        import torch
-
-        raw, dtype, shape = content
-        return torch.from_numpy(raw).view(getattr(torch, dtype)).reshape(shape)
-    return unpacked

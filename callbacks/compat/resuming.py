@@ -24,7 +24,7 @@ def build_optimizer(model: Any) -> None:
     optimizer = model.optimizer
     if optimizer is None or not model.built:
         return
-    with _scope_of(model):
+    with scope_of(model):
         if IS_KERAS_2:
             optimizer._create_all_weights(model.trainable_variables)
         elif not optimizer.built:
@@ -45,7 +45,7 @@ def what_optimizers_train(model: Any) -> list[list[int] | None]:
 def build_optimizers(model: Any, trained: Sequence[Sequence[int] | None]) -> None:
     """Build each optimizer as it was. A custom step, such as a GAN's, does that only as it runs."""
     known = model.variables
-    with _scope_of(model):
+    with scope_of(model):
         for optimizer, places in zip(all_optimizers(model), trained):
             if places and not optimizer.built:
                 optimizer.build([known[place] for place in places])
@@ -104,6 +104,7 @@ def rehearse_ddp(model: Any, batch: Any, changing: Iterable[Any]) -> None:
     restore_global(drawn)
 
 
-def _scope_of(model: Any) -> Any:
+def scope_of(model: Any) -> Any:
+    """Return the context in which a model's variables must be made."""
     is_tensorflow = BACKEND == "tensorflow"
     return model.distribute_strategy.scope() if is_tensorflow else contextlib.nullcontext()

@@ -18,7 +18,7 @@ from ..core.process import at_fork
 from .layers import all_layers
 from .optimizers import all_optimizers, parts_of
 from .patches import Patches
-from .version import KERAS_VERSION, WEIGHTS_SUFFIX, keras
+from .version import IS_KERAS_2, KERAS_VERSION, WEIGHTS_SUFFIX, keras
 
 _one_thread = threading.RLock()
 _notices = Notices()
@@ -116,7 +116,7 @@ def _by_reference(optimizer: Any) -> Any:
 
 def load_weights(model: Any, path: Path) -> None:
     """Call `model.load_weights`."""
-    with path.open("rb") as raw, _standing_in(raw, path):
+    with path.open("rb") as raw, _standing_in(raw, path), _as_built(model):
         model.load_weights(str(path))
 
 
@@ -125,10 +125,18 @@ def saved_weights(model: Any) -> memoryview:
     content = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"model{WEIGHTS_SUFFIX}")
-        with _standing_in(content, path):
+        with _standing_in(content, path), _as_built(model):
             model.save_weights(str(path))
         # A model's own `save_weights` may have written the file without h5py.
         return content.getbuffer() or memoryview(path.read_bytes())
+
+
+def _as_built(model: Any) -> Patches:
+    """Keras never marks a model as built whose step calls only its parts, as a GAN's does."""
+    patches = Patches()
+    if not model.built and (IS_KERAS_2 or model.weights):
+        patches.set(model, "built", True)
+    return patches
 
 
 @contextlib.contextmanager

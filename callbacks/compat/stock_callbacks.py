@@ -1,4 +1,4 @@
-"""The state of Keras's own callbacks. They offer no way to ask for it, and reset it at a start."""
+"""What Keras's own callbacks need beyond having their attributes saved."""
 
 from __future__ import annotations
 
@@ -15,34 +15,24 @@ import numpy as np
 from .patches import Patches
 from .version import keras
 
-_BETWEEN_SAVES = ("_batches_seen_since_last_saving", "_last_batch_seen")
-
-# Every callback that Keras ships, with the attributes that change as it runs. `records_of` has
-# those that only grow.
-ATTRIBUTES = {
-    "BackupAndRestore": (*_BETWEEN_SAVES, "_current_epoch"),
-    "CSVLogger": ("keys",),
-    "EarlyStopping": ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
-    "History": (),
-    "LambdaCallback": (),
-    "LearningRateScheduler": (),
-    "ModelCheckpoint": (*_BETWEEN_SAVES, "best", "epochs_since_last_save"),
-    "OrbaxCheckpoint": (*_BETWEEN_SAVES, "best", "_total_batches_seen"),
-    "ProgbarLogger": (),
-    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
-    "RemoteMonitor": (),
-    "SwapEMAWeights": ("_ema_weights_in_model",),
-    "TensorBoard": ("_global_train_batch", "_global_test_batch"),
-    "TerminateOnNaN": (),
+# Attributes that change, and that a resume must not restore. `records_of` has those of `History`.
+_NOT_STATE = {
+    "History": ("epoch", "history"),
+    "ProgbarLogger": ("progbar", "seen", "target", "verbose"),
+    "TensorBoard": ("_is_tracing", "_profiler_started", "_writers", "_prev_summary_state"),
+    "CSVLogger": ("writer", "csv_file"),
 }
 
 
+def not_state_of(callback: Any) -> list[str]:
+    return [e for kind, names in _NOT_STATE.items() if is_of_kind(callback, kind) for e in names]
+
+
 def state_of(callback: Any) -> dict[str, Any]:
-    """Return the state of one of Keras's callbacks, or of a subclass. Any other has none."""
-    state = {name: getattr(callback, name) for name in _attributes(callback)}
+    """Return the direction of a callback's monitor, which Keras keeps as a function."""
     if hasattr(callback, "_set_monitor_op") and callback.monitor_op is not None:
-        state["mode"] = "min" if callback.monitor_op is keras.ops.less else "max"
-    return state
+        return {"mode": "min" if callback.monitor_op is keras.ops.less else "max"}
+    return {}
 
 
 def records_of(
@@ -81,7 +71,8 @@ def restore(
         epoch: The first epoch that has not ended.
         keep: Is given a file's name, and the rows that are about to be cut off it.
     """
-    for name in state.keys() & _attributes(callback):
+    # Up to version 0.2, a checkpoint had the attributes of Keras's callbacks here.
+    for name in state.keys() & vars(callback).keys() - {"mode", *not_state_of(callback)}:
         setattr(callback, name, state[name])
     if is_of_kind(callback, "History") and "history" in state:
         columns = state["history"].items()
@@ -107,6 +98,10 @@ def why_stopped(callbacks: Sequence[Any]) -> str:
 
 def is_early_stopping(callback: Any) -> bool:
     return is_of_kind(callback, "EarlyStopping")
+
+
+def stops_on_nan(callback: Any) -> bool:
+    return is_of_kind(callback, "TerminateOnNaN")
 
 
 def replay_early_stopping(
@@ -167,13 +162,6 @@ def _restore_csv(logger: Any, saved: bytes, epoch: int, keep: Callable[[str, byt
             file.truncate(len(saved))
         logger.csv_file = Path(logger.filename).open("a")  # noqa: SIM115 - the logger closes it.
         logger.append_header = not saved
-
-
-def _attributes(callback: Any) -> list[str]:
-    listed = (
-        name for kind, names in ATTRIBUTES.items() if is_of_kind(callback, kind) for name in names
-    )
-    return [name for name in listed if hasattr(callback, name)]
 
 
 def is_of_kind(callback: Any, kind: str) -> bool:

@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import json
 import numbers
+import sys
 import sysconfig
 import types
 from pathlib import Path
@@ -71,7 +72,18 @@ def is_users_function(value: Any) -> bool:
     function = _unwrapped(value)
     if function is None or str(function.__globals__.get("__name__")).split(".")[0] in _LIBRARIES:
         return False
-    path = function.__code__.co_filename
+    return _is_users_file(function.__code__.co_filename)
+
+
+def is_users_class(kind: type) -> bool:
+    """Return whether neither Python nor an installed package has defined a class."""
+    module = str(kind.__module__)
+    path = getattr(sys.modules.get(module), "__file__", None)
+    is_library = module.split(".")[0] in _LIBRARIES
+    return module == "__main__" or (path is not None and not is_library and _is_users_file(path))
+
+
+def _is_users_file(path: str) -> bool:
     return not path.startswith(_INSTALLED) and "-packages" not in path
 
 

@@ -9,9 +9,11 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
+from ..compat.describing import global_seed
 from ..compat.fit_loop import (
     Executions,
     UnsupportedLoop,
+    after_next_evaluation,
     before_each_validation,
     between_epochs,
     empty_execution,
@@ -24,16 +26,9 @@ from ..compat.fit_loop import (
 from ..compat.inputs.by_step import batches_by_step_in
 from ..compat.inputs.reader import Reader
 from ..compat.inputs.saved_states import up_to_the_first_batch, with_batches_of_another_size
+from ..compat.packing import pack, unpack
 from ..compat.patches import Patches
-from ..compat.random_state import (
-    States,
-    host_generators,
-    pack,
-    restore,
-    seed_host_generators,
-    states_of,
-    unpack,
-)
+from ..compat.random_state import States, host_generators, restore, seed_host_generators, states_of
 from ..compat.version import BACKEND
 from ..core.differences import describe, differences
 from ..core.messages import logger
@@ -65,16 +60,20 @@ class DataPosition:
         by_step: The training input, if it is a `BatchesByStep`.
         input_with_memory: A weak reference to the training input, unless that is arrays, which
             give every call to `fit` the same.
+        is_validation_due: Says whether an epoch that ends now must be validated in any case.
+        has_changed: Whether a resume has found that the input gives other batches than before.
     """
 
     def __init__(self, loop: Loop, on_resumed: Callable[[], None] = lambda: None) -> None:
         self.by_step = batches_by_step_in(loop.call.x)
         self.why_unsupported: str | None = None
         self.input_with_memory: Callable[[], Any] | None = None
+        self.is_validation_due: Callable[[], bool] = lambda: False
+        self.has_changed = False
         self._on_resumed = on_resumed
         self._until_evaluate = contextlib.ExitStack()
         self._loop = loop
-        self._is_inside_epoch = False
+        self._is_inside_epoch = self._is_extra = False
         self._training: Reader | None = None
         self._validation: Reader | None = None
         self._validation_state: dict[str, Any] | None = None
@@ -83,6 +82,8 @@ class DataPosition:
         self._reported_at = 0.0
         self._check_for_signal: Callable[[], None] = lambda: None
         self._patches, self._first_epoch, self._epoch_logs = Patches(), Patches(), Patches()
+        self._until_evaluated = Patches()
+        self._other_passes = 0
         try:
             self._iterator = loop.call.steerable_iterator()
             if self.by_step is None:
@@ -101,8 +102,11 @@ class DataPosition:
             self._training.source.last_trained_batch = loop.train_meter.last_batch
         if BACKEND == "tensorflow" and self._training and self._training.source.is_read_in_python:
             loop.train_meter.extras.add(STEP_GATE)
+        if self._training is not None:
+            self._training.source.share_with(loop.call.validation_data)
         if loop.call.has_validation_data:
-            before_each_validation(loop.model, self._begin_validation, self._patches)
+            begin, is_due = self._begin_validation, lambda: self.is_validation_due()
+            before_each_validation(loop.model, begin, self._patches, is_due)
 
     @property
     def is_validating(self) -> bool:
@@ -110,7 +114,7 @@ class DataPosition:
 
     def close(self) -> None:
         self._until_evaluate.close()
-        for patches in (self._epoch_logs, self._first_epoch, self._patches):
+        for patches in (self._until_evaluated, self._epoch_logs, self._first_epoch, self._patches):
             patches.undo()
         for reader in filter(None, (self._training, self._validation)):
             reader.close()
@@ -165,8 +169,8 @@ class DataPosition:
         with contextlib.nullcontext() if self._training is None else self._training.paused():
             self._is_inside_epoch = True
             yield
-            self.undo_validation()
-            self._is_inside_epoch, self._before_validation = False, None
+            self._end_extra_validation()
+            self._is_inside_epoch = False
 
     @contextlib.contextmanager
     def held_if_waiting(self, seconds: float) -> Iterator[bool]:
@@ -274,31 +278,47 @@ class DataPosition:
         resumed = reader.resume(saved, self._report())
         if changes or not resumed.is_same:
             difference = describe(changes) or "it does not give the same batch again"
+            advice = (
+                "call `keras.utils.set_random_seed` at the top of the script"
+                if global_seed() is None
+                else "it draws from a random generator that has no seed, or that fitrig cannot see"
+            )
+            self.has_changed = True
             self._warn(
                 f"the data is not as it was at step {self._loop.progress.step}: {difference}. "
                 "Training goes on, but may differ from an unbroken run. If the data has not "
-                "changed, give its shuffling and its augmentation a seed."
+                f"changed, {advice}."
             )
         if not saved["keras"]["steps_are_over"]:
             return rest_of_epoch(iterator, position.steps, resumed.iterator, saved["keras"])
         between_epochs(iterator, resumed.iterator, saved["keras"])
         return executions if position.closed else iter(())
 
-    def _begin_validation(self) -> None:
+    def _begin_validation(self, is_stock: bool) -> None:
+        """A validation is extra if stock Keras would not have made it. It must leave no trace."""
         loop, model, is_inside = self._loop, self._loop.model, self._is_inside_epoch
         if loop.call.has_returned:
             return
-        before = BeforeEvaluation(model, loop.callbacks if is_inside else ())
+        is_extra = self._is_extra = is_inside or not is_stock
+        before, self._other_passes = BeforeEvaluation(model, loop.callbacks if is_extra else ()), 0
         self._before_validation = _BeforeValidation(self._state(not is_inside), before)
-        if is_inside:  # Else its draws would depend on how far training's input has read ahead.
+        if is_extra:  # Else its draws would depend on how far training's input has read ahead.
             seed_host_generators(loop.progress.step % 2**32)
+        if is_extra and not is_inside:
+            after_next_evaluation(model, self._end_extra_validation, self._until_evaluated)
         followed = self._validation_state or {}
-        if not is_inside and followed.get("began_inside_epoch"):
+        if not is_extra and followed.get("began_inside_epoch"):
             self._validation_state = {**followed, "began_inside_epoch": False}
             # Stock Keras would make its iterator only now, and may draw random numbers for it.
             loop.call.new_validation_iterator(model)
         if is_first_validation(model):
             self._before_first_validation()
+
+    def _end_extra_validation(self) -> None:
+        self.undo_validation()
+        self._before_validation = None
+        if self._training is not None:
+            self._training.undo_other_passes(self._other_passes)
 
     def _before_first_validation(self) -> None:
         """Arrange to follow the validation data from its first read on.
@@ -340,12 +360,19 @@ class DataPosition:
             loop.test_meter.extras.add(STEP_GATE)
         # To make a second iterator of a generator would use up some of its batches.
         is_generator = loop.call.validates_on_a_generator
-        is_early = self._is_inside_epoch if saved is None else saved.get("began_inside_epoch")
+        is_early = self._is_extra if saved is None else saved.get("began_inside_epoch")
         self._validation_state = {"random": first_states}
         if is_early and not is_generator:
             self._validation_state["began_inside_epoch"] = True
-        if saved is not None and saved["reader"]["kind"] == reader.source.state_key:
+        if self._training is not None and self._training.source.is_shared:
+            reader.on_open = self._note_other_pass  # Training's resume repeats these passes.
+        elif saved is not None and saved["reader"]["kind"] == reader.source.state_key:
             reader.resume(saved["reader"], self._report())
+
+    def _note_other_pass(self) -> None:
+        assert self._training is not None
+        self._training.note_other_pass()
+        self._other_passes += 1
 
     def _report(self) -> Callable[[int, int], None]:
         self._reported_at = time.monotonic()

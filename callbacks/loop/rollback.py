@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import time
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -17,7 +18,7 @@ from ..backends.saved_state import SavedState
 from ..compat import super_batches
 from ..compat.inputs.passes import DrawWatch
 from ..compat.layers import all_layers
-from ..compat.random_state import States, host_generators, restore
+from ..compat.random_state import States, host_generators, restore, states_of
 from ..compat.resuming import trace_step
 from ..compat.version import BACKEND
 from ..core.readings import Mean
@@ -25,7 +26,7 @@ from ..recording.calls import Call, Fetched, fetch
 from ..recording.meter import readings_in
 from ..recording.optimizer_taps import GRADIENT_NORM
 from ..recording.probes import Probe
-from ..recording.recorder import OPTIMIZER_PREFIX
+from ..recording.recorder import LEVERAGE, OPTIMIZER_PREFIX
 from ..recording.tapes import SUPER_BATCHES, TAPE, Tape
 from .data_position import DataPosition
 from .loop import Loop
@@ -35,6 +36,7 @@ from .run_ahead import Redone
 _LEAST_SECONDS_BETWEEN_COPIES = 1.0
 _BYTES_COPIED_A_SECOND = 50e6
 _MOST_BYTES_OF_BATCHES = 2**28
+_JUDGED_BESIDE_THE_LOSSES = OPTIMIZER_PREFIX + GRADIENT_NORM, OPTIMIZER_PREFIX + LEVERAGE
 
 
 class Steps(NamedTuple):
@@ -42,7 +44,8 @@ class Steps(NamedTuple):
 
     Attributes:
         first: The number of the first.
-        values: Each step's value for each loss and each gradient norm; None where it has none.
+        values: Each step's value for each loss, each gradient norm and any `LEVERAGE`; None where
+            the step has none.
         samples: The size of each step's batch.
     """
 
@@ -117,14 +120,24 @@ class Rollback:
         """Go back to before a step, and call `then` once the callbacks are there. It must raise."""
         return self._redo(step, then)
 
-    def try_last_good_batch(self) -> Steps | None:
-        """After `stop_before`, return what a step on the batch before gives now, and undo it."""
-        if not self._last_good:
-            return None
-        saved = SavedState(self._loop.model, self._copier)
-        fetched = fetch(self._run([self._last_good[-1]]))
-        saved.restore()
-        return self._steps_of(fetched, [])[0]
+    def try_last_good_batch(self, step: int) -> Steps | None:
+        """Return what the last good batch gives in a step's place, and then train the steps again.
+
+        Nothing is left out, and the judge is given the same steps once more.
+        """
+        started, calls = time.perf_counter(), self._unreported()
+        kept, tried = self._back_to_last_report(len(calls)), None
+        batches = [batch for each in kept for batch in each.batches or ()]
+        before = batches[: step - self._loop.progress.step - 1]
+        if good := before or self._last_good:
+            saved, drawn = SavedState(self._loop.model, self._copier), states_of(self._generators)
+            for batch in before:
+                self._run([batch])
+            tried = self._steps_of(fetch(self._run([good[-1]])), [])[0]
+            saved.restore()
+            restore(self._generators, drawn)
+        self._train_again(calls, kept, batches, math.inf, started)
+        return tried
 
     def begin_epoch(self) -> None:
         self._is_due = True
@@ -213,7 +226,7 @@ class Rollback:
             if key.endswith("loss") and isinstance(reading, Mean)
         }
         for (key, part), totals in table.items():
-            if part == "total" and key.startswith(OPTIMIZER_PREFIX + GRADIENT_NORM):
+            if part == "total" and key.startswith(_JUDGED_BESIDE_THE_LOSSES):
                 means[key[len(OPTIMIZER_PREFIX) :]] = Mean(totals, table[key, "count"])
         samples = fetched.execution.samples or ()
         if loop.state.cluster.size > 1:
@@ -242,11 +255,25 @@ class Rollback:
             del batches[at:]
             self._data.give_back(self._meter.steps_held - at)
         self._meter.take_back(self._meter.steps_held - len(batches), int(then is None))
+        self._train_again(calls, kept, batches, step, started, then)
+        return TakenBack(bad, self._tape.on_host(bad), place)
+
+    def _train_again(
+        self,
+        calls: list[Call],
+        kept: list[_Kept],
+        batches: list[Any],
+        first_other_step: float,
+        started: float,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        """Fill the unreported calls with these batches, which differ from some step on."""
+        loop = self._loop
         loop.tell_members("forget_steps")
         redone, logs, rest = [], loop.state.last_logs, iter(batches)
         for call, each in zip(calls, kept):
             each.batches = list(itertools.islice(rest, call.recorded.steps))
-            restore(self._generators, each.random if each.start < step else {})
+            restore(self._generators, each.random if each.start < first_other_step else {})
             if each.batches:
                 again = self._noting_draws(each, functools.partial(self._run, each.batches))
                 call.recorded, logs = again.recorded, again.logs
@@ -254,7 +281,6 @@ class Rollback:
             _replace(call.logs, logs)
         self._kept = kept[: len(redone)]
         self._redone = Redone(redone, time.perf_counter() - started, then)
-        return TakenBack(bad, self._tape.on_host(bad), place)
 
     def _back_to_last_report(self, unreported: int) -> list[_Kept]:
         """Bring the model to the callbacks' step, and return the executions that followed it."""

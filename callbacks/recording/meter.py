@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterator, Mapping
 
 from ..backends import device
 from ..compat import metrics
@@ -39,6 +39,7 @@ class Meter:
         before_next_call: If set, it is called once with the train function's arguments.
         around_call: If set, it is given the probe and those arguments, and makes each call.
         on_compile: Called before a compilation that the back end announces.
+        while_tracing: Each returns a context for the moments in which the step is being traced.
         arguments: The train function's arguments, while a call to that function is under way.
         samples_per_step: The size of every step, where that is known without recording it.
     """
@@ -76,6 +77,7 @@ class Meter:
         self._last_was_taken_back = False
         self.before_next_call: Callable[..., None] | None = None
         self.on_compile: Callable[[], None] | None = None
+        self.while_tracing: list[Callable[[], ContextManager[None]]] = []
         self.arguments: tuple[Any, ...] | None = None
         self._expected_steps: int | None = None
         self._since: float | None = None
@@ -196,7 +198,7 @@ class Meter:
         self._patches.undo()
         assert self.probe is not None
         self._unread, self.probe.on_compile = True, self.on_compile
-        self._last_was_taken_back = False
+        self._last_was_taken_back, self.probe.while_tracing = False, self.while_tracing
         try:
             if self.before_next_call is not None:
                 prepare, self.before_next_call = self.before_next_call, None
@@ -214,6 +216,7 @@ class Meter:
             raise
         finally:
             self.probe.on_compile = self.arguments = None
+            self.probe.while_tracing = ()
         return result
 
     def _note_call(self) -> Call | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager, Sequence
 
 from ..backends import device
 from ..compat.patches import Patches
@@ -32,6 +33,7 @@ class Probe:
         compiled: Whether the last call compiled anything.
         tracing_seconds: How long the last call spent before its last trace ended.
         on_compile: Called before a compilation that the back end announces.
+        while_tracing: Each returns a context for the moments in which the step is being traced.
         last_batch: What keeps the latest step's batch, if that was asked for.
         tape: What keeps every batch, if that was asked for.
     """
@@ -75,6 +77,7 @@ class Probe:
             self.tape = _new_tape(model, SUPER_BATCHES in extras)
         self.compiled = False
         self.on_compile: Callable[[], None] | None = None
+        self.while_tracing: Sequence[Callable[[], ContextManager[None]]] = ()
         self.tracing_seconds = 0.0
         self._model = model
         self._step_name = "train_step" if training else "test_step"
@@ -124,7 +127,12 @@ class Probe:
 
     def _timed(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def timed_step(*args: Any) -> Any:
-            result = step(*args)
+            if not self._traces:
+                return step(*args)
+            with contextlib.ExitStack() as contexts:
+                for context in self.while_tracing:
+                    contexts.enter_context(context())
+                result = step(*args)
             self._traced_at = time.perf_counter()
             return result
 

@@ -21,7 +21,7 @@ import numpy as np
 from ..backends import device
 from ..backends.base import Tensor
 from ..compat import metrics, optimizers
-from ..compat.version import BACKEND
+from ..compat.version import BACKEND, IS_KERAS_2, keras
 from .optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 from .rings import Ring
 from .tapes import TAPE
@@ -40,6 +40,9 @@ Extras = FrozenSet[Union[str, LayerTap]]
 SAMPLES: Column = ("", "count")
 # These stand apart from the keys of the logs, which may have the same names.
 OPTIMIZER_PREFIX = "optimizer:"
+
+# Asks for how far each batch's heaviest sample weight stands above that batch's usual weight.
+LEVERAGE = "leverage"
 
 _ROW_KEY = "_fitrig_row_"
 
@@ -114,6 +117,7 @@ class StepRecorder:
             if self._training:
                 row.update(self._logged_columns(captured, logs))
                 row.update(self._optimizer_columns(captured, state))
+                row.update(_leverage_columns(args[-1]) if LEVERAGE in self._extras else {})
             return device.join_result(self._keep(row, logs), state)
 
         if BACKEND == "jax":
@@ -160,7 +164,8 @@ class StepRecorder:
         if columns not in self._layouts:
             self._layouts.append(columns)
             # A mean of the replicas' AUCs is not the AUC.
-            self._keys.append(frozenset(k for k, part in columns if self._alone or part != "value"))
+            whole = {key for key, part in columns if self._alone or part != "value"}
+            self._keys.append(frozenset(whole - {key for key, _ in _losses_by_sample(logs)}))
         layout = self._layouts.index(columns)
         vector = device.stack(list(row.values()))
         if BACKEND == "jax":
@@ -181,6 +186,8 @@ class StepRecorder:
             else:
                 # A custom step may return its own loss, with no metric to average it.
                 yield (key, "own" if metric is None and key.endswith("loss") else "value"), value
+        for key, losses in _losses_by_sample(logs):
+            yield (key, "own"), _ops().mean(device.detach(losses, "float32"))
 
     def _source_of(self, key: str, value: Tensor, captured: Captured) -> Any:
         """Return the metric that a logged value reports, or None."""
@@ -230,6 +237,29 @@ def _scalars(logs: Any) -> Iterator[tuple[str, Tensor]]:
             yield from _scalars(value)
         elif device.is_tensor(value) and value.shape == () and "float" in device.dtype_name(value):
             yield key, value
+
+
+def _losses_by_sample(logs: Any) -> Iterator[tuple[str, Tensor]]:
+    """Yield the losses that a step has returned without taking their mean."""
+    for key, value in logs.items() if isinstance(logs, dict) else ():
+        if str(key).endswith("loss") and device.is_tensor(value) and value.shape != ():
+            yield key, value
+
+
+def _leverage_columns(data: Any) -> dict[Column, Tensor]:
+    """Return the heaviest sample weight over the harmonic mean of the weights that are not 0."""
+    weights = data[2] if type(data) in (tuple, list) and len(data) == 3 else None
+    if not device.is_tensor(weights):
+        return {}
+    ops, weights = _ops(), device.detach(weights, "float32")
+    counted = ops.cast(weights > 0, "float32")
+    inverse = ops.sum(counted / (weights + (1 - counted))) / ops.maximum(ops.sum(counted), 1.0)
+    key = OPTIMIZER_PREFIX + LEVERAGE
+    return {(key, "total"): ops.max(weights) * inverse, (key, "count"): 1.0}
+
+
+def _ops() -> Any:
+    return keras.backend if IS_KERAS_2 else keras.ops
 
 
 def _batch_size(data: Any) -> Any:

@@ -6,6 +6,7 @@ import dataclasses
 import weakref
 from typing import Any, Mapping
 
+from ..checkpoint.script_state import RunMemory
 from ..core.continuation import Description
 from ..core.progress import Progress
 
@@ -27,6 +28,7 @@ class Calls:
         logged: The description that this process last wrote to the run's history log.
         model_at_end: What `describe_model` gave as the last call ended.
         carried: The state that a new list takes over from the last call's list, by key.
+        script: What the calls have found of the state of the script's callbacks.
         resume: What the resume has read of the run, so that no file is read again for each call.
     """
 
@@ -42,7 +44,12 @@ class Calls:
     logged: Description = dataclasses.field(default_factory=dict)
     model_at_end: Description = dataclasses.field(default_factory=dict)
     carried: dict[str, Any] = dataclasses.field(default_factory=dict)
+    script: RunMemory = dataclasses.field(default_factory=RunMemory)
     resume: Any = None
+
+    def go_back_to_the_checkpoint(self) -> None:
+        """Have the next call resume, and forget what was written to logs that it will cut back."""
+        self.awaits_resume, self.resume, self.logged, self.script = True, None, {}, RunMemory()
 
     def as_the_script_has_it(self, of_model: Description) -> Description:
         """Return a model's description without what callbacks changed during earlier calls.

@@ -14,7 +14,7 @@ from ..compat.inputs.by_step import batches_by_step_in
 from ..compat.inputs.describing import arrays_in, describe_arrays, describe_stream
 from ..compat.layers import all_layers
 from ..compat.optimizer_settings import labelled_optimizers, settings_of
-from ..compat.version import BACKEND, KERAS_VERSION
+from ..compat.version import BACKEND, IS_KERAS_2, KERAS_VERSION
 from ..core.by_value import by_value, digest_of
 from ..core.continuation import Description
 from ..core.differences import flattened
@@ -124,7 +124,8 @@ class CallDescription:
 def describe_model(model: Any) -> Description:
     """Return the parts of a description that the model and its optimizers hold."""
     own, *layers = describe_layers(model)
-    shapes = [[int(size) for size in each.shape] for each in model.weights] if model.built else []
+    weights = model.weights if model.built or not IS_KERAS_2 else []
+    shapes = [[int(size) for size in each.shape] for each in weights]
     own.update(parameters=sum(map(math.prod, shapes)), shapes=digest_of(sorted(shapes)))
     optimizers = labelled_optimizers(model)
     return {
@@ -175,7 +176,7 @@ def brief(description: Description) -> dict[str, Any]:
 
 def first_weights_of(model: Any) -> str:
     """Return a hash of a few of the weights, which tells two random beginnings apart."""
-    weights = model.trainable_weights if model.built else []
+    weights = model.trainable_weights if model.built or not IS_KERAS_2 else []
     small = [each for each in weights if len(each.shape) > 1 and _can_sample(each)]
     if not small:  # The seeds of weights that are still to be made come from Python's generator.
         return digest_of(random.getstate())

@@ -66,7 +66,7 @@ class Identity:
         self._directory.fill_in(run_id)
         loop.state.fit_number = self.calls.count + (kind != _AGAIN)
         if kind == _AGAIN:
-            self.calls.awaits_resume, self.calls.resume, self.calls.logged = True, None, {}
+            self.calls.go_back_to_the_checkpoint()
 
     def accept(self) -> None:
         """The call has not been refused. Give a new list the state that lasts for a whole run."""

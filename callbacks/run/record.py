@@ -12,7 +12,7 @@ from ..compat.inputs.by_step import batches_by_step_in
 from ..compat.stock_callbacks import why_stopped
 from ..compat.version import IS_KERAS_2
 from ..core.errors import DivergedError
-from ..core.messages import console, show
+from ..core.messages import console, logger, show
 from ..core.secrets import without_secrets
 from ..loop.loop import Loop
 from ..storage import json_files
@@ -94,13 +94,21 @@ class RunRecord:
             fields = {"steps": metadata["step"], "seconds": metadata["seconds"]}
             self.directory.update_summary(**fields, **self._description())
 
-    def close(self, error: BaseException | None) -> None:
-        """Record how the call ended, and unlock the folder."""
-        if isinstance(error, DivergedError) and not IS_KERAS_2:
-            error.advice = self._how_to_replay(error.step)
+    def close(self, error: BaseException | None, divergence: DivergedError | None = None) -> None:
+        """Record how the call ended, and unlock the folder.
+
+        Args:
+            error: The exception that is ending the call, if any.
+            divergence: One that was not raised, since a callback of the user's deals with it.
+        """
+        outcome = error or divergence
+        if isinstance(outcome, DivergedError) and not IS_KERAS_2:
+            outcome.advice = self._how_to_replay(outcome.step)
         if self._is_open:
             self._is_open = False
-            self._close_folder(error)
+            if outcome is not error:
+                logger.warning("fitrig: %s", outcome)
+            self._close_folder(outcome)
         elif self.config is not None:  # A resume locks the folder to compare, before `open`.
             self.directory.unlock()
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from typing import Any, Callable, NamedTuple
 
 from ..backends.copies import Copier
 from ..backends.saved_state import SavedState
 from ..callback import Controller
-from ..checkpoint.callback_states import state_key_of
+from ..checkpoint.callback_states import LISTS, read_calls, state_key_of
 from ..checkpoint.choice import Metadata, choose_checkpoint, resumes_exactly
 from ..checkpoint.loading import decoded
 from ..checkpoint.restorer import Restorer
+from ..checkpoint.script_state import ScriptState
 from ..compat.optimizers import has_been_used
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
@@ -120,12 +122,13 @@ class ReplayCallback(Controller):
             raise BadInputError(f"A step cannot be replayed, because {data.why_unsupported}.")
         loop.state.restart()
         self._rollback = Rollback(loop, data, self._judge)
-        self._restorer = Restorer(loop, data, lambda text: logger.warning("fitrig: %s", text))
         self._until_end.callback(self._rollback.close)
-        self._until_end.callback(self._restorer.close)
 
     def begin(self) -> None:
         if self._loop.training:
+            warn = functools.partial(logger.warning, "fitrig: %s")
+            self._restorer = Restorer(self._loop, self._data, ScriptState(self._loop), warn)
+            self._until_end.callback(self._restorer.close)
             self._restore()
 
     def before_training(self) -> None:
@@ -147,7 +150,10 @@ class ReplayCallback(Controller):
     def _restore(self) -> None:
         if self.checkpoint is not None:
             metadata = decoded(self.checkpoint, self._metadata)
-            self._restorer.restore(self.checkpoint, metadata, {})
+            log = self._directory.history
+            size = metadata.get("log_sizes", {}).get(log.name, 0)
+            call = read_calls(log, metadata["step"], size)[0].get(metadata.get("fit", 1))
+            self._restorer.restore(self.checkpoint, metadata, {LISTS: call.lists if call else {}})
         elif has_been_used(self._loop.model.optimizer):
             raise BadInputError(
                 f"{self._directory.name} has no checkpoint before step {self._step:,}, so the "

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
-from typing import Any, Callable, Collection, NamedTuple
+from typing import Any, Callable, Collection, Iterator, NamedTuple
 
+from ..backends import device
 from ..checkpoint.callback_states import HistoryLog, restore_records
 from ..checkpoint.choice import unreadable
 from ..checkpoint.format import read_metadata
 from ..checkpoint.loading import decoded
 from ..checkpoint.restorer import Changes, Restorer
+from ..checkpoint.script_state import ScriptState
 from ..compat.optimizer_settings import NewSettings
+from ..compat.random_state import stateful_random_operations
 from ..core.continuation import (
     Description,
     Difference,
@@ -19,8 +23,8 @@ from ..core.continuation import (
     differences_between,
 )
 from ..core.errors import BadInputError
-from ..core.executions import Logs
-from ..core.messages import console, logger, show
+from ..core.executions import Execution, Logs
+from ..core.messages import console, listed, logger, show
 from ..core.progress import Position
 from ..loop.data_position import DataPosition
 from ..loop.loop import Loop
@@ -29,6 +33,7 @@ from ..storage.run_directory import RunDirectory
 from ..storage.set_aside import SetAside
 from .calls import first_weights_in
 from .early_stops import EarlyStops
+from .exactness import ExactnessCheck
 from .identity import Identity
 from .rewind import rewind, start_again
 from .saved_run import SavedRun
@@ -77,6 +82,7 @@ class Resumer:
     ) -> None:
         self._directory, self._allowed, self._verified = directory, allowed, verified
         self._restorer: Restorer | None = None
+        self._lost_random_state: str | None = None
 
     def check(self, loop: Loop, data: DataPosition, identity: Identity, stops: EarlyStops) -> None:
         """Raise unless this call may continue the run. Nothing has been written yet."""
@@ -89,12 +95,15 @@ class Resumer:
         if self._calls.awaits_resume:
             self._verdict = _Verdict(*self._cluster.from_chief(self._check_under_the_lock))
 
-    def resume(self, history: HistoryLog, check_for_signal: Callable[[], None]) -> Restored | None:
+    def resume(
+        self, history: HistoryLog, script: ScriptState, check_for_signal: Callable[[], None]
+    ) -> Restored | None:
         """Restore this call's checkpoint. If it is the run's newest, cut the logs back to it."""
         self._warn_of_unread_input()
+        self._loop.train_meter.while_tracing.append(self._naming_lost_random_state)
         if not self._calls.awaits_resume:
             return None
-        self._restorer = Restorer(self._loop, self._data, self._warn)
+        self._restorer = Restorer(self._loop, self._data, script, self._warn)
         is_ended = self._cluster.from_chief(lambda: self._saved.last_call() > self._number)
         if is_ended:
             self._skip(self._restorer)
@@ -114,6 +123,11 @@ class Resumer:
     def before_training(self) -> None:
         if self._restorer is not None:
             self._restorer.before_training()
+
+    def after_execution(self, execution: Execution, logs: Logs) -> None:
+        check, step = self._saved.check, self._loop.progress.step
+        if check is not None and check.has_steps_left:
+            check.compare(self._directory, execution, logs, step, self._causes_of_a_difference)
 
     def end(self) -> None:
         restorer, self._restorer = self._restorer, None
@@ -193,15 +207,13 @@ class Resumer:
     ) -> Restored:
         """Restore the newest checkpoint. No file changes until that suits the call."""
         directory, verdict, (path, metadata) = self._directory, self._verdict, self._read(name)
-        call, aside = (
-            self._saved.call(self._number, metadata),
-            SetAside(directory.set_aside, metadata["step"]),
-        )
+        call = self._saved.call(self._number, metadata)
+        aside = SetAside(directory.set_aside, metadata["step"])
         if not self._saved.is_whole:
             self._warn(
                 f"{directory.name}/.fitrig/history.jsonl is missing or damaged. So changes to the "
-                "script may go unnoticed, and `History` and any `CSVLogger` may lack earlier "
-                "epochs. metrics.jsonl has the run's rows."
+                "script may go unnoticed, and `History`, any `CSVLogger` and the lists of your "
+                "callbacks may lack earlier epochs. metrics.jsonl has the run's rows."
             )
         history.carry_on(call.records)
         found = [] if verdict.is_finished else [Difference(*each) for each in verdict.differences]
@@ -220,6 +232,7 @@ class Resumer:
         for each in found:
             self._warn(f"from step {metadata['step'] + 1:,} on, {each}.")
         if self._cluster.is_chief:
+            self._saved.check = None if found else ExactnessCheck(directory, metadata["step"])
             with directory.rewinding():
                 rewind(directory, metadata, list(self._saved.passed_over), aside, found)
         return Restored(path, metadata, position, self._saved.call_ends())
@@ -271,6 +284,29 @@ class Resumer:
                 f"still has its own, the model has the later weights of {name}."
             )
         restorer.skip_with_later_weights(None if is_loaded else self._read(str(name)), records)
+
+    @contextlib.contextmanager
+    def _naming_lost_random_state(self) -> Iterator[None]:
+        yield
+        if operations := stateful_random_operations():
+            lost = f"the step draws from `tf.random` ({listed(operations)})"
+            self._lost_random_state = lost
+            self._loop.notices.warn(
+                "tf.random",
+                f"{lost}, whose state cannot be saved. So a resume will draw other numbers than an "
+                "unbroken run. Use `keras.random` with a `SeedGenerator` that the model holds.",
+            )
+
+    def _causes_of_a_difference(self) -> list[str]:
+        """Return what may have made a step differ from its first time, the likeliest first."""
+        causes = [self._lost_random_state] if self._lost_random_state else []
+        causes += ["the input gives other batches than before"] * self._data.has_changed
+        causes += self._restorer.doubts if self._restorer is not None else []
+        causes += ["the accelerator's kernels are not deterministic"] * bool(device.accelerators())
+        return causes or [
+            "training depends on state outside the model and the callbacks, such as a global "
+            "variable, a random generator of the script's own, or code that has been edited"
+        ]
 
     def _warn_of_unread_input(self) -> None:
         unread, present = self._saved.unread_input, self._data.input_with_memory

@@ -45,6 +45,7 @@ def rewind(
         "step": step,
         "time": now,
         "lost_steps": max(reached, summary.get("steps") or 0, step) - step,
+        "exact": None,
     }
     is_best_gone = ((summary.get("best") or {}).get("step") or 0) > step
     # A change at this step or a later one has trained nothing that the run keeps.

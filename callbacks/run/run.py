@@ -8,8 +8,7 @@ from typing import Any, Sequence
 
 from ..callback import Controller
 from ..checkpoint.callback_states import HistoryLog
-from ..compat.fit_loop import validate_also_if
-from ..compat.patches import Patches
+from ..checkpoint.script_state import ScriptState
 from ..core.closing import close_all
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
@@ -68,7 +67,6 @@ class Run(Controller):
         self._workers, self._signals, self._guard = workers, signals, guard
         self._schedule, self._scorer = schedule, scorer
         self._resumer, self._validator = resumer, validator
-        self._patches = Patches()
         self._data: Any = None
         self._is_saving = False
         self._agreed_signal: int | None = None
@@ -98,10 +96,14 @@ class Run(Controller):
 
     def begin(self) -> None:
         """Resume, now that the other callbacks have reset their state."""
-        if not self._loop.training or self._resumer is None:
+        if not self._loop.training:
             return
-        started = time.perf_counter()
-        if resumed := self._resumer.resume(self._history, self._stop_if_alone_and_signalled):
+        script = ScriptState(self._loop, self._identity.calls.script)
+        self.saver.follow(script)
+        started, check_for_signal = time.perf_counter(), self._stop_if_alone_and_signalled
+        if resumed := self._resumer and self._resumer.resume(
+            self._history, script, check_for_signal
+        ):
             if resumed.position is not None:
                 self.saver.resumed_from(resumed.path, resumed.position)
             if self._view.cluster.is_chief:
@@ -120,7 +122,11 @@ class Run(Controller):
         loop = self._loop
         self._data.after_execution()
         self.record.update()
+        if self._resumer is not None:
+            self._resumer.after_execution(execution, logs)
         self._guard.check(execution)  # A step that has diverged is never saved.
+        if self._guard.divergence.has_ended_training:
+            return
         self._schedule.count_execution()
         self._agree()
         if loop.is_behind:  # The model is at a later step. `can_wait` ends that soon.
@@ -144,6 +150,8 @@ class Run(Controller):
 
     def after_epoch(self, logs: Logs) -> None:
         self._data.after_epoch()
+        if self._guard.divergence.has_ended_training:
+            return
         self._schedule.count_epoch()
         self._scorer.check_epoch(logs)
         self._agree()
@@ -158,7 +166,10 @@ class Run(Controller):
     def before_end(self, error: BaseException | None) -> None:
         """Finish saving, before the sinks write what is left in their windows."""
         if self._is_saving:
-            self.saver.finish(error)
+            divergence = self._guard.divergence
+            self.saver.finish(
+                error or (divergence.error if divergence.has_ended_training else None)
+            )
             self._scorer.end(error)
 
     def end(self, error: BaseException | None) -> None:
@@ -167,7 +178,7 @@ class Run(Controller):
                 error,
                 self._signals.raise_if_received,
                 self._let_go_of_the_call,
-                self.record.close,
+                self._close_the_record,
                 self._remember_the_call,
                 self._workers.leave,
                 self._signals.remove,  # Last, so that a signal cannot cut the last upload short.
@@ -200,7 +211,7 @@ class Run(Controller):
                 "validate_every is set, but `fit` has neither validation_data nor validation_split."
             )
         if schedule.validates and reason is None:
-            validate_also_if(loop.model, lambda: schedule.due.validate, self._patches)
+            self._data.is_validation_due = lambda: schedule.due.validate
         lost = []
         if self._resumes_only_between_epochs and self._view.is_first_fit:
             lost.append("this run can resume only from an epoch's end, where it now always saves")
@@ -214,6 +225,9 @@ class Run(Controller):
         self._scorer.begin(self._view.is_first_fit, loop.call.has_validation_data, loop.notices)
         if self._identity.is_new_list and "scores" in carried:
             self._scorer.carry_on(carried["scores"])
+
+    def _close_the_record(self, error: BaseException | None) -> None:
+        self.record.close(error, self._guard.divergence.error if self._is_saving else None)
 
     def _remember_the_call(self, error: BaseException | None) -> None:
         if self._is_saving:
@@ -290,6 +304,5 @@ class Run(Controller):
         if self._resumer is not None:
             self._resumer.end()
         self._guard.end()
-        self._patches.undo()
         if self._data is not None:
             self._data.close()

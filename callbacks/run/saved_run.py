@@ -24,6 +24,7 @@ from ..storage.files import read_if_present
 from ..storage.json_files import parse_row
 from ..storage.run_directory import RunDirectory
 from .description import comparable_hyperparams, parts_of_identity
+from .exactness import ExactnessCheck
 
 # Earlier releases recorded a function or an object as text, with its address.
 _OBJECT_AS_TEXT = re.compile(r" at 0x[0-9a-f]+|^<.*>$")
@@ -41,6 +42,7 @@ class SavedRun:
         loaded: The checkpoint whose weights stand in for those of the last call that was skipped.
         has_warned: Whether the user has been told of such weights.
         unread_input: A weak reference to the input of the last call that was skipped.
+        check: Compares the steps that are trained again. They may belong to a later call.
     """
 
     def __init__(self, verified: Path | None) -> None:
@@ -48,6 +50,7 @@ class SavedRun:
         self.has_another_model = self.has_warned = False
         self.loaded: str | None = None
         self.unread_input: Callable[[], Any] | None = None
+        self.check: ExactnessCheck | None = None
         self._trusted = verified
         self._verified: dict[tuple[str, str | None], Verified | None] = {}
         self._damaged: dict[Path, str] = {}

@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class RunSaver(Saver):
-    """Adds the place in the data and the logs' sizes, and raises if a weight is not finite.
+    """Adds the place in the data and the logs' sizes, and reports a weight that is not finite.
 
     The chief alone writes, except for the shards of the format "orbax". Workers that have state of
     their own send that state to the chief. Other workers only keep count of what the chief saves.
@@ -46,6 +46,7 @@ class RunSaver(Saver):
         format: "h5" or "orbax".
         on_written: Is given each new checkpoint's metadata, on the background thread.
         score: Is then given the checkpoint and its metadata, unless it is the rolling checkpoint.
+        on_divergence: Is given the error of a checkpoint that is not finite, and may raise it.
     """
 
     def __init__(
@@ -55,13 +56,14 @@ class RunSaver(Saver):
         format: str,
         on_written: Callable[[Logs], None],
         score: Callable[[Path, Logs], None],
+        on_divergence: Callable[[DivergedError], None],
     ) -> None:
         super().__init__(schedule)
         if format == "orbax":
             require_orbax()
             self._suffix = FOLDER_SUFFIX
         self._directory = directory
-        self._on_written, self._score = on_written, score
+        self._on_written, self._score, self._on_divergence = on_written, score, on_divergence
         self._rolling: list[Path] = []
 
     def begin_run(
@@ -182,14 +184,15 @@ class RunSaver(Saver):
         loop, data = self._loop, self._data
         self._directory.check_ownership()
         loop.tell_members("flush")
-        self._history.save(loop.callbacks, loop.progress.step)
         data.undo_validation()
+        place, state = data.get_state(position.closed), super()._metadata(position, resumable)
+        self._history.save(loop.callbacks, loop.progress.step, self._script.take_added_items())
         return {
             "run_id": self._directory.run_id,
             "fit": loop.state.fit_number,
             "log_sizes": self._directory.log_sizes(),
-            "data": data.get_state(position.closed),
-            **super()._metadata(position, resumable),
+            "data": place,
+            **state,
             "loop": data.by_step and data.by_step.identity(),
             "stopped_by": self._stops.describe(loop.state.stopped_by) if position.stopped else None,
         }
@@ -202,7 +205,7 @@ class RunSaver(Saver):
             "data": self._data.get_state(position.closed),
             "random": global_states(),
             "running_means": self._loop.train_meter.get_state(),
-            "callbacks": callback_states(self._loop.callbacks, stock=False),
+            "callbacks": callback_states(self._loop.callbacks),
             "variables": {name: variables.view(variable) for name, variable in held.items()},
         }
 
@@ -217,7 +220,8 @@ class RunSaver(Saver):
         try:
             write()
         except NonFiniteStateError as error:
-            raise DivergedError(metadata["step"], f"{error} is not finite") from None
+            self._on_divergence(DivergedError(metadata["step"], f"{error} is not finite"))
+            return
         if not self._writes():
             return
         if metadata["resumable"]:

@@ -104,6 +104,13 @@ class StepsFileCallback(Callback):
             notices.warn(
                 key, f"{key!r} cannot be tapped in this model, and is logged by execution."
             )
+        elif self.requires == DEFAULT_PER_STEP:
+            if key == "loss":
+                notices.warn(
+                    key,
+                    f"the model's step gives no key that ends in 'loss', so {self._log.path.name} "
+                    "has none. To record other keys at each step, list them under per_step.",
+                )
         else:
             hint = did_you_mean(key, logs)
             notices.warn(

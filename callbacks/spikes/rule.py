@@ -160,3 +160,24 @@ class Baseline:
             top = 0.0 if self.limit is None else self.limit.top
             self.limit = limit_for(self._recent, top, self._rule)
             self._until_refresh = _REFRESH_STEPS
+
+
+class WeightAllowance:
+    """Lets a step's values be higher if its batch has a heavy sample, as of a rare class.
+
+    A batch's leverage is its heaviest weight over its usual weight. So weights that have all been
+    multiplied, as by a fault in the data, earn no allowance.
+    """
+
+    def __init__(self, window: int, recent: Sequence[float] = ()) -> None:
+        self.recent = list(recent)
+        self._window = window
+
+    def factors(self, leverages: Sequence[float | None]) -> list[float]:
+        """Take in the next steps' leverages. Return by how many times each step may be higher."""
+        factors = []
+        for each in leverages:
+            leverage = max(each, 1.0) if each is not None and math.isfinite(each) else 1.0
+            self.recent = [*self.recent[1 - self._window :], leverage]
+            factors.append(max(leverage / sorted(self.recent)[(len(self.recent) - 1) // 2], 1.0))
+        return factors

@@ -109,7 +109,17 @@ class Rows(Sink):
         return [row[key] for row in self.rows if key in row]
 
 
-class Spy(keras.callbacks.Callback):
+class OfOneProcess(keras.callbacks.Callback):
+    """A test's own callback, whose attributes a resume leaves alone."""
+
+    def get_state(self):
+        return None
+
+    def set_state(self, state):
+        pass
+
+
+class Spy(OfOneProcess):
     """A user's own callback, which keeps the logs that it is given."""
 
     def __init__(self):
@@ -126,7 +136,7 @@ class Spy(keras.callbacks.Callback):
         return [logs.get(key) for logs in self.batches]
 
 
-class Raiser(keras.callbacks.Callback):
+class Raiser(OfOneProcess):
     """Raises after its nth execution."""
 
     def __init__(self, error, after=1):
@@ -139,7 +149,7 @@ class Raiser(keras.callbacks.Callback):
             raise self.error
 
 
-class Signaller(keras.callbacks.Callback):
+class Signaller(OfOneProcess):
     """Sends this process real signals from a hook, the nth time that it is called."""
 
     def __init__(self, hook, *numbers, at_call=1):

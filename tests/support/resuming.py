@@ -13,7 +13,7 @@ from fitrig.callbacks.compat.random_state import global_states, restore_global
 from fitrig.callbacks.compat.version import BACKEND, KERAS_VERSION, keras
 from fitrig.callbacks.run import calls
 from tests.support.files import read_json, read_rows
-from tests.support.models import weights_of
+from tests.support.models import OfOneProcess, weights_of
 
 _TIMED = ("throughput", "seconds", "share", "memory", "memory_mb", "Compilation Time")
 
@@ -68,7 +68,7 @@ def model_as_new(steps_per_execution=1, trial_read=True):
     return model
 
 
-class Stop(keras.callbacks.Callback):
+class Stop(OfOneProcess):
     """Ends this process's part of a run at the nth call of a hook.
 
     With `kill`, nothing is saved, as after SIGKILL. Otherwise it sends SIGTERM.

@@ -8,7 +8,8 @@ import time
 from collections import deque
 from typing import Any, Callable, Dict, Iterator
 
-from ..random_state import Generators, States, pack, states_of
+from ..packing import pack
+from ..random_state import Generators, States, states_of
 from .source import Source, fingerprint
 
 # A pass as a checkpoint holds it. `Pass.record` gives its keys.

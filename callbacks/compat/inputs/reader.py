@@ -15,7 +15,7 @@ from ..random_state import States, host_generators, restore, states_of
 from ..version import BACKEND
 from .catalog import source_of
 from .passes import END, DrawWatch, Pass, Record
-from .replay import HOOKS, InputReplay
+from .replay import HOOKS, OTHER_PASS, InputReplay
 from .saved_states import events_of
 
 _SECONDS_TO_PAUSE = 10.0
@@ -37,7 +37,7 @@ class Reader:
     """Stands between one of Keras's epoch iterators and the input beneath it.
 
     What happens to the input is kept as a list of events: "begin" and "end" for the adapter's
-    epoch hooks and, for each pass, how many reads it had.
+    epoch hooks, any `OTHER_PASS` and, for each pass, how many reads it had.
 
     Args:
         epoch_iterator: Keras's epoch iterator.
@@ -47,6 +47,7 @@ class Reader:
     Attributes:
         may_give_back: Gives how many of the used batches may yet be given back. If it is set, the
             methods for skipping and giving back can be used.
+        on_open: Is called whenever a pass is opened.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Reader:
     ) -> None:
         self.source = source_of(epoch_iterator)
         self.may_give_back: Callable[[], int] | None = None
+        self.on_open: Callable[[], None] = lambda: None
         self._batches: Iterator[Any] = iter(())
         self._iterator = epoch_iterator
         self._clock = clock
@@ -73,6 +75,7 @@ class Reader:
         self._length_at_epoch_begin: int | None = None
         self._keras_iterable = epoch_iterator._get_iterator
         self._hooks = {event: getattr(self.source.adapter, name) for event, name in HOOKS.items()}
+        self._hooks[OTHER_PASS] = self.source.open_other_pass
         self._patches = Patches()
         self.source.tap(self._patches, self._open_pass)
         self._patches.set(epoch_iterator, "_get_iterator", self._begin_pass)
@@ -124,6 +127,18 @@ class Reader:
         is_learnt = self._length_at_epoch_begin is None and not iterator.steps_per_epoch
         if is_learnt and iterator._num_batches:
             iterator._num_batches += skipped
+
+    def note_other_pass(self) -> None:
+        self._events.append(OTHER_PASS)
+
+    def undo_other_passes(self, count: int) -> None:
+        """Take back the latest few other passes, if the input allows it."""
+        events = self._events
+        if count and events[-count:] == [OTHER_PASS] * count and self.source.go_back_to_opening():
+            del events[-count:]
+            since_opening = itertools.takewhile(lambda e: isinstance(e, str), reversed(events))
+            for _ in range(list(since_opening).count(OTHER_PASS)):
+                self.source.open_other_pass()
 
     def place_of(self, back: int) -> dict[str, Any]:
         """Return what the input tells of the batch that was used so many steps ago, from 1."""
@@ -287,6 +302,7 @@ class Reader:
         resumed, self._resumed_batches = self._resumed_batches, None
         if resumed is not None:
             return resumed
+        self.on_open()
         if self._pass is None or self._pass.at is not None:  # Not Keras's loop, but a callback.
             return self.source.open()
         batches = self._pass.open()

@@ -5,11 +5,14 @@ from __future__ import annotations
 import time
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
-from ..random_state import Generators, restore, unpack
+from ..packing import unpack
+from ..random_state import Generators, restore
 from .passes import END, OPENING, Pass, Record
 from .source import Memory, Opened, Source, fingerprint
 
 HOOKS = {"begin": "on_epoch_begin", "end": "on_epoch_end"}
+# The event of a pass over validation data with which the input shares a shuffle.
+OTHER_PASS = "other"
 
 # Passes that are over rarely matter, and a resume must not spend hours on the chance that they do.
 _SECONDS_FOR_OLD_PASSES = 120.0
@@ -30,7 +33,7 @@ class InputReplay:
     Args:
         source: The input.
         generators: The random generators from which the input may draw.
-        hooks: The adapter's own epoch hooks, by their events.
+        hooks: What repeats each event that is no pass, such as the adapter's own epoch hooks.
         events: An empty list, which gets the events as they are repeated.
         saved: A reader's state.
         report: Called with the batches read so far, and an estimate of their total.
@@ -57,7 +60,7 @@ class InputReplay:
         self._events = events
         self._saved = saved
         self._report = report
-        self._passes = {at: n for at, n in enumerate(saved["events"]) if n not in HOOKS}
+        self._passes = {at: n for at, n in enumerate(saved["events"]) if isinstance(n, int)}
         has_old = any(at != saved["live"] for at in self._passes)
         self._memory = source.memory() if has_old else Memory.NOTHING
         self._in_old_passes = sum(n for at, n in self._passes.items() if at != saved["live"])
@@ -87,7 +90,7 @@ class InputReplay:
 
     def _hooks_before(self, at: int) -> None:
         events, saved = self._events, self._saved["events"]
-        while len(events) < at and saved[len(events)] in HOOKS:
+        while len(events) < at and isinstance(saved[len(events)], str):
             restore(self._generators, self._saved["hook_draws"].get(len(events), {}))
             self._hooks[saved[len(events)]]()
             events.append(saved[len(events)])

@@ -61,6 +61,7 @@ class Source:
         last_trained_batch: Gives that batch, or None.
         opening: What `open` needs to repeat the pass that it last opened.
         notes_places: Whether `place_of` will be asked.
+        is_shared: Whether a pass over the validation data changes this input's later passes.
     """
 
     needs: tuple[str, ...] = ()
@@ -72,7 +73,7 @@ class Source:
     always_seeks = False
     passes_kept = 1
     group = 1
-    can_show_batches = notes_places = False
+    can_show_batches = notes_places = is_shared = False
 
     def __init__(self, epoch_iterator: Any) -> None:
         self.epoch_iterator = epoch_iterator
@@ -105,6 +106,16 @@ class Source:
 
     def skip_pass(self, reads: int) -> None:
         """Account for an earlier pass that is not opened again."""
+
+    def share_with(self, validation_data: Any) -> None:
+        """Find out `is_shared`."""
+
+    def open_other_pass(self) -> None:
+        """Change the input as a pass over the validation data does."""
+
+    def go_back_to_opening(self) -> bool:
+        """Undo the other passes since the latest `open`. Return whether that can be done."""
+        return False
 
     def generators(self) -> Generators:
         """Return the input's own random generators."""

@@ -50,7 +50,22 @@ class _Dataset(Source):
         self._shuffles = [stage for stage in self._stages if _is(stage, "ShuffleDataset")]
         has_no_seed = any(not (int(each._seed) or int(each._seed2)) for each in self._shuffles)
         # The state of an iterator holds all that a cache does.
-        self._saves_seeds = has_no_seed and not any(_is(s, "CacheDataset") for s in self._stages)
+        self._can_save_seeds = not any(_is(stage, "CacheDataset") for stage in self._stages)
+        self._saves_seeds = has_no_seed and self._can_save_seeds
+
+    def share_with(self, validation_data: Any) -> None:
+        """`take` and `skip` of one shuffled data set count their passes together."""
+        others = stages_of(validation_data)
+        self.is_shared = any(mine is other for mine in self._shuffles for other in others)
+        self._other = validation_data
+        self._saves_seeds |= self.is_shared and self._can_save_seeds
+
+    def open_other_pass(self) -> None:
+        if self.is_shared:
+            next(iter(self._other), None)
+
+    def go_back_to_opening(self) -> bool:
+        return self.opening is not None and self.open(self.opening) is not None
 
     def open(self, opening: Any = None) -> Any:
         iterator: Any = iter(self._to_read())

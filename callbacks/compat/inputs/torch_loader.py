@@ -105,10 +105,29 @@ class StatefulLoaderSource(DataLoaderSource):
     def __init__(self, epoch_iterator: Any) -> None:
         super().__init__(epoch_iterator)
         self.always_seeks = self._shows_indices = False  # It saves the state of its sampler.
+        datasets = _datasets_in(self._loader).values()
+        self._streams = [each for each in datasets if hasattr(each, "_starting_state_dict")]
+        # The state of a Hugging Face stream leaves out its shuffle buffer. And the stream begins
+        # each later pass at a state that it was given, which a worker that persists would keep.
+        is_lossy = self._persists or any(map(_has_shuffle_buffer, self._streams))
+        self._can_seek, self._has_sought = not (self._streams and is_lossy), False
+
+    def open(self, opening: Any = None) -> Any:
+        self._forget_loaded_states()
+        return super().open(opening)
+
+    def close(self) -> None:
+        self._forget_loaded_states()
+
+    def _forget_loaded_states(self) -> None:
+        for stream in self._streams if self._has_sought else ():
+            stream._starting_state_dict = None
+        self._has_sought = False
 
     def open_at(self, index: int, state: Any, opening: Any) -> Opened | None:
-        if state is None or self._workers_draw:
+        if state is None or self._workers_draw or not self._can_seek:
             return None
+        self._has_sought = True
         self._loader.load_state_dict(state)
         try:
             return Opened(_apart_from_signals(iter(self._loader)))
@@ -118,7 +137,8 @@ class StatefulLoaderSource(DataLoaderSource):
             return None
 
     def state_of(self, batches: Iterator[Any]) -> Any:
-        return copy.deepcopy(self._loader.state_dict())  # A data set may hand out its own dict.
+        # A data set may hand out its own dict.
+        return copy.deepcopy(self._loader.state_dict()) if self._can_seek else None
 
 
 class _SkippingOnce:
@@ -151,6 +171,15 @@ class _Noting:
     def _noted(self, order: Iterator[Any]) -> Iterator[Any]:
         first, self._first = self._first, 0  # PyTorch drops some passes unread.
         yield from self._source.noting(order, first)
+
+
+def _has_shuffle_buffer(stream: Any) -> bool:
+    """Return whether any stage of a Hugging Face `IterableDataset` holds samples back."""
+    stages = [stream._ex_iterable]
+    for stage in stages:  # It grows.
+        inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+        stages += [each for each in inner if each is not None]
+    return any(hasattr(stage, "buffer_size") for stage in stages)
 
 
 def _datasets_in(loader: Any) -> dict[str, Any]:

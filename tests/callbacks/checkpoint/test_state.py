@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.callbacks.compat import stock_callbacks
-from fitrig.callbacks.compat.random_state import pack, unpack
+from fitrig.callbacks.compat.packing import pack, unpack
 from fitrig.callbacks.compat.version import BACKEND, keras
 from tests.support.inputs import X, Y, arrays
 from tests.support.models import keras_3_only, weights_of
@@ -36,11 +35,6 @@ def script(optimizer=None, mine=list, **arguments):
 
 def stops():
     return at_epoch_end(), after_executions(2), in_validation(), killed_after(5)
-
-
-def test_each_callback_that_keras_ships_has_been_gone_through():
-    shipped = {name for name, value in vars(callbacks).items() if inspect.isclass(value)}
-    assert shipped - {"Callback", "CallbackList"} <= stock_callbacks.ATTRIBUTES.keys()
 
 
 @pytest.mark.slow

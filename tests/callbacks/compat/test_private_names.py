@@ -229,6 +229,7 @@ OPTIONAL = {
     "the Poplar SDK": "_asynchronous_callbacks _evaluate_delegate _fit_delegate "
     "_get_replication_factor _opt _outfeed_mode",
     "Keras 3, as a keyword of `evaluate`": "_use_cached_eval_dataset",
+    "Hugging Face's streams, which test_inputs.py resumes": "_ex_iterable _starting_state_dict",
     "a distributed Dataset": "_original_dataset",
     "PyTorch on Apple's GPUs": "_get_default_mps_generator",
 }

@@ -132,7 +132,7 @@ def test_a_change_that_would_alter_the_result_is_refused(change, message):
 
 def test_with_id_each_seed_gets_a_folder_with_its_report():
     for seed in (0, 1):
-        train("runs/{id}", seed=seed)
+        fit(learning_model(), *blobs(), run_dir="runs/{id}", seed=seed, verbose=0)
     assert len(list(Path("runs").glob("*/report.html"))) == len(list(Path("runs").iterdir())) == 2
 
 
