@@ -1,4 +1,4 @@
-"""Scripts in the shapes that people publish end the same with fitrig, stopped or not, as without."""
+"""Scripts in the shapes that people publish end as on stock Keras, stopped or not."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import signal
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fitrig.callbacks.compat.version import BACKEND
@@ -42,15 +43,18 @@ def summaries(folder):
 
 @pytest.mark.parametrize("script", scripts())
 def test_stock_and_with_the_line_and_resumed_in_a_new_process(script):
-    def assert_as_stock(outcome):
-        assert outcome["weights"] == stock["weights"]
-        for history, expected in zip(outcome["histories"], stock["histories"], strict=True):
-            assert {key: history.get(key) for key in expected} == expected
+    def assert_same(outcome, expected, tolerance):
+        assert outcome["weights"] == expected["weights"]
+        pairs = zip(outcome["histories"], expected["histories"], stock["histories"], strict=True)
+        for one, other, keys in pairs:
+            for key in keys:
+                np.testing.assert_allclose(one[key], other[key], rtol=tolerance)
 
     stock, _ = finished(script, "stock", line=False)
     assert stock["weights"]
     unbroken, warned = finished(script, "unbroken", line=True)
-    assert_as_stock(unbroken)
+    # TensorFlow may add up a loss in another order once fitrig reads it too.
+    assert_same(unbroken, stock, tolerance=2e-7 * (BACKEND == "tensorflow"))
     assert [NOT_EXACT[script.stem] in e for e in warned] == [True] * (script.stem in NOT_EXACT)
 
     # Each script meets one of the signals on this back end, and with `EVERY_CASE=1` both.
@@ -65,4 +69,4 @@ def test_stock_and_with_the_line_and_resumed_in_a_new_process(script):
         assert any(each["resumes"] for each in summaries(number.name)), warnings
         if script.stem not in NOT_EXACT:
             assert warnings == []
-            assert_as_stock(resumed)
+            assert_same(resumed, unbroken, tolerance=0)

@@ -91,7 +91,7 @@ class Attributes:
         for key, first in self._first.items():
             if key not in saved and first.inner is not None and id(present.get(key)) == first.id:
                 first.inner.restore([], lists, ignored)
-            elif key not in saved and first.scalar and present.get(key) is not first.scalar[0]:
+            elif key not in saved and first.scalar and type(present.get(key)) in SCALARS:
                 self._set(key, first.scalar[0])
         for key, (how, value) in saved.items():
             if how == _INSIDE:

@@ -21,6 +21,9 @@ _NOT_STATE = {
     "ProgbarLogger": ("progbar", "seen", "target", "verbose"),
     "TensorBoard": ("_is_tracing", "_profiler_started", "_writers", "_prev_summary_state"),
     "CSVLogger": ("writer", "csv_file"),
+    # Keras turns this setting's sign once it knows the monitor's direction.
+    "EarlyStopping": ("min_delta",),
+    "ReduceLROnPlateau": ("min_delta",),
 }
 
 

@@ -30,7 +30,7 @@ class Contrastive(keras.Model):
             loss = ops.mean(ops.sparse_categorical_crossentropy(tf.range(8), logits, True))
         self.optimizer.apply(tape.gradient(loss, self.encoder.weights), self.encoder.weights)
         self.queue.assign(tf.concat([keys, self.queue[:-8]], 0))
-        for weight, slow in zip(self.encoder.weights, self.momentum.weights):
+        for weight, slow in zip(self.encoder.weights, self.momentum.weights, strict=True):
             slow.assign(0.9 * slow + 0.1 * weight)
         return {"loss": loss}
 

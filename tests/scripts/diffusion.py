@@ -31,7 +31,7 @@ class Diffusion(keras.Model):
         with tf.GradientTape() as tape:
             loss = self.loss_of(self.network, images)
         self.optimizer.apply(tape.gradient(loss, self.network.weights), self.network.weights)
-        for weight, average in zip(self.network.weights, self.average.weights):
+        for weight, average in zip(self.network.weights, self.average.weights, strict=True):
             average.assign(0.9 * average + 0.1 * weight)
         return {"noise_loss": self.tracker(loss)}
 

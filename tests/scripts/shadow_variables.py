@@ -17,7 +17,7 @@ class Shadow(keras.callbacks.Callback):
         self.shadows = [keras.Variable(each, trainable=False) for each in self.model.get_weights()]
 
     def on_train_batch_end(self, batch, logs=None):
-        for shadow, weight in zip(self.shadows, self.model.get_weights()):
+        for shadow, weight in zip(self.shadows, self.model.get_weights(), strict=True):
             shadow.assign(0.8 * shadow + 0.2 * ops.convert_to_tensor(weight))
 
     def on_train_end(self, logs=None):

@@ -27,10 +27,10 @@ class Sam(keras.Model):
     def train_step(self, data):
         gradients, loss, predicted = self.gradients(*data)
         moves = [0.05 * each / tf.linalg.global_norm(gradients) for each in gradients]
-        for weight, move in zip(self.trainable_weights, moves):
+        for weight, move in zip(self.trainable_weights, moves, strict=True):
             weight.assign_add(move)
         gradients = self.gradients(*data)[0]
-        for weight, move in zip(self.trainable_weights, moves):
+        for weight, move in zip(self.trainable_weights, moves, strict=True):
             weight.assign_sub(move)
         self.optimizer.apply(gradients, self.trainable_weights)
         for metric in self.metrics:

@@ -32,7 +32,7 @@ class Vae(keras.Model):
             kl = ops.mean(ops.exp(log_var) + mean**2 - 1 - log_var) / 2
             loss = ops.mean(keras.losses.binary_crossentropy(data, decoded)) + kl
         weights = self.trainable_weights
-        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
         return {"loss": self.total(loss), "kl_loss": self.kl(kl)}
 
 

@@ -17,7 +17,7 @@ class Swa(keras.callbacks.Callback):
         if epoch == 0:
             self.sums, self.count = self.model.get_weights(), 1
             return
-        for total, weight in zip(self.sums, self.model.get_weights()):
+        for total, weight in zip(self.sums, self.model.get_weights(), strict=True):
             total += weight
         self.count += 1
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def run_script(script, folder, line=False, stop=None):
     With `stop`, a signal and a number, the process sends itself that signal after so many steps.
     """
     late = ["torch._dynamo"] * (keras.backend.backend() == "torch")
-    _PROCESSES.set_forkserver_preload([__name__, *late])
+    _PROCESSES.set_forkserver_preload(["fitrig.callbacks.factory", "pytest", *late])
     folder = Path(folder).absolute()
     folder.mkdir(exist_ok=True)
     process = _PROCESSES.Process(target=_run, args=(script, folder, line, stop))
@@ -59,6 +60,9 @@ def _run(script, folder, line, stop):
     def count(batch, logs):
         steps.append(batch)
         if len(steps) == stop[1]:
+            for thread in threading.enumerate():  # A tiny epoch may be shorter than its save.
+                if "checkpoint" in thread.name:
+                    thread.join()
             signal.raise_signal(stop[0])
 
     def added(model, own):
@@ -69,17 +73,17 @@ def _run(script, folder, line, stop):
         return [*own, *(CallbackFactory.from_hyperparams(settings) if line else ()), *stopper]
 
     def keep(history):
-        histories.append({k: list(map(_bytes_of, column)) for k, column in history.history.items()})
+        histories.append({k: list(map(_as_array, column)) for k, column in history.history.items()})
 
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(_added=added, _keep=keep)
     tree = ast.fix_missing_locations(_WithTheLine().visit(ast.parse(script.read_text())))
     exec(compile(tree, str(script), "exec"), vars(main))
     held = [each for each in vars(main).values() if isinstance(each, keras.Model)]
-    weights = [_bytes_of(weight) for model in held for weight in model.weights]
+    weights = [_as_array(weight).tobytes() for model in held for weight in model.weights]
     Path("outcome").write_bytes(pickle.dumps({"weights": weights, "histories": histories}))
 
 
-def _bytes_of(value):
+def _as_array(value):
     is_tensor = keras.ops.is_tensor(value) or isinstance(value, keras.Variable)
-    return np.asarray(keras.ops.convert_to_numpy(value) if is_tensor else value, float).tobytes()
+    return np.asarray(keras.ops.convert_to_numpy(value) if is_tensor else value, float)

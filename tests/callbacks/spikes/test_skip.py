@@ -247,7 +247,7 @@ def test_stop_saves_the_step_before_and_skip_goes_on_from_there(kind, fused, ste
 
 
 def test_it_gives_up_on_data_that_stays_bad():
-    data = given_as("arrays", *spoilt(labels=range(15, 25)))
+    data = given_as("arrays", *spoilt(nan=range(15, 25)))
     with pytest.raises(DivergedError, match=r"step 15: .* 3 batches .* the data seems to be bad"):
         train(as_new(4), data, spike_max_skips=3)
     assert incidents("step", "action") == [(15, "skip")] * 3 + [(15, "stop")]
