@@ -28,7 +28,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
 
     Beside Keras's hooks it has `begin`, `before_training`, `after_execution`, `after_validation`,
     `after_epoch`, `after_evaluation`, `on_checkpoint`, `flush` and `end`. None needs to call
-    `super()`. With `get_state()` and `set_state(state)`, its state is saved in each checkpoint.
+    `super()`. A checkpoint holds the attributes that have changed, or else what `get_state()`
+    returns for `set_state(state)`.
 
     Attributes:
         provides: The keys that it puts in the logs, or changes there. As a dict, it also says how

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import time
 import types
-from typing import Any, Callable, Container, List, Mapping, NamedTuple
+from typing import Any, Callable, Container, Iterator, List, Mapping, NamedTuple
 
 from ..core.by_value import is_users_class
 from .values import MOST_KEYS, SCALARS, Packer, mark_of, restored
@@ -66,14 +66,14 @@ class Attributes:
             mark = None if is_opened else _mark(value, ignored)
             self._first[key] = _First(id(value), mark, [value] * (type(value) in SCALARS), inner)
 
-    def changes(self, packer: Packer, path: str, also: Container[Any] = ()) -> Changes:
-        """Return what has changed, and the attributes in `also`, in a form that can be saved."""
+    def changes(self, packer: Packer, path: str, also: Container[str] = ()) -> Changes:
+        """Return what has changed, and what has a path in `also`, in a form that can be saved."""
         present, found, self.unsaved = self._read(), [], []
         has_new_object = False
         for key, value in present.items():
             first = self._first.get(key)
             try:
-                if change := self._change(first, value, packer, f"{path}/{key}", key in also):
+                if change := self._change(first, value, packer, f"{path}/{key}", also):
                     found.append([packer.pack(key), *change])
             except Exception:  # Such as an open file, or a tensor of a graph that was traced.
                 if not callable(value) and id(value) not in packer.ignored:
@@ -109,14 +109,14 @@ class Attributes:
                     self._set(key, made)
 
     def _change(
-        self, first: _First | None, value: Any, packer: Packer, path: str, is_wanted: bool
+        self, first: _First | None, value: Any, packer: Packer, path: str, also: Container[str]
     ) -> list[Any] | None:
         is_in_place = first is not None and first.id == id(value)
         if first is not None and first.inner is not None and is_in_place and _can_be_opened(value):
-            inside = first.inner.changes(packer, path, attributes_of(value) if is_wanted else ())
+            inside = first.inner.changes(packer, path, also)
             self.unsaved += first.inner.unsaved
             return [_INSIDE, inside] if inside else None
-        if first is not None and not is_wanted and first.mark == _mark(value, packer.ignored):
+        if first is not None and path not in also and first.mark == _mark(value, packer.ignored):
             return None
         now = time.time()
         if type(value) is float and self._began <= value <= now:  # A timer's start.
@@ -139,9 +139,10 @@ def attributes_of(holder: Any) -> dict[Any, Any]:
     return {**shared, **vars(holder)}
 
 
-def keys_in(changes: Changes) -> set[Any]:
-    """Return the names of the attributes that have changed."""
-    return {key for key, *_ in changes if isinstance(key, str)}
+def paths_in(changes: Changes, path: str) -> Iterator[str]:
+    """Yield the path of each attribute that has changed."""
+    for key, how, value in changes:
+        yield from paths_in(value, f"{path}/{key}") if how == _INSIDE else [f"{path}/{key}"]
 
 
 def _can_be_opened(value: Any) -> bool:

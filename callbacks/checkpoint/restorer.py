@@ -13,13 +13,8 @@ from ..backends.environment import arithmetic
 from ..backends.saved_state import sync
 from ..compat.optimizer_settings import NewSettings
 from ..compat.patches import Patches
-from ..compat.random_state import global_states, restore_global
-from ..compat.resuming import (
-    no_batches_if_shapes_may_vary,
-    rehearse_ddp,
-    start_at_epoch,
-    trace_step,
-)
+from ..compat.random_state import restore_global
+from ..compat.resuming import rehearse_ddp, start_at_epoch, trace_step
 from ..core.differences import describe, differences
 from ..core.executions import Logs
 from ..core.messages import listed
@@ -102,8 +97,6 @@ class Restorer:
         # With a later `initial_epoch`, the script itself leaves the rest of this epoch out.
         goes_on = not has_ended and (position.closed or asked_for <= epoch)
         self._begin_at(sys.maxsize if has_ended else max(epoch, asked_for))
-        if position.closed and (has_ended or epoch >= loop.params.get("epochs", sys.maxsize)):
-            self._trace_as_the_ended_call_did()
         if goes_on:
             self._data.resume(position, self._saved_data, check_for_signal, changes.batch_sizes)
             # The epoch's begin hooks will run a second time, and may lower the learning rate again.
@@ -118,7 +111,6 @@ class Restorer:
         """Restore the last checkpoint of a call that had ended, and have the call train nothing."""
         changes = Changes(NewSettings(self._loop.model))
         self._prepare(path, metadata, records, lambda *_: None, changes, windows=False)[1]()
-        self._trace_as_the_ended_call_did()
         self._begin_at(sys.maxsize)
 
     def skip_with_later_weights(
@@ -206,13 +198,6 @@ class Restorer:
         model, late = self._loop.model, self._script.late_variables
         trace = functools.partial(trace_step, model, self._loop.call.dataset)
         make_variables(model, path, metadata, trace, late, any_optimizer)
-
-    def _trace_as_the_ended_call_did(self) -> None:
-        no_batches = no_batches_if_shapes_may_vary(self._loop.model, self._loop.call.dataset)
-        if no_batches is not None:
-            drawn = global_states()
-            self._loop.train_meter.trace(no_batches)
-            restore_global(drawn)
 
     def _begin_at(self, epoch: int) -> None:
         self.first_epoch = epoch

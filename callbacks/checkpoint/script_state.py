@@ -12,9 +12,10 @@ from ..callback import Callback, Sink
 from ..compat import stock_callbacks
 from ..compat.layers import all_layers, public_attributes
 from ..compat.optimizers import all_optimizers, torch_optimizers
+from ..compat.traced_shapes import traced_shapes
 from ..core.by_value import is_users_class
 from ..loop.loop import Loop
-from .attributes import Attributes, attributes_of, keys_in
+from .attributes import Attributes, attributes_of, paths_in
 from .callback_states import keeps_state, keyed
 from .growing_lists import GrowingLists
 from .late_variables import LateVariables
@@ -30,12 +31,12 @@ class RunMemory:
     """What one call's `ScriptState` leaves to that of the run's next call.
 
     Attributes:
-        changed: By a callback's key, the attributes that earlier calls have changed. They go on
-            being saved, since retention may delete those calls' checkpoints.
+        changed: The paths of the callbacks' attributes that have changed. Later calls go on
+            saving them, since retention may delete those calls' checkpoints.
     """
 
     lists: GrowingLists = dataclasses.field(default_factory=GrowingLists)
-    changed: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    changed: set[str] = dataclasses.field(default_factory=set)
 
 
 class ScriptState:
@@ -74,10 +75,9 @@ class ScriptState:
     def get_state(self) -> dict[str, Any]:
         memory = self._memory
         packer = Packer(_Ignored(self._loop, self._layers), memory.lists.keep if memory else None)
-        changed = {} if memory is None else memory.changed
+        changed = () if memory is None else memory.changed
         callbacks = {
-            key: each.changes(packer, key, changed.get(key, ()))
-            for key, each in self._callbacks.items()
+            key: each.changes(packer, key, changed) for key, each in self._callbacks.items()
         }
         self._remember(callbacks)
         layers = {key: each.changes(packer, key) for key, each in self._of_layers.items()}
@@ -87,6 +87,7 @@ class ScriptState:
             "layers": {key: each for key, each in layers.items() if each},
             "scalars": self._since_the_beginning(self._scalars()),
             "traced": None if traced is None else self._since_the_beginning(traced),
+            "traced_shapes": list(traced_shapes(self._loop.model)),
             "unsaved": [path for each in self._callbacks.values() for path in each.unsaved],
         }
 
@@ -102,13 +103,15 @@ class ScriptState:
                 each.restore(state[saved].get(key, []), lists, ignored)
         self._remember(state["callbacks"])
         self._set_scalars(self._with_changes(state["scalars"]))
+        traced_shapes(self._loop.model)[:] = state["traced_shapes"]
         if state["traced"] is not None:
             first_trace = self._with_changes(state["traced"])
             self._train_function_notes.update({_FIRST_TRACE: first_trace, _IS_RESTORED: True})
 
     def _remember(self, callbacks: Mapping[str, Any]) -> None:
         if self._memory is not None:
-            self._memory.changed.update({key: keys_in(each) for key, each in callbacks.items()})
+            for key, changes in callbacks.items():
+                self._memory.changed.update(paths_in(changes, key))
 
     @property
     def _train_function_notes(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ..compat.layers import is_variable
 from ..compat.packing import pack, unpack
 from ..compat.random_state import generator_of
 from ..compat.version import IS_KERAS_2, keras
+from ..core.secrets import HIDDEN, without_secrets
 
 SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -88,6 +89,8 @@ class Packer:
             is_in_place: Whether the script makes this very object, so that a resume can fill it in.
             depth: In how many containers it is.
         """
+        if isinstance(value, str) and path and _is_secret(path.rpartition("/")[2], value):
+            raise TypeError(f"{path} looks like a secret, and checkpoints get shared.")
         if type(value) in SCALARS or isinstance(value, str):
             return value if type(value) in SCALARS else str.__str__(value)
         if depth > _DEEPEST or id(value) in self.ignored:
@@ -103,19 +106,19 @@ class Packer:
         return pack(value, self._as_text)
 
     def _container(self, value: Any, path: str, is_in_place: bool, depth: int) -> Any:
-        def packed(item: Any, name: Any = "") -> Any:
+        def packed(item: Any, name: Any) -> Any:
             return self.pack(item, f"{path}/{name}", is_in_place, depth + 1)
 
         kind, setting = _kind_of(value, is_in_place)
         if isinstance(value, dict) and len(value) <= MOST_KEYS:
-            pairs = [["tuple", None, None, [packed(k), packed(v, k)]] for k, v in value.items()]
-            return [kind, setting, None, pairs]
+            pairs = ([self.pack(key), packed(item, key)] for key, item in value.items())
+            return [kind, setting, None, [["tuple", None, None, pair] for pair in pairs]]
         items, kept = list(value.items() if isinstance(value, dict) else value), None
         inner = Packer(self.ignored, as_text=self._as_text)
         if self._keep_elsewhere is not None and isinstance(value, (dict, list)):
             kept = self._keep_elsewhere(path, items, Packer(self.ignored, as_text=True).pack)
             items = items[kept[1] :]
-        return [kind, setting, kept, [inner.pack(e, path, is_in_place, depth + 1) for e in items]]
+        return [kind, setting, kept, [inner.pack(e, "", is_in_place, depth + 1) for e in items]]
 
     def _numbers(self, value: Any) -> Any:
         array = _as_array(value)
@@ -217,6 +220,10 @@ def _restored_numbers(present: Any, kind: str, dtype: str, saved: Any) -> Any:
         present[...] = array
         return present
     return array[()] if kind == "scalar" else array
+
+
+def _is_secret(name: str, text: str) -> bool:
+    return HIDDEN in without_secrets({name: text})[name]
 
 
 def _own_variables(holder: Any, ignored: Container[int]) -> list[Any]:

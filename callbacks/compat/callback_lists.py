@@ -176,7 +176,7 @@ class ListWatch:
                 self.execution_seconds += self.gap_seconds
                 self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
             elif name == "on_epoch_end":
-                self.epoch_keys = set((args[1] if len(args) > 1 else kwargs.get("logs")) or ())
+                self.epoch_keys = _flat_keys(args[1] if len(args) > 1 else kwargs.get("logs"))
             was_timing, self.is_timing = self.is_timing, self.is_timing or timed
             try:
                 if ends_execution and self.on_execution_end is not None:
@@ -220,6 +220,12 @@ class _Called(list):  # type: ignore[type-arg]
         for each in super().__iter__():
             yield each
             self._after_each(each)
+
+
+def _flat_keys(logs: Any) -> set[str]:
+    """Return the keys that callbacks will see: Keras lifts those of an inner dict to the top."""
+    parts = (_flat_keys(v) if isinstance(v, dict) else {k} for k, v in (logs or {}).items())
+    return set().union(*parts)
 
 
 def has_own_hook(callback: Any, base: type, name: str) -> bool:

@@ -78,22 +78,6 @@ def trace_step(model: Any, dataset: Any) -> None:
         tf.function(step, autograph=IS_KERAS_2).get_concrete_function(dataset.element_spec)
 
 
-def no_batches_if_shapes_may_vary(model: Any, dataset: Any) -> Any:
-    """Return an empty iterator like a data set's, if a later call may bring other shapes.
-
-    TensorFlow traces that later call's step for both shapes at once, and then rounds otherwise.
-    """
-    if BACKEND != "tensorflow" or IS_KERAS_2 or dataset is None or model.run_eagerly:
-        return None
-    inputs = getattr(model, "inputs", None)
-    is_fixed = bool(inputs) and all(None not in each.shape[1:] for each in inputs or ())
-    if is_fixed or model.distribute_strategy.num_replicas_in_sync > 1:
-        return None
-    import tensorflow as tf
-
-    return iter(tf.data.Dataset.from_generator(tuple, output_signature=dataset.element_spec))
-
-
 def rehearse_ddp(model: Any, batch: Any, changing: Iterable[Any]) -> None:
     """Run a trial step through PyTorch's DDP, and then restore what the step has changed.
 

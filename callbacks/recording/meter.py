@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from typing import Any, Callable, ContextManager, Iterator, Mapping
 
@@ -119,17 +118,6 @@ class Meter:
             self._find_probe()
         if self.probe is not None:
             self._patches.set(self._model, self._name, self._run)
-
-    def trace(self, no_batches: Any) -> None:
-        """On TensorFlow, have the train function traced for an iterator that is at its end."""
-        self._original = getattr(self._model, self._name)
-        self._find_probe()
-        if self.probe is not None:
-            self.probe.while_tracing = self.while_tracing
-            with contextlib.suppress(*device.end_of_data):
-                self.probe(no_batches)
-            self.probe.while_tracing = ()
-            self.probe.recorder.clear()
 
     def take_call(self) -> Call | None:
         """Return the execution that has just been sent, if it was recorded."""

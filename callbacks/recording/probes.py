@@ -8,7 +8,8 @@ from typing import Any, Callable, ContextManager, Sequence
 
 from ..backends import device
 from ..compat.patches import Patches
-from ..compat.version import BACKEND, keras, whole_executions
+from ..compat.traced_shapes import TracedShapes
+from ..compat.version import BACKEND, IS_KERAS_2, keras, whole_executions
 from .input_wait import INPUT_WAIT, InputTimer
 from .recorder import Extras, StepRecorder
 from .tapes import SUPER_BATCHES, TAPE, Tape
@@ -89,6 +90,8 @@ class Probe:
         self._traces = not model.run_eagerly and (
             BACKEND == "tensorflow" or (BACKEND == "jax" and bool(model.jit_compile))
         )
+        notes_shapes = self._traces and training and BACKEND == "tensorflow" and not IS_KERAS_2
+        self._shapes = TracedShapes(model) if notes_shapes else None
         if self.recorder.from_outside:
             self._function = self._around(getattr(model, function_name(training)))
             return
@@ -109,6 +112,8 @@ class Probe:
             # Keras 2.6 and some versions on PyTorch look the step up when they call it.
             if not self.recorder.from_outside:
                 self._patches.set(self._model, self._step_name, self._step)
+            if self._shapes is not None and not self._called:
+                self._shapes.repeat(args[0])
             timed = self.input_timer.watch(args) if self._times_input else args
             result = self._function(*timed, **kwargs)
         finally:
@@ -129,6 +134,8 @@ class Probe:
         def timed_step(*args: Any) -> Any:
             if not self._traces:
                 return step(*args)
+            if self._shapes is not None:
+                self._shapes.note(args[-1])
             with contextlib.ExitStack() as contexts:
                 for context in self.while_tracing:
                     contexts.enter_context(context())
@@ -149,7 +156,7 @@ class Probe:
         try:
             with Patches() as patches:
                 patches.set(model, self._step_name, self._step)
-                for keeper in filter(None, (self._gate, self.last_batch, self.tape)):
+                for keeper in filter(None, (self._gate, self.last_batch, self.tape, self._shapes)):
                     keeper.prepare(model, patches)
                 if BACKEND == "jax":
                     from .jax_outputs import Collector

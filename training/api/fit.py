@@ -69,8 +69,8 @@ def fit(
         y: The targets, if `x` is arrays.
         run_dir: The run directory. A run that it holds is resumed, unless `resume` is false.
         hyperparams: What `CallbackFactory.from_hyperparams` reads.
-        callbacks: Your own callbacks. The state of Keras's own is kept, and of any with
-            `get_state()` and `set_state(state)`. A list from `from_hyperparams` may be passed
+        callbacks: Your own callbacks. A resume gives each the attributes that it had changed, or
+            what its `get_state()` returned. A list from `from_hyperparams` may be passed
             here, in place of `run_dir` and `hyperparams`.
         seed: Decides the order of the samples in each epoch, if `x` is arrays.
         steps_per_execution: A number or "auto"; by default, what the model was compiled with.

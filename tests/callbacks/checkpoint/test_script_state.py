@@ -21,9 +21,9 @@ def train(*callbacks, epochs=3, model=None, steps=4, **settings):
     return fit(model or constant_model(), range(steps), [*callbacks, *line], epochs=epochs)
 
 
-def stop_after(epochs, *callbacks, **settings):
+def stop_after(count, *callbacks, **settings):
     with pytest.raises(SystemExit):
-        train(*callbacks, at_epoch_end(epochs), **settings)
+        train(*callbacks, at_epoch_end(count), **settings)
 
 
 def sizes():
@@ -204,6 +204,18 @@ def test_a_timer_leaves_out_the_stop_and_a_flag_goes_with_the_file_that_it_stand
     train(writes := Writes())
     assert (Path("written").read_text(), writes.epochs) == ("012", 3)
     assert writes.seconds < 86_400
+
+
+def test_a_token_that_a_callback_has_renewed_is_not_saved():
+    class Renews(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.api_token, self.headers = "sesame123", {"password": "sesame456"}
+            self.phase = "warm and open"
+
+    train(Renews(), epochs=1)
+    saved = list_checkpoints(Path("run/checkpoints"))[0].read_bytes()
+    assert (b"warm and open" in saved, b"sesame123" in saved) == (True, False)
+    assert b"sesame456" not in saved
 
 
 @keras_3_only

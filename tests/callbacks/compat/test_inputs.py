@@ -140,3 +140,23 @@ def test_a_trial_read_that_got_less_far_in_the_resumed_process():
         return model_as_new(), {**data, "steps_per_epoch": 20, "epochs": 1}
 
     Script(make).check(after_executions(2), like_stock=False)
+
+
+@pytest.mark.slow
+@pytest.mark.tf_data  # That environment has Hugging Face's library too.
+@pytest.mark.skipif(BACKEND != "torch", reason="one back end reads a loader as another does")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_hugging_face_stream_seeks_once_and_its_later_epochs_are_whole(workers, warnings_logged):
+    datasets, torch = map(pytest.importorskip, ("datasets", "torch"))
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def collate(samples):
+        return tuple(torch.tensor([each[key] for each in samples]) for key in "xy")
+
+    def make():
+        stream = datasets.Dataset.from_dict({"x": inputs.X, "y": inputs.Y}).to_iterable_dataset()
+        batches = stateful(stream, 4, collate_fn=collate, num_workers=workers)
+        return model_as_new(), {"x": batches, "shuffle": False, "epochs": 4}
+
+    assert len(Script(make).check(after_executions(9), at_epoch_end())["steps"]) == 24
+    assert complaints(warnings_logged) == []

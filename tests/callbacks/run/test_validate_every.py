@@ -167,6 +167,30 @@ def test_a_period_in_seconds_brings_its_checkpoint_and_validation_freq_gives_way
 
 
 @keras_3
+def test_a_validation_that_validation_freq_would_leave_out_changes_no_weight():
+    def make():
+        return model_as_new(), inputs.arrays(validation_data=HELD_OUT, validation_freq=2, epochs=4)
+
+    Script(make, validate_every=3).check(in_validation(2), killed_after(8))
+
+
+@keras_3
+@pytest.mark.slow
+@pytest.mark.tf_data
+@pytest.mark.parametrize("validate_every", [0, 2])
+def test_take_and_skip_of_one_shuffle_resume_and_train_as_stock(validate_every, warnings_logged):
+    def make():
+        whole = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((X, Y))
+        whole = whole.shuffle(len(X), seed=1)
+        parts = {"x": whole.take(16).batch(4), "validation_data": whole.skip(16).batch(4)}
+        return model_as_new(), {**parts, "epochs": 4, "shuffle": False}
+
+    script = Script(make, validate_every=validate_every, checkpoint_every=3)
+    script.check(killed_after(7), in_validation(), Stop("on_epoch_end", 1))
+    assert complaints(warnings_logged) == []
+
+
+@keras_3
 def test_queues_keep_each_validations_values_apart():
     queue, rows = OutfeedQueue(), Rows(0)
 
