@@ -174,15 +174,13 @@ TABLE = [
     ),
     ("LazyModule", KERAS_3, lambda: module("keras.src.utils.module_utils")().scipy, "_available"),
     ("EarlyStopping", KERAS_3, keras.callbacks.EarlyStopping, "_set_monitor_op"),
-    (
-        "ModelCheckpoint",
-        ALL,
-        lambda: keras.callbacks.ModelCheckpoint("model.keras"),
-        "_batches_seen_since_last_saving _last_batch_seen",
-    ),
-    ("BackupAndRestore", KERAS_3, lambda: keras.callbacks.BackupAndRestore("b"), "_current_epoch"),
     ("SwapEMAWeights", KERAS_3, lambda: keras.callbacks.SwapEMAWeights(), "_ema_weights_in_model"),
-    ("TensorBoard", KERAS_3, keras.callbacks.TensorBoard, "_global_train_batch _global_test_batch"),
+    (
+        "TensorBoard",
+        KERAS_3,
+        keras.callbacks.TensorBoard,
+        "_is_tracing _profiler_started _writers _prev_summary_state",
+    ),
     *(
         (f"keras.src.{path}", KERAS_3, module(f"keras.src.{path}"), names)
         for path, names in {
@@ -224,7 +222,7 @@ TABLE += [
 ]
 # The code looks whether these are there, since only some versions or some hardware have them.
 OPTIONAL = {
-    "some versions of Keras": "_initialize_ddp _num_data_shards _total_batches_seen "
+    "some versions of Keras": "_initialize_ddp _num_data_shards "
     "_backend_maybe_overwrite_model_variables",
     "the Poplar SDK": "_asynchronous_callbacks _evaluate_delegate _fit_delegate "
     "_get_replication_factor _opt _outfeed_mode",
