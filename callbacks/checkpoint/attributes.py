@@ -6,20 +6,22 @@ that a callback only holds is not saved.
 
 from __future__ import annotations
 
+import enum
 import functools
 import time
 import types
 from typing import Any, Callable, Container, Iterator, List, Mapping, NamedTuple
 
 from ..core.by_value import is_users_class
-from .values import MOST_KEYS, SCALARS, Packer, mark_of, restored
+from .values import MOST_KEYS, SCALARS, LikelyStateError, Packer, mark_of, restored
 
 # Each is a saved key, how the value has changed, and the saved value.
 Changes = List[Any]
 
-_INSIDE, _IN_PLACE, _NEW, _GONE, _SECONDS_AGO = "inside", "in place", "new", "gone", "seconds ago"
+_INSIDE, _IN_PLACE, _NEW, _GONE = "inside", "in place", "new", "gone"
+_MEMBER, _SECONDS_AGO = "member of its enum", "seconds ago"
 _DEEPEST = 3
-_UNREADABLE = object()
+_ABSENT = object()
 
 
 class _First(NamedTuple):
@@ -31,6 +33,7 @@ class _First(NamedTuple):
     """
 
     id: int
+    kind: type
     mark: Any
     scalar: list[Any]
     inner: Attributes | None
@@ -46,7 +49,8 @@ class Attributes:
         depth: In how many watched objects the holder is.
 
     Attributes:
-        unsaved: The paths of the attributes that `changes` has had to leave out.
+        unsaved: The paths of the attributes that `changes` has had to leave out, each with
+            whether training is likely to depend on it.
     """
 
     def __init__(
@@ -56,7 +60,7 @@ class Attributes:
         read: Callable[[Any], Mapping[Any, Any]] | None = None,
         depth: int = 0,
     ) -> None:
-        self.unsaved: list[str] = []
+        self.unsaved: dict[str, bool] = {}
         self._holder, self._read = holder, functools.partial(read or attributes_of, holder)
         self._began = time.time()
         self._first: dict[Any, _First] = {}
@@ -64,20 +68,21 @@ class Attributes:
             is_opened = depth < _DEEPEST and _can_be_opened(value) and id(value) not in ignored
             inner = Attributes(value, ignored, depth=depth + 1) if is_opened else None
             mark = None if is_opened else _mark(value, ignored)
-            self._first[key] = _First(id(value), mark, [value] * (type(value) in SCALARS), inner)
+            scalar = [value] if type(value) in SCALARS else []
+            self._first[key] = _First(id(value), type(value), mark, scalar, inner)
 
     def changes(self, packer: Packer, path: str, also: Container[str] = ()) -> Changes:
         """Return what has changed, and what has a path in `also`, in a form that can be saved."""
-        present, found, self.unsaved = self._read(), [], []
+        present, found, self.unsaved = self._read(), [], {}
         has_new_object = False
         for key, value in present.items():
             first = self._first.get(key)
             try:
                 if change := self._change(first, value, packer, f"{path}/{key}", also):
                     found.append([packer.pack(key), *change])
-            except Exception:  # Such as an open file, or a tensor of a graph that was traced.
+            except Exception as error:  # Such as an open file, or a tensor of a traced graph.
                 if not callable(value) and id(value) not in packer.ignored:
-                    self.unsaved.append(f"{path}/{key}")
+                    self.unsaved[f"{path}/{key}"] = isinstance(error, LikelyStateError)
                     has_new_object |= first is None or first.scalar == [None]
         if has_new_object:  # A flag may say that the object has been made, and it will not be.
             found = [each for each in found if not isinstance(each[2], bool)]
@@ -91,8 +96,9 @@ class Attributes:
         for key, first in self._first.items():
             if key not in saved and first.inner is not None and id(present.get(key)) == first.id:
                 first.inner.restore([], lists, ignored)
-            elif key not in saved and first.scalar and type(present.get(key)) in SCALARS:
-                self._set(key, first.scalar[0])
+            elif key not in saved and first.scalar and type(value := present.get(key)) in SCALARS:
+                if repr(value) != first.mark:
+                    self._set(key, first.scalar[0])
         for key, (how, value) in saved.items():
             if how == _INSIDE:
                 inner = key in self._first and self._first[key].inner
@@ -100,12 +106,15 @@ class Attributes:
                     inner.restore(value, lists, ignored)
             elif how == _GONE:
                 (self._holder if isinstance(self._holder, dict) else vars(self._holder)).pop(key, 0)
+            elif how == _MEMBER:
+                self._set(key, getattr(type(present.get(key)), value, present.get(key)))
             elif how == _SECONDS_AGO:
                 self._set(key, time.time() - value)
+                self._began = min(self._began, time.time() - value - 1)
             else:
                 filled = present.get(key) if how == _IN_PLACE else None
                 made = restored(value, filled, lists, ignored)
-                if made is not present.get(key, _UNREADABLE):
+                if made is not present.get(key, _ABSENT):
                     self._set(key, made)
 
     def _change(
@@ -114,10 +123,12 @@ class Attributes:
         is_in_place = first is not None and first.id == id(value)
         if first is not None and first.inner is not None and is_in_place and _can_be_opened(value):
             inside = first.inner.changes(packer, path, also)
-            self.unsaved += first.inner.unsaved
+            self.unsaved.update(first.inner.unsaved)
             return [_INSIDE, inside] if inside else None
         if first is not None and path not in also and first.mark == _mark(value, packer.ignored):
             return None
+        if isinstance(value, enum.Enum) and first is not None and first.kind is type(value):
+            return [_MEMBER, value.name]
         now = time.time()
         if type(value) is float and self._began <= value <= now:  # A timer's start.
             return [_SECONDS_AGO, now - value]
@@ -155,7 +166,7 @@ def _can_be_opened(value: Any) -> bool:
     kind = type(value)
     is_other = any(hasattr(kind, name) for name in ("__getitem__", "__iter__", "variables"))
     is_helper = kind is types.SimpleNamespace or (not is_other and is_users_class(kind))
-    return is_helper and hasattr(value, "__dict__")
+    return is_helper and hasattr(value, "__dict__") and not isinstance(value, enum.Enum)
 
 
 def _mark(value: Any, ignored: Container[int]) -> Any:

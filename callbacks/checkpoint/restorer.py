@@ -86,7 +86,7 @@ class Restorer:
             self._warn(f"results may differ in their last bits: {describe(other)}.")
             self.doubts.append(describe(other))
         if unsaved := metadata.get("attributes", {}).get("unsaved"):
-            names = listed([each.replace("/", ".") for each in unsaved])
+            names = listed(unsaved)
             self.doubts.append(
                 f"{names} could not be saved, for want of `get_state` and `set_state`"
             )

@@ -31,7 +31,7 @@ class RunMemory:
     """What one call's `ScriptState` leaves to that of the run's next call.
 
     Attributes:
-        changed: The paths of the callbacks' attributes that have changed. Later calls go on
+        changed: The paths of the attributes that have changed. Later calls go on
             saving them, since retention may delete those calls' checkpoints.
     """
 
@@ -59,36 +59,35 @@ class ScriptState:
         self._layers = all_layers(loop.model) if is_keras else []
         self.late_variables = LateVariables(loop.model)
         ignored = _Ignored(loop, self._layers)
-        self._callbacks = {
+        callbacks = {
             key: Attributes(callback, ignored, _attributes_of_callback)
             for key, callback in keyed(loop.callbacks)
             if _is_watched(callback)
         }
-        self._of_layers = {
+        layers = {
             str(number): Attributes(layer, ignored, _other_than_scalars)
             for number, layer in enumerate(self._layers)
             if is_users_class(type(layer))
         }
+        self._watched = {"callbacks": callbacks, "layers": layers}
+        self._changed = set() if memory is None else memory.changed
         self._first_scalars = self._scalars()
         loop.train_meter.while_tracing.append(self._as_first_traced)
 
     def get_state(self) -> dict[str, Any]:
-        memory = self._memory
-        packer = Packer(_Ignored(self._loop, self._layers), memory.lists.keep if memory else None)
-        changed = () if memory is None else memory.changed
-        callbacks = {
-            key: each.changes(packer, key, changed) for key, each in self._callbacks.items()
-        }
-        self._remember(callbacks)
-        layers = {key: each.changes(packer, key) for key, each in self._of_layers.items()}
+        keep = None if self._memory is None else self._memory.lists.keep
+        packer, state = Packer(_Ignored(self._loop, self._layers), keep), {}
+        for kind, watched in self._watched.items():
+            found = {key: each.changes(packer, key, self._changed) for key, each in watched.items()}
+            state[kind] = {key: changes for key, changes in found.items() if changes}
         traced = self._train_function_notes.get(_FIRST_TRACE)
+        state = {**state, "scalars": self._since_the_beginning(self._scalars())}
+        self._remember(state)
         return {
-            "callbacks": {key: each for key, each in callbacks.items() if each},
-            "layers": {key: each for key, each in layers.items() if each},
-            "scalars": self._since_the_beginning(self._scalars()),
+            **state,
             "traced": None if traced is None else self._since_the_beginning(traced),
             "traced_shapes": list(traced_shapes(self._loop.model)),
-            "unsaved": [path for each in self._callbacks.values() for path in each.unsaved],
+            "unsaved": self._name_the_unsaved(),
         }
 
     def take_added_items(self) -> dict[str, list[Any]]:
@@ -98,20 +97,32 @@ class ScriptState:
     def set_state(self, state: Mapping[str, Any], lists: Mapping[str, Any]) -> None:
         """Take what `get_state` returned, and the lists' items from the history log."""
         ignored = _Ignored(self._loop, self._layers)
-        for watched, saved in ((self._callbacks, "callbacks"), (self._of_layers, "layers")):
+        for kind, watched in self._watched.items():
             for key, each in watched.items():
-                each.restore(state[saved].get(key, []), lists, ignored)
-        self._remember(state["callbacks"])
+                each.restore(state[kind].get(key, []), lists, ignored)
+        self._remember(state)
         self._set_scalars(self._with_changes(state["scalars"]))
         traced_shapes(self._loop.model)[:] = state["traced_shapes"]
         if state["traced"] is not None:
             first_trace = self._with_changes(state["traced"])
             self._train_function_notes.update({_FIRST_TRACE: first_trace, _IS_RESTORED: True})
 
-    def _remember(self, callbacks: Mapping[str, Any]) -> None:
-        if self._memory is not None:
-            for key, changes in callbacks.items():
-                self._memory.changed.update(paths_in(changes, key))
+    def _name_the_unsaved(self) -> list[str]:
+        """Return the callbacks' attributes that were left out, and warn of any that may matter."""
+        watched = self._watched["callbacks"].values()
+        found = {k.replace("/", "."): v for each in watched for k, v in each.unsaved.items()}
+        for name in (name for name, matters in found.items() if matters and self._memory):
+            self._loop.notices.warn(
+                name,
+                f"{name} has changed, and is of a kind that a checkpoint cannot hold. If training "
+                "depends on it, give that callback `get_state` and `set_state`.",
+            )
+        return list(found)
+
+    def _remember(self, state: Mapping[str, Any]) -> None:
+        for key, changes in (*state["callbacks"].items(), *state["layers"].items()):
+            self._changed.update(paths_in(changes, key))
+        self._changed.update(f"{n}/{name}" for n, each in state["scalars"].items() for name in each)
 
     @property
     def _train_function_notes(self) -> dict[str, Any]:
@@ -146,8 +157,13 @@ class ScriptState:
         changed = {}
         for number, layer in enumerate(self._layers):
             first, now = self._first_scalars[id(layer)], scalars.get(id(layer), {})
-            if now != first:
-                changed[str(number)] = {k: v for k, v in now.items() if first.get(k) != v}
+            own = {
+                k: v
+                for k, v in now.items()
+                if first.get(k) != v or f"{number}/{k}" in self._changed
+            }
+            if own:
+                changed[str(number)] = own
         return changed
 
     def _with_changes(self, changed: Mapping[str, Any]) -> dict[int, dict[str, Any]]:

@@ -7,10 +7,11 @@ item names the kind of value. docs/checkpoints.md lists the kinds.
 from __future__ import annotations
 
 import collections
+import io
 import itertools
 import sys
 import zlib
-from typing import Any, Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ..compat.layers import is_variable
 from ..compat.packing import pack, unpack
 from ..compat.random_state import generator_of
 from ..compat.version import IS_KERAS_2, keras
+from ..core.by_value import is_users_class
 from ..core.secrets import HIDDEN, without_secrets
 
 SCALARS = (type(None), bool, int, float, str)
@@ -33,6 +35,10 @@ MOST_KEYS = 100
 # Is given a container's path, its items, and a function that saves one item as text. Returns the
 # key of the items that are kept elsewhere, and how many those are.
 KeepElsewhere = Callable[[str, Sequence[Any], Callable[[Any], Any]], "tuple[str, int]"]
+
+
+class LikelyStateError(TypeError):
+    """A value cannot be saved, and is no file, plot or client. So training may depend on it."""
 
 
 def mark_of(value: Any, ignored: Container[int] = (), most: int = _MOST_COMPARED_ITEMS) -> Any:
@@ -103,6 +109,9 @@ class Packer:
             return ["variables", list(map(self._numbers, _own_variables(value, self.ignored)))]
         if is_in_place and (generator := generator_of(value)):
             return ["generator", pack(generator.get(), self._as_text)]
+        is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+        if is_iterator or is_users_class(type(value)):
+            raise LikelyStateError(type(value).__name__)
         return pack(value, self._as_text)
 
     def _container(self, value: Any, path: str, is_in_place: bool, depth: int) -> Any:

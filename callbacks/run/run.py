@@ -87,9 +87,8 @@ class Run(Controller):
         self._begin_schedule()
         self._guard.begin(loop, data, self.saver.save_and_wait)
         self._begin_scoring()
-        self._history = HistoryLog(
-            self.record.directory, loop.state.fit_number, identity.parts_to_log
-        )
+        directory, number = self.record.directory, loop.state.fit_number
+        self._history = HistoryLog(directory, number, identity.parts_to_log)
         self.saver.begin_run(loop, data, self._history, stops)
         self._is_saving, self._validated_step, self._agreed_signal = True, -1, None
         self._signals.install(loop, StopWhileWaiting(loop, data, self.saver.save_and_wait))
@@ -100,10 +99,10 @@ class Run(Controller):
             return
         script = ScriptState(self._loop, self._identity.calls.script)
         self.saver.follow(script)
+        if self._resumer is None:
+            return
         started, check_for_signal = time.perf_counter(), self._stop_if_alone_and_signalled
-        if resumed := self._resumer and self._resumer.resume(
-            self._history, script, check_for_signal
-        ):
+        if resumed := self._resumer.resume(self._history, script, check_for_signal):
             if resumed.position is not None:
                 self.saver.resumed_from(resumed.path, resumed.position)
             if self._view.cluster.is_chief:
@@ -167,9 +166,8 @@ class Run(Controller):
         """Finish saving, before the sinks write what is left in their windows."""
         if self._is_saving:
             divergence = self._guard.divergence
-            self.saver.finish(
-                error or (divergence.error if divergence.has_ended_training else None)
-            )
+            is_cut_short = error is None and divergence.has_ended_training
+            self.saver.finish(divergence.error if is_cut_short else error)
             self._scorer.end(error)
 
     def end(self, error: BaseException | None) -> None:

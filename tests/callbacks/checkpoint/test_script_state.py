@@ -1,6 +1,8 @@
 """A script's callbacks and layers get back what training changed in them, and nothing else."""
 
 import collections
+import dataclasses
+import enum
 import random
 import time
 from pathlib import Path
@@ -35,6 +37,15 @@ class Average:
         self.total = 0.0
 
 
+class Phase(enum.Enum):
+    EARLY, LATE = 1, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    size: int = 1
+
+
 class Everything(keras.callbacks.Callback):
     def __init__(self, shared):
         super().__init__()
@@ -42,12 +53,13 @@ class Everything(keras.callbacks.Callback):
         self.settings = {"factor": 2, "count": 0}
         self.chance, self.array = random.Random(0), np.zeros(3)
         self.first = self.best = [0]
+        self.phase, self.frozen = Phase.EARLY, Frozen()
         self.variable = keras.backend.variable(0.0) if IS_KERAS_2 else keras.Variable(0.0)
 
     def on_epoch_end(self, epoch, logs=None):
         if epoch == 0:
             del self.doomed
-            self.best = [1]
+            self.best, self.phase = [1], Phase.LATE
             self.values = [None, True, "a", b"b", float("inf"), np.float32(1), (1, 2), {3}, {4: 5}]
             self.by_key, self.counts = collections.defaultdict(list), collections.Counter("aab")
             self.recent = collections.deque(maxlen=2)
@@ -184,6 +196,25 @@ def test_a_change_in_a_call_whose_checkpoint_is_gone_still_comes_back():
 
     first, _ = script(7)
     assert script(8) == (first, list(range(8)))
+
+
+def test_a_layer_that_a_callback_froze_stays_so_after_a_resume_in_the_same_process():
+    class Freezes(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch == 0:
+                self.model.layers[0].trainable = False
+
+    def unfrozen():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.ReLU(), keras.layers.Dense(1)])
+        model.compile("sgd", "mae")
+        return model
+
+    model, line = unfrozen(), {"run_dir": "run", "resume": True}
+    for _ in range(2):
+        callbacks = [Freezes(), at_epoch_end(), *CallbackFactory.from_hyperparams(line)]
+        with pytest.raises(SystemExit):
+            fit(model, range(4), callbacks, epochs=3)
+    assert not train(Freezes(), model=unfrozen()).model.layers[0].trainable
 
 
 def test_a_timer_leaves_out_the_stop_and_a_flag_goes_with_the_file_that_it_stands_for(monkeypatch):
