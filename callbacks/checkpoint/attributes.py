@@ -94,11 +94,11 @@ class Attributes:
         present = self._read()
         saved = {restored(key, None, lists, ()): rest for key, *rest in changes}
         for key, first in self._first.items():
-            if key not in saved and first.inner is not None and id(present.get(key)) == first.id:
+            value = _ABSENT if key in saved else present.get(key)
+            if first.inner is not None and id(value) == first.id:
                 first.inner.restore([], lists, ignored)
-            elif key not in saved and first.scalar and type(value := present.get(key)) in SCALARS:
-                if repr(value) != first.mark:
-                    self._set(key, first.scalar[0])
+            elif first.scalar and type(value) in SCALARS and repr(value) != first.mark:
+                self._set(key, first.scalar[0])
         for key, (how, value) in saved.items():
             if how == _INSIDE:
                 inner = key in self._first and self._first[key].inner

@@ -114,7 +114,7 @@ class ScriptState:
         for name in (name for name, matters in found.items() if matters and self._memory):
             self._loop.notices.warn(
                 name,
-                f"{name} has changed, and is of a kind that a checkpoint cannot hold. If training "
+                f"{name} is of a kind that a checkpoint cannot hold. If training "
                 "depends on it, give that callback `get_state` and `set_state`.",
             )
         return list(found)

@@ -64,6 +64,8 @@ def mark_of(value: Any, ignored: Container[int] = (), most: int = _MOST_COMPARED
     if _is_numbers(value) and id(value) not in ignored:
         array = _as_array(value)
         return array.shape, zlib.crc32(array.flat[:: array.size // _MOST_COMPARED_NUMBERS | 1])
+    if _is_iterator(value):  # Nothing shows how far it has been read.
+        return object()
     generator = generator_of(value)
     return id(value) if generator is None else generator.peek()
 
@@ -109,8 +111,7 @@ class Packer:
             return ["variables", list(map(self._numbers, _own_variables(value, self.ignored)))]
         if is_in_place and (generator := generator_of(value)):
             return ["generator", pack(generator.get(), self._as_text)]
-        is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-        if is_iterator or is_users_class(type(value)):
+        if _is_iterator(value) or is_users_class(type(value)):
             raise LikelyStateError(type(value).__name__)
         return pack(value, self._as_text)
 
@@ -229,6 +230,10 @@ def _restored_numbers(present: Any, kind: str, dtype: str, saved: Any) -> Any:
         present[...] = array
         return present
     return array[()] if kind == "scalar" else array
+
+
+def _is_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
 def _is_secret(name: str, text: str) -> bool:
