@@ -68,9 +68,10 @@ def test_a_page_with_one_fit(page):
 
 
 def test_checkpoints():
-    run_page("checkpoints.md", only=slice(1), build_model=learning_model)
-    run_page("checkpoints.md", {"runs/mine": "runs/other"}, slice(1, None))
-    assert statuses() == ["finished"] * 2
+    folds = [(slice(32), slice(32, None)), (slice(32, None), slice(32))]
+    run_page("checkpoints.md", only=slice(2), build_model=learning_model, folds=folds)
+    run_page("checkpoints.md", {"runs/mine": "runs/other"}, slice(2, None))
+    assert statuses() == ["finished"] * 4
 
 
 def test_every_step():

@@ -8,6 +8,7 @@ from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2
 from fitrig.callbacks.sinks.mlflow_sink import mlflow_key
 from tests.support.models import Raiser, Signaller, constant_model, fit, losses
+from tests.support.resuming import as_a_new_process
 
 if IS_KERAS_2 or BACKEND != "tensorflow":
     pytest.skip("it does not depend on the back end", allow_module_level=True)
@@ -42,6 +43,7 @@ def test_parameters_rows_and_status_go_to_one_run_across_a_resume(uri):
     with pytest.raises(SystemExit):
         train(uri, "resumed", Signaller("on_train_batch_end", signal.SIGTERM, at_call=3), **config)
     assert the_run(uri, "resumed")[1].info.status == "KILLED"
+    as_a_new_process()
     train(uri, "resumed", **{**config, "notes": "changed"})
     client, run = the_run(uri, "resumed")
     assert (run.info.status, run.info.run_name, run.data.tags["n"]) == ("FINISHED", "a", "1")
