@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Mapping
 
+from ..backends.saved_state import sync
 from ..checkpoint.callback_states import named
 from ..compat.optimizer_settings import variable_names
 from ..core.continuation import Description, differences_between
@@ -92,7 +94,11 @@ class Identity:
         calls.carried.update({key: part.get_state() for key, part in states})
         if self.description is not None:
             calls.described = self.description.whole()
-            calls.model_at_end = describe_model(loop.model)
+            calls.model_at_end = {}
+            # A step that has failed on JAX may have taken the variables' values with it.
+            with contextlib.nullcontext() if error is None else contextlib.suppress(Exception):
+                sync(loop.model)
+                calls.model_at_end = describe_model(loop.model)
 
     def whole_description(self) -> Description:
         assert self.description is not None

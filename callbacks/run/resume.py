@@ -301,6 +301,7 @@ class Resumer:
         """Return what may have made a step differ from its first time, the likeliest first."""
         causes = [self._lost_random_state] if self._lost_random_state else []
         causes += ["the input gives other batches than before"] * self._data.has_changed
+        causes += ["this loop cannot restore the data's order"] * bool(self._data.why_unsupported)
         causes += self._restorer.doubts if self._restorer is not None else []
         causes += ["the accelerator's kernels are not deterministic"] * bool(device.accelerators())
         return causes or [

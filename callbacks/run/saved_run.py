@@ -19,7 +19,7 @@ from ..compat.version import IS_KERAS_2, KERAS_VERSION
 from ..core.cluster import Cluster
 from ..core.continuation import Description
 from ..core.differences import flattened
-from ..storage.checksums import FOLDER_SUFFIX, stored_checksum
+from ..storage.checksums import FOLDER_SUFFIX, index_of, stored_checksum
 from ..storage.files import read_if_present
 from ..storage.json_files import parse_row
 from ..storage.run_directory import RunDirectory
@@ -175,7 +175,7 @@ class SavedRun:
         """Verify a checkpoint once. Of a folder, each worker reads a share of the files."""
         if path in self._damaged:
             raise DamagedCheckpointError(self._damaged[path])
-        key = str(path), stored_checksum(path)
+        key = str(path), stored_checksum(path) if index_of(path).exists() else None
         if path == self._trusted:
             return Verified(key[1] or "", read_metadata(path) or {})
         if key not in self._verified:

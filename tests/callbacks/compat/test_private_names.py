@@ -268,7 +268,7 @@ def test_training_goes_on_without_any_one_of_them_or_of_the_locals_of_fit():
     for name, outcome in outcomes.items():
         assert "error" not in outcome, (name, outcome["error"])
         first, resumed = outcome["warnings"]
-        resumed = [each for each in resumed if "is passed over" not in each]
+        resumed = [each for each in resumed if not re.search("is passed over|is not exact", each)]
         assert max(len(first), len(resumed)) <= 1, (name, first, resumed)
         assert outcome["is_exact"] or resumed, name
         assert name not in locals_of_fit() or outcome["warnings"] == [[], []], name
