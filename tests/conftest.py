@@ -68,7 +68,7 @@ def _without_stack_traces():
 @pytest.fixture(autouse=True)
 def _without_autotuning(request):
     """Resuming depends on how far tf.data reads ahead, so tests that resume get stock tf.data."""
-    resumes = "Script" in vars(request.module) or re.search("resum|release", request.node.nodeid)
+    resumes = re.search("resum|release|test_inputs|test_data_position", request.node.nodeid)
     with pytest.MonkeyPatch.context() as patch:
         if HAS_TENSORFLOW and not resumes:
             spare_autotuning(patch)
