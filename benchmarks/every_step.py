@@ -12,6 +12,7 @@ import os
 import shutil
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,6 +40,9 @@ class Stopwatch(keras.callbacks.Callback):
     """Times an epoch. It has no batch hooks, so Keras treats it as no callback at all."""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        for thread in threading.enumerate():  # A call hashes once, which describing.py times.
+            if thread.name == "fitrig-fingerprint":
+                thread.join()
         self.started = time.perf_counter()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
