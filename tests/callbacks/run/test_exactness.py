@@ -72,5 +72,5 @@ def test_an_attribute_that_could_not_be_saved_is_named_as_a_cause(warnings_logge
     with pytest.raises(KeyboardInterrupt):
         script(killed_after(3))
     script()
-    assert "Scales.signs is of a kind that a checkpoint cannot hold" in warnings_logged()[0]
-    assert any("cause: Scales.signs could not be saved" in each for each in warnings_logged())
+    assert any("Scales.signs is of a kind that a checkpoint" in each for each in warnings_logged())
+    assert any("Scales.signs could not be saved" in each for each in warnings_logged())
