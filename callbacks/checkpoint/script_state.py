@@ -10,6 +10,7 @@ from typing import Any, Iterator, Mapping
 from ..backends import variables
 from ..callback import Callback, Sink
 from ..compat import stock_callbacks
+from ..compat.fit_loop import notes_on_train_function
 from ..compat.layers import all_layers, public_attributes
 from ..compat.optimizers import all_optimizers, torch_optimizers
 from ..compat.traced_shapes import traced_shapes
@@ -80,7 +81,7 @@ class ScriptState:
         for kind, watched in self._watched.items():
             found = {key: each.changes(packer, key, self._changed) for key, each in watched.items()}
             state[kind] = {key: changes for key, changes in found.items() if changes}
-        traced = self._train_function_notes.get(_FIRST_TRACE)
+        traced = notes_on_train_function(self._loop.model).get(_FIRST_TRACE)
         state = {**state, "scalars": self._since_the_beginning(self._scalars())}
         self._remember(state)
         return {
@@ -105,7 +106,8 @@ class ScriptState:
         traced_shapes(self._loop.model)[:] = state["traced_shapes"]
         if state["traced"] is not None:
             first_trace = self._with_changes(state["traced"])
-            self._train_function_notes.update({_FIRST_TRACE: first_trace, _IS_RESTORED: True})
+            notes = notes_on_train_function(self._loop.model)
+            notes.update({_FIRST_TRACE: first_trace, _IS_RESTORED: True})
 
     def _name_the_unsaved(self) -> list[str]:
         """Return the callbacks' attributes that were left out, and warn of any that may matter."""
@@ -124,13 +126,9 @@ class ScriptState:
             self._changed.update(paths_in(changes, key))
         self._changed.update(f"{n}/{name}" for n, each in state["scalars"].items() for name in each)
 
-    @property
-    def _train_function_notes(self) -> dict[str, Any]:
-        return getattr(getattr(self._loop.model, "train_function", None), "__dict__", {})
-
     @contextlib.contextmanager
     def _as_first_traced(self) -> Iterator[None]:
-        notes, present = self._train_function_notes, self._scalars()
+        notes, present = notes_on_train_function(self._loop.model), self._scalars()
         first = notes.setdefault(_FIRST_TRACE, present)
         if not notes.get(_IS_RESTORED):
             yield

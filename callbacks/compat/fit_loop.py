@@ -201,6 +201,11 @@ def after_next_evaluation(model: Any, action: Callable[[], None], patches: Patch
     patches.set(model, "evaluate", evaluate_and_act)
 
 
+def notes_on_train_function(model: Any) -> dict[str, Any]:
+    """Return a dict that lasts until the model is compiled again."""
+    return getattr(getattr(model, "train_function", None), "__dict__", {})
+
+
 def validation_iterator_of(model: Any) -> Any:
     """Return the epoch iterator of `fit`'s validation data."""
     return model._eval_epoch_iterator

@@ -9,17 +9,15 @@ from __future__ import annotations
 import sys
 from typing import Any, Sequence
 
-from .fit_loop import STEP_WRAPPER
+from .fit_loop import STEP_WRAPPER, notes_on_train_function
 from .patches import Patches
 
-# The list is kept on the train function, so that compiling the model again forgets it.
 _NOTE = "_fitrig_traced_shapes"
 
 
 def traced_shapes(model: Any) -> list[Any]:
     """Return the list that has the shapes of a batch's tensors, for each trace of the step."""
-    notes = getattr(getattr(model, "train_function", None), "__dict__", {})
-    shapes: list[Any] = notes.setdefault(_NOTE, [])
+    shapes: list[Any] = notes_on_train_function(model).setdefault(_NOTE, [])
     return shapes
 
 

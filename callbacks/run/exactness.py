@@ -7,11 +7,10 @@ from typing import Any, Callable, Mapping, Sequence
 
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
-from ..storage.json_files import lines_backwards, parse_row
+from ..storage.json_files import FLOAT32_FORMAT, lines_backwards, parse_row
 from ..storage.run_directory import RunDirectory
 
 _MOST_COMPARED_STEPS = 10_000
-_DIGITS = ".9g"  # As steps.jsonl has them.
 
 
 class ExactnessCheck:
@@ -47,14 +46,14 @@ class ExactnessCheck:
         for at, step in enumerate(range(last_step - execution.steps + 1, last_step + 1)):
             for key, before in self._logged.pop(step, {}).items():
                 now = losses[key][at] if key in losses else None
-                if now is not None and format(now, _DIGITS) != format(before, _DIGITS):
+                if now is not None and FLOAT32_FORMAT % now != FLOAT32_FORMAT % before:
                     self._logged.clear()
                     _record(directory, exact=False)
                     logger.warning(
                         "fitrig: this resume is not exact. At step %s, %s is %s, and it was %s "
                         "before the stop. Training goes on from the checkpoint of step %s. The "
                         "likely cause: %s.",
-                        *(f"{step:,}", key, format(now, _DIGITS), format(before, _DIGITS)),
+                        *(f"{step:,}", key, FLOAT32_FORMAT % now, FLOAT32_FORMAT % before),
                         *(f"{self._step:,}", "; or ".join(causes())),
                     )
                     return

@@ -12,11 +12,8 @@ from ..core.executions import Execution, Logs, is_among
 from ..core.settings import DEFAULT_PER_STEP
 from ..recording.optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 from ..storage import json_files
-from ..storage.json_files import LineLog
+from ..storage.json_files import FLOAT32_FORMAT, LineLog
 from ..storage.run_directory import RunDirectory
-
-# Nine digits give a float32 back exactly.
-_NUMBER = "%.9g"
 
 
 class StepsFileCallback(Callback):
@@ -63,7 +60,7 @@ class StepsFileCallback(Callback):
         self._logged = set(logs)
         self._keys = list(dict.fromkeys(k for key in self.requires for k in self._meant(key, logs)))
         self._fields = [f", {json.dumps(key)}: " for key in self._keys]
-        numbers = "".join(field.replace("%", "%%") + _NUMBER for field in self._fields)
+        numbers = "".join(field.replace("%", "%%") + FLOAT32_FORMAT for field in self._fields)
         self._template = '{"step": %d' + numbers + "}\n"
 
     def _meant(self, asked: str, logs: Logs) -> list[str]:
@@ -89,7 +86,7 @@ class StepsFileCallback(Callback):
 
     def _line(self, row: Sequence[Any]) -> str:
         fields = [
-            field + (_NUMBER % value if _is_plain([value]) else json_files.dumps(value))
+            field + (FLOAT32_FORMAT % value if _is_plain([value]) else json_files.dumps(value))
             for field, value in zip(self._fields, row[1:])
             if value is not None
         ]

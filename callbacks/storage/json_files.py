@@ -19,6 +19,8 @@ _ENCODER = json.JSONEncoder(allow_nan=False)
 
 _SECONDS_BETWEEN_WRITES = 0.2
 _BYTES_AT_ONCE = 2**16
+# Nine digits give a float32 back exactly.
+FLOAT32_FORMAT = "%.9g"
 
 
 def plain(value: Any) -> Any:
