@@ -1,12 +1,15 @@
 """How fast a sweep validates a checkpoint, beside `load_weights` and `evaluate`; and its memory.
 
-It measures the back end that KERAS_BACKEND names.
+It measures the back end that KERAS_BACKEND names. Arguments choose among `mlp`, `cnn`, `resnet`,
+`growth` and `memory`.
 """
 
 from __future__ import annotations
 
+import os
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,13 +25,20 @@ import psutil
 import fitrig.training
 from fitrig.callbacks import CheckpointCallback
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 BACKEND = keras.backend.backend()
 
 
 def mlp() -> keras.Model:
     layers = [keras.layers.Flatten(), keras.layers.Dense(64, "relu"), keras.layers.Dense(10)]
     return compiled(keras.Sequential([keras.Input((28, 28, 1)), *layers]))
+
+
+def small_cnn() -> keras.Model:
+    layers: list[keras.Layer] = [keras.Input((28, 28, 1))]
+    for filters in (16, 32):
+        layers += [keras.layers.Conv2D(filters, 3, activation="relu"), keras.layers.MaxPool2D()]
+    return compiled(keras.Sequential([*layers, keras.layers.Flatten(), keras.layers.Dense(10)]))
 
 
 def resnet() -> keras.Model:
@@ -132,7 +142,7 @@ def speed(name: str, make: Callable[[], keras.Model], samples: int, batch: int, 
         f"{name}, {samples:,} images in batches of {batch}",
         *(f"{1000 * statistics.median(seconds[case]):.1f}" for case in cases),
         ratio(seconds["stock"], seconds["fitrig"]),
-        ratio(seconds["stock"], seconds["forward"]),
+        ratio(seconds["fitrig"], seconds["forward"]),
         f"{ratio(whole['stock'][1:], whole['fitrig'][1:])} for {files}",
     ]
 
@@ -165,17 +175,21 @@ def growth() -> None:
     print_table(["Checkpoints", "Seconds", "Each, ms"], rows)
 
 
-def speeds() -> None:
-    rows = [speed("MLP", mlp, 10_000, 256, 40), speed("MLP", mlp, 10_000, 32, 12)]
-    if BACKEND == "tensorflow":
-        rows.append(speed("ResNet-50", resnet, 256, 64, 8))
-    headings = ["Model", "Keras, ms", "fitrig, ms", "Forward, ms", "Ratio", "Limit", "Whole sweep"]
-    print_table(headings, rows)
-
+MODELS = {
+    "mlp": ("MLP", mlp, 10_000, 256, 40),
+    "cnn": ("Small CNN", small_cnn, 10_000, 256, 8),
+    "resnet": ("ResNet-50", resnet, 256, 64, 8),
+}
 
 if __name__ == "__main__":
     print(f"Keras {keras.__version__} on {BACKEND}\n")
+    chosen = sys.argv[1:] or [*MODELS, "growth", "memory"]
     with scratch_folder():
-        memory()
-        growth()
-        speeds()
+        for name, measure in {"memory": memory, "growth": growth}.items():
+            if name in chosen:
+                measure()
+        headings = ["Model", "Keras, ms", "fitrig, ms", "Forward, ms", "Keras over fitrig"]
+        print_table(
+            [*headings, "fitrig over forward", "Whole sweep"],
+            [speed(*MODELS[name]) for name in chosen if name in MODELS],
+        )

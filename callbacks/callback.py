@@ -186,7 +186,8 @@ class Sink(Callback, abc.ABC):
             gives no rows.
 
     Attributes:
-        evaluation_prefix: What to put before the keys of a call to `evaluate`.
+        evaluation_prefix: What to put before the keys of a call to `evaluate`. With `"val_"`, data
+            other than the run's validation data gets its own name and a slash instead.
     """
 
     requires = (EVERY_KEY,)

@@ -15,13 +15,14 @@ from .backends import device
 from .buckets.run import run_directory
 from .callback import Callback, Sink
 from .checkpoint.callback import CheckpointCallback
+from .core.directions import infer_mode
 from .core.errors import BadInputError
 from .core.periods import Period, Trigger
 from .core.plain_data import plain_data
 from .core.schedule import Schedule
 from .core.secrets import recordable
 from .core.settings import RunSettings, Switches, as_dict, set_by_sweep, warn_of_near_misses
-from .core.targets import Criterion, Target, infer_mode
+from .core.targets import Criterion, Target, check_mode
 from .measure.compilation_time import CompilationTimeCallback
 from .measure.cpu_memory import CPUMemoryCallback
 from .measure.device_memory import DeviceMemoryCallback
@@ -44,9 +45,13 @@ from .run.resume import Resumer
 from .run.run import Run
 from .run.saver import RunSaver
 from .run.signals import StopSignals
+from .run.validation_sets import ValidationSets
 from .run.validator import Validator
 from .run.workers import Workers
+from .scores.monitor import Monitor
+from .scores.retention import Retention
 from .scores.scorer import Scorer
+from .scores.sweeps import Request
 from .sinks import wandb_runs
 from .sinks.console import RunLoggingCallback
 from .sinks.json_lines import JsonLinesCallback
@@ -70,7 +75,12 @@ class CallbackFactory:
     """Turns hyperparameters into an ordered list of callbacks."""
 
     @staticmethod
-    def from_hyperparams(hyperparams: Any = None, *, extra: Iterable[Any] = ()) -> list[Any]:
+    def from_hyperparams(
+        hyperparams: Any = None,
+        *,
+        extra: Iterable[Any] = (),
+        validation_sets: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
         """Return callbacks that record a whole run in a run directory.
 
             model.fit(data, epochs=10, callbacks=CallbackFactory.from_hyperparams({"wandb": True}))
@@ -80,18 +90,26 @@ class CallbackFactory:
                 are read. All of them are recorded as the run's config.
             extra: Your own callbacks. They run after fitrig's measurements and before its sinks,
                 so they can read the one and add to the other. A `Sink` joins the sinks.
+            validation_sets: More data to validate on, by name, in any form of `validation_data`
+                but a generator. The results are logged as `<name>/<metric>`.
 
         Raises:
             ValueError: If a value cannot be used. If `run_dir` holds a run that is not resumed,
                 `fit` raises it before it writes anything: the list may only be for validation.
         """
         values = {**as_dict(hyperparams), **set_by_sweep()}
+        if isinstance(values.get("validation_sets"), Mapping) and validation_sets is None:
+            raise BadInputError(
+                "validation_sets is no hyperparameter. Pass it beside them: "
+                "from_hyperparams(hyperparams, validation_sets={name: data})."
+            )
         warn_of_near_misses(values)
         settings = RunSettings.read(values)
         directory = run_directory(settings.run_dir, settings.storage_options)
         # A folder that can be neither trained in nor validated is refused at once.
         directory.will_resume(resume=True)
-        run = new_run(settings, RunRecord(directory, plain_data(values), settings.resume))
+        record = RunRecord(directory, plain_data(values), settings.resume)
+        run = new_run(settings, record, ValidationSets(validation_sets))
         return [run, *observers(settings, directory, values, extra=_checked(extra))]
 
     @staticmethod
@@ -155,8 +173,10 @@ class CallbackFactory:
         target_field: str,
         target_value: float,
         *,
-        mode: str = "max",
+        mode: str | None = None,
         tolerance: float = 0.02,
+        name: str | None = None,
+        select: bool | None = None,
     ) -> list[Any]:
         """Rewrite the list in place for validating checkpoints, and return it.
 
@@ -165,8 +185,8 @@ class CallbackFactory:
                 model.load_weights(path)
                 model.evaluate(data, callbacks=callbacks)
 
-        A list from `from_hyperparams` also records each result in its run: in validation.jsonl,
-        and in the summary, whose best checkpoint is picked by `target_field`.
+        A list from `from_hyperparams` also records each result in its run's validation.jsonl. On
+        the data set that picks the run's best checkpoint, it does so by `target_field`.
 
         Args:
             callbacks: A list from this factory.
@@ -175,8 +195,11 @@ class CallbackFactory:
                 hyperparameter sweep ranks its runs.
             target_field: The metric that those judge.
             target_value: The value that it should reach.
-            mode: "max" if higher is better, else "min".
+            mode: "max" if higher is better, else "min". By default it is "max", unless the list is
+                from `from_hyperparams` and the metric tells otherwise.
             tolerance: How fast `optimization_metric` falls off short of the target.
+            name: The data set's name in the run. By default, the run finds out which set it is.
+            select: Whether this data is to pick the run's best checkpoint.
 
         Raises:
             ValueError: If the list has no epoch callback. The list is then left as it was.
@@ -186,8 +209,10 @@ class CallbackFactory:
                 "The list has no EpochCalculationCallback or EpochFromCkptNameCallback to replace. "
                 "Pass a list from CallbackFactory.get_callbacks or from_hyperparams."
             )
-        target = Target(target_value, mode, tolerance) if sweep else None
+        metric, request = re.sub("^val_", "", str(target_field)), Request(name, select)
         run = run_in(callbacks)
+        guess = check_mode(mode or (run and infer_mode(metric)) or "max")
+        target = Target(target_value, guess, tolerance) if sweep else None
         recorder = None
         if run is not None:
             if "{id}" in run.record.directory.name:
@@ -195,10 +220,9 @@ class CallbackFactory:
                     "run_dir has {id}, which only a call to `fit` can fill in. Train with this "
                     "list first, or give the run's own folder as run_dir."
                 )
-            metric = re.sub("^val_", "", str(target_field))
-            by = Criterion(metric, mode if sweep else infer_mode(metric) or mode, target)
+            by, asks_the_model = Criterion(metric, guess, target), not (mode or sweep)
             directory, config = run.record.directory.for_a_validator(), run.record.config
-            recorder = RecordUsersLoopCallback(directory, config or {}, by)
+            recorder = RecordUsersLoopCallback(directory, config or {}, by, request, asks_the_model)
         callbacks[:] = for_validation(callbacks, ckpt_list, target_field, target, recorder)
         return callbacks
 
@@ -258,6 +282,7 @@ def with_a_run(callbacks: Sequence[Any], hyperparams: Mapping[str, Any]) -> list
 def new_run(
     settings: RunSettings,
     record: RunRecord,
+    sets: ValidationSets | None = None,
     validator: Validator | None = None,
     verified: Path | None = None,
 ) -> Run:
@@ -266,6 +291,7 @@ def new_run(
     Args:
         settings: The run's settings.
         record: Opens and closes its directory.
+        sets: More data for `fit` to validate on.
         validator: Scores each checkpoint. With one, `validate_every` only saves a checkpoint.
         verified: A checkpoint that a resume need not verify again.
     """
@@ -276,18 +302,20 @@ def new_run(
     else:
         schedule = Schedule([*saves, Trigger(settings.validate_every)], rolls=period is None)
     allowed = None if record.config is None else settings.allow_changes
-    scorer = Scorer(directory, settings, waits_for_validator=validator is not None)
+    sets = ValidationSets() if sets is None else sets
+    retention = Retention(settings.keep_last, settings.keep_best)
+    scorer = Scorer(directory, Monitor(settings, list(sets.data)), retention, validator is not None)
     guard = Guard(settings, directory)
     saver = RunSaver(
         schedule,
         directory,
         settings.checkpoint_format,
         on_written=record.note_checkpoint,
-        score=scorer.judge,
+        scorer=scorer,
         on_divergence=guard.note_bad_weights,
     )
     return Run(
-        identity=Identity(directory, record.config or {}, settings.resume),
+        identity=Identity(directory, record.config or {}, settings.resume, sets),
         record=record,
         workers=Workers(directory, settings.worker_timeout_seconds),
         signals=StopSignals(directory),
@@ -295,6 +323,7 @@ def new_run(
         schedule=schedule,
         saver=saver,
         scorer=scorer,
+        sets=sets,
         resumer=Resumer(directory, allowed, verified) if settings.resume else None,
         validator=validator,
     )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 from .callback import Callback, Sink
 from .core.executions import Logs
 from .core.rows import Row
+from .core.targets import Criterion
 from .factory import CallbackFactory, for_validation
 from .measure.compilation_time import CompilationTimeCallback
 from .measure.throughput import ThroughputEstimatorCallback
@@ -15,28 +16,37 @@ from .scores.ledger import ValidationRow
 from .scores.results import Checkpoint, Results, value_of
 from .sinks.wandb_sink import open_wandb_run
 from .validation.checkpoint_epoch import select_checkpoint
-from .validation.recording import RecordResultsCallback
+from .validation.recording import MetricsCallback, RecordResultsCallback
 from .validation.target import TargetCallback, add_earlier_results
 
 
 class ValidationList:
-    """Rewrites a list as `set_validation_only_callbacks` does, to record in the given results."""
+    """Rewrites a list as `set_validation_only_callbacks` does, for a validator's evaluations."""
 
-    def __init__(self, callbacks: Iterable[Any], results: Results, samples: int) -> None:
-        self._metric, target = results.criterion.metric, results.criterion.target
+    def __init__(self, callbacks: Iterable[Any], criterion: Criterion, samples: int) -> None:
+        self._metric = criterion.metric
         # The step has been compiled before the first evaluation, and is not recorded.
         measuring = (ThroughputEstimatorCallback, CompilationTimeCallback)
         given = [each for each in callbacks if not isinstance(each, measuring)]
         given = [_ThroughputCallback(samples), *given] if given else []
-        self._all = for_validation(given, [], self._metric, target, RecordResultsCallback(results))
+        given.sort(key=lambda each: isinstance(each, Sink))  # Any other callback may add a metric.
+        self._all = for_validation(given, [], self._metric, criterion.target, None)
+        self._recorder: list[MetricsCallback] = []
+
+    def record_in(self, results: Results, check: Callable[[Logs], None]) -> None:
+        """Have each evaluation's metrics go to `check`, and then into the results."""
+        self._recorder = [_CheckCallback(check), RecordResultsCallback(results)]
 
     def selecting(self, checkpoint: Checkpoint) -> list[Any]:
         """Return the list for one evaluation. An average is no point on the run's curves."""
         select_checkpoint(self._all, checkpoint)
-        if not checkpoint.averaged:
-            return self._all
-        own = (each for each in self._all if isinstance(each, Callback))
-        return [each for each in own if not isinstance(each, (Sink, TargetCallback))]
+        return [*(self._quiet() if checkpoint.averaged else self._all), *self._recorder]
+
+    def trying(self, checkpoint: Checkpoint, evaluate: Callable[[list[Any]], object]) -> Logs:
+        """Return the metrics that a checkpoint's row would get. No sink is told of them."""
+        select_checkpoint(self._all, checkpoint)
+        evaluate([*self._quiet(), taken := MetricsCallback()])
+        return taken.metrics
 
     def remember(self, row: ValidationRow, for_dashboards: bool) -> None:
         """Count an evaluation that was made without this list towards the target's results."""
@@ -47,10 +57,24 @@ class ValidationList:
                 values = {sink.evaluation_prefix + key: v for key, v in row["metrics"].items()}
                 sink.pass_on([Row(row["step"], row["epoch"], values, training=False)])
 
-    def conclude(self) -> None:
-        """Open the W&B run, if no evaluation has, and send it the optimization metric."""
+    def conclude(self, selects: bool) -> None:
+        """Open the W&B run, if no evaluation has, and send it the run's optimization metric."""
         open_wandb_run(self._all)
-        CallbackFactory.log_optimization_metric(self._all)
+        if selects:
+            CallbackFactory.log_optimization_metric(self._all)
+
+    def _quiet(self) -> list[Any]:
+        return [each for each in self._all if not isinstance(each, (Sink, TargetCallback))]
+
+
+class _CheckCallback(MetricsCallback):
+    def __init__(self, check: Callable[[Logs], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def after_evaluation(self, logs: Logs) -> None:
+        super().after_evaluation(logs)
+        self._check(self.metrics)
 
 
 class _ThroughputCallback(Callback):

@@ -120,8 +120,12 @@ def cross_entropy(labels: Any, logits: Any) -> Any:
 
 
 def accuracy(name: str, queue: Any) -> Any:
-    matches = enqueuing(keras.metrics.sparse_categorical_accuracy, queue)
-    return keras.metrics.MeanMetricWrapper(matches, name=name)
+    """Return a metric in per cent, as Graphcore's benchmark files expect it."""
+
+    def percent(labels: Any, logits: Any) -> Any:
+        return 100 * keras.metrics.sparse_categorical_accuracy(labels, logits)
+
+    return keras.metrics.MeanMetricWrapper(enqueuing(percent, queue), name=name)
 
 
 def load_data(args: argparse.Namespace, replicas: int) -> dict[str, Any]:
@@ -190,7 +194,7 @@ def validate(args: argparse.Namespace, device: Ipus | Stock, model: Any, data: A
     )
     paths = sorted(Path(args.checkpoint_dir).glob("*.h5"))
     CallbackFactory.set_validation_only_callbacks(
-        callbacks, paths, sweep=True, target_field=TARGET_FIELD, target_value=args.target_accuracy
+        callbacks, paths, True, TARGET_FIELD, 100 * args.target_accuracy, tolerance=2.0
     )
     for path in paths:
         model.load_weights(str(path))
@@ -221,7 +225,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--splits", nargs="+", default=["block2_conv1"], help="layers at which stages begin")
     add("--width", type=positive, default=16, help=f"the stem's channels, a multiple of {GROUPS}")
     add("--learning-rate", type=float, default=3e-3, help="of Adam")
-    add("--target-accuracy", type=float, default=0.9, help="for epoch_to_target")
+    add("--target-accuracy", type=float, default=0.9, help="for epoch_to_target, from 0 to 1")
     add("--checkpoint-dir", default="checkpoints", help="a folder with no checkpoints in it")
     add("--wandb", action="store_true", help="log to Weights & Biases")
     return parser

@@ -136,7 +136,7 @@ class AllReduceMetricsCallback(Callback):
 
     def _metric(self, key: str) -> object:
         """Return the metric behind a key, unless a callback provides that key in its place."""
-        name, model = key[4:] if key.startswith("val_") else key, self._view.model
+        name, model = self._view.keys.split(key)[1], self._view.model
         if name not in self._metrics:
             is_provided = name in self._view.keys.added
             known = metrics.all_metrics(model) if isinstance(model, keras.Model) else []

@@ -43,6 +43,7 @@ class ListWatch:
             None, nothing gets them.
         last_turn: The object that gets each hook after all the callbacks.
         after_each: Called with each callback or stand-in, after any hook but an execution's begin.
+        before_epoch_end: Called with an epoch's logs, before any callback gets them.
         on_error: Called with an exception that is leaving a hook.
         on_execution_end: If set, it gets the end hook of each training execution in the callbacks'
             place, and passes the hook on with `end_execution`.
@@ -69,6 +70,7 @@ class ListWatch:
         self.stand_ins: dict[int, Any] = {}
         self.last_turn: Any = None
         self.after_each: Callable[[Any], None] | None = None
+        self.before_epoch_end: Callable[[Any], None] | None = None
         self.on_error: Callable[[BaseException], None] | None = None
         self.on_execution_end: Callable[..., None] | None = None
         self.failed_hook: str | None = None
@@ -175,10 +177,13 @@ class ListWatch:
             if ends_execution:
                 self.execution_seconds += self.gap_seconds
                 self.step_logs = args[1] if len(args) > 1 else kwargs.get("logs")
-            elif name == "on_epoch_end":
-                self.epoch_keys = _flat_keys(args[1] if len(args) > 1 else kwargs.get("logs"))
             was_timing, self.is_timing = self.is_timing, self.is_timing or timed
             try:
+                if name == "on_epoch_end":
+                    logs = args[1] if len(args) > 1 else kwargs.get("logs")
+                    if self.before_epoch_end is not None:
+                        self.before_epoch_end(logs)
+                    self.epoch_keys = _flat_keys(logs)
                 if ends_execution and self.on_execution_end is not None:
                     self.on_execution_end(*args, **kwargs)
                 else:

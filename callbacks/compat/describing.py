@@ -1,4 +1,4 @@
-"""A model's layers, loss and seed as plain data that is the same in every process."""
+"""A model's layers, loss, metrics and seed as plain data that is the same in every process."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import sys
 import warnings
 from typing import Any, Mapping
 
-from ..core.by_value import by_value, code_of_methods, is_users_function
+from ..core.by_value import by_value, code_of_methods, is_a_setting, is_users_function
 from ..core.plain_data import plain_data
 from .layers import all_layers, global_state_of_this_thread
+from .metrics import all_metrics
 from .patches import Patches
 from .version import IS_KERAS_2
 
@@ -39,6 +40,18 @@ def describe_loss(model: Any) -> dict[str, Any]:
     }
     lists = {k: list(v.values()) if isinstance(v, Mapping) else v for k, v in given.items()}
     return {key: by_value(value) for key, value in lists.items()}
+
+
+def describe_metrics(model: Any) -> list[Any]:
+    """Return the settings of each metric, with a hash of any code of the user's in it."""
+
+    def described(metric: Any) -> Any:
+        own = {k: v for k, v in vars(metric).items() if is_a_setting(k) or k == "_fn"}
+        methods = (getattr(type(metric), name) for name in ("update_state", "result"))
+        code = [by_value(each) for each in methods if is_users_function(each)]
+        return [type(metric).__name__, code, by_value(own)]
+
+    return list(map(described, all_metrics(model)))
 
 
 def global_seed() -> int | None:

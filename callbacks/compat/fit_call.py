@@ -86,6 +86,19 @@ class FitCall:
         return self._arguments.get("validation_data")
 
     @property
+    def validation_steps(self) -> int | None:
+        return self._arguments.get("validation_steps")
+
+    @property
+    def validation_batch_size(self) -> int | None:
+        return self._arguments.get("validation_batch_size") or self._arguments.get("batch_size")
+
+    @property
+    def evaluated_data(self) -> tuple[Any, Any, Any, int | None]:
+        """The inputs, targets, sample weights and `steps` of a call to `evaluate`."""
+        return (*self.training_data, self._arguments.get("steps"))
+
+    @property
     def class_weight(self) -> Any:
         return self._arguments.get("class_weight")
 
@@ -136,10 +149,8 @@ class FitCall:
         return next(each for each in values if isinstance(each, keras.callbacks.CallbackList))
 
     def _validation_arguments(self) -> dict[str, Any]:
-        given = self._arguments
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(given["validation_data"])
-        batch_size = given["validation_batch_size"] or given["batch_size"]
-        return {"x": x, "y": y, "sample_weight": weights, "batch_size": batch_size}
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(self.validation_data)
+        return {"x": x, "y": y, "sample_weight": weights, "batch_size": self.validation_batch_size}
 
     def _what_the_loop_lacks(self) -> str | None:
         if IS_KERAS_2:

@@ -36,6 +36,10 @@ def executions_of(iterator: Any) -> Executions:
     return executions
 
 
+def reads_arrays(iterator: Any) -> bool:
+    return type(iterator.data_adapter).__name__ == "ArrayDataAdapter"
+
+
 def current_batches(iterator: Any) -> Any:
     """Return the batches that the loop is reading, and begin a pass if it is in none."""
     if iterator._current_iterator is None:
@@ -186,6 +190,13 @@ def before_each_validation(
         return True
 
     patches.set(model, "_should_eval", should_eval)
+
+
+def is_validated(epoch: int, validation_freq: Any) -> bool:
+    """Return whether `validation_freq` has an epoch, counted from 0, validated."""
+    if isinstance(validation_freq, int):
+        return (epoch + 1) % validation_freq == 0
+    return epoch + 1 in validation_freq
 
 
 def after_next_evaluation(model: Any, action: Callable[[], None], patches: Patches) -> None:

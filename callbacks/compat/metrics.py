@@ -1,9 +1,11 @@
-"""A model's metrics, and which of them are means."""
+"""A model's metrics: which of them are means, and which way each is better."""
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator, Mapping
 
+from ..core.by_value import is_users_function
+from ..core.directions import infer_mode
 from .version import IS_KERAS_2, keras
 
 _CONTAINERS = (
@@ -63,3 +65,52 @@ def metric_named(key: str, metrics: Iterable[Any]) -> Any:
     named = [m for m in metrics if key == m.name or key.endswith(f"_{m.name}")]
     exact_or_compiled = [m for m in named if key == m.name or m.name != "loss"]
     return max(exact_or_compiled, key=lambda metric: len(metric.name), default=None)
+
+
+def metrics_by_key(model: Any) -> dict[str, Any]:
+    """Return the model's metrics by the keys that they will be logged under.
+
+    A metric that is not built yet is as `compile` was given it: an object, a function or a name.
+    """
+    if not isinstance(model, keras.Model):
+        return {}
+    found = {each.name: each for each in all_metrics(model) if each not in containers(model)}
+    held = getattr(model, _CONTAINERS[1], None)
+    compiled = [getattr(held, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
+    outputs = list(getattr(model, "output_names", None) or ())
+    for output, given in _leaves(compiled):
+        name = getattr(given, "name", None) or getattr(given, "__name__", given)
+        owners = [output] if output else outputs if len(outputs) > 1 else []
+        keys = [str(name), *(f"{each}_{name}" for each in owners)]
+        found = {**dict.fromkeys(keys, given), **found}
+    return found
+
+
+def mode_of(key: str, model: Any) -> str | None:
+    """Return "max" or "min" for a key without `val_`; None if neither Keras nor its name tells."""
+    metric = metrics_by_key(model).get(key)
+    if isinstance(metric, keras.losses.Loss) or _is_a_loss_of_keras(metric):
+        return "min"
+    # A subclass with its own `result` may compute the opposite of what it has inherited from.
+    is_changed = is_users_function(getattr(metric, "result", None))
+    direction = None if is_changed else getattr(metric, "_direction", None)
+    return {"up": "max", "down": "min"}.get(direction or "") or infer_mode(key)
+
+
+def _is_a_loss_of_keras(function: Any) -> bool:
+    return (
+        callable(function)
+        and getattr(keras.losses, getattr(function, "__name__", ""), 0) is function
+    )
+
+
+def _leaves(given: Any, output: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each metric of nested lists and dicts, with the name of its output if it has one."""
+    if isinstance(given, Mapping):
+        for name, each in given.items():
+            yield from _leaves(each, str(name))
+    elif isinstance(given, (list, tuple)):
+        for each in given:
+            yield from _leaves(each, output)
+    elif given is not None:
+        yield output, given

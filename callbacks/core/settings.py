@@ -13,7 +13,7 @@ from .errors import BadInputError, did_you_mean
 from .messages import logger
 from .periods import Period
 from .plain_data import fields_of
-from .targets import check_mode, infer_mode
+from .targets import check_mode
 
 DEFAULT_PER_STEP = ("loss", "lr")
 # Through this, `fitrig sweep` gives each trial of a user's script a run of its own.
@@ -197,7 +197,7 @@ class RunSettings(Switches):
         help="What `keep_best` goes by: `val_loss` or `val_accuracy`. By default, "
         "`validation.metric`.",
     )
-    monitor_mode: str = _key("mode", help="By default, from the monitor's name.")
+    monitor_mode: str | None = _key("mode", help="By default, from the monitor's metric.")
     resume: bool = _key("switch", False, "The same as `--resume`.")
     allow_changes: tuple[str, ...] = _key(
         "names",
@@ -233,14 +233,7 @@ class RunSettings(Switches):
             raise BadInputError("resume needs a run_dir, to know which run is meant.")
         if values["peak_flops"] and not values["flops_per_sample"]:
             raise BadInputError("peak_flops needs flops_per_sample, to work out the MFU.")
-        monitor = values["monitor"] or "val_loss"
-        mode = values["monitor_mode"] or infer_mode(monitor)
-        if mode is None:
-            raise BadInputError(
-                f"The name of the monitor {monitor!r} does not tell whether more is better. "
-                "Check its spelling, or set monitor_mode to 'max' or 'min'."
-            )
-        return cls(**{**values, "monitor_mode": mode, "wandb": values["wandb"] or is_wandb_trial()})
+        return cls(**{**values, "wandb": values["wandb"] or is_wandb_trial()})
 
 
 # The hyperparameters that fitrig reads. They never decide whether a call may continue a run.

@@ -13,11 +13,7 @@ from .errors import BadInputError
 Result = Tuple[float, float]
 
 # These describe all evaluations so far, not one, so they never take the `val_` prefix.
-TARGET_RESULTS = ("optimization_metric", "epoch_to_target")
-
-_HIGHER_IS_BETTER = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "r2", "similarity")
-_LOWER_IS_BETTER = ("loss", "error", "entropy", "hinge", "divergence", "perplexity", "poisson")
-_LOWER_IS_BETTER_WORDS = {"mae", "mse", "rmse", "mape", "msle"}
+TARGET_RESULTS: tuple[str, ...] = ("optimization_metric", "epoch_to_target")
 
 
 def check_mode(mode: str) -> str:
@@ -25,16 +21,6 @@ def check_mode(mode: str) -> str:
     if mode not in ("max", "min"):
         raise BadInputError(f"The mode must be 'max' or 'min', not {mode!r}.")
     return mode
-
-
-def infer_mode(metric: str) -> str | None:
-    """Return "max" or "min" for a metric whose name tells which way is better, else None."""
-    name = metric.lower()
-    if any(part in name for part in _LOWER_IS_BETTER) or _LOWER_IS_BETTER_WORDS.intersection(
-        name.split("_")
-    ):
-        return "min"
-    return "max" if any(part in name for part in _HIGHER_IS_BETTER) else None
 
 
 def best_first(values: Iterable[float], mode: str) -> list[int]:

@@ -1,11 +1,11 @@
-"""Where one call to `fit` stands in its training data and in its validation data."""
+"""Where one call to `fit` stands in its training data."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 import weakref
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -13,22 +13,18 @@ from ..compat.describing import global_seed
 from ..compat.fit_loop import (
     Executions,
     UnsupportedLoop,
-    after_next_evaluation,
-    before_each_validation,
     between_epochs,
     empty_execution,
     executions_of,
-    is_first_validation,
     next_epoch_from,
+    reads_arrays,
     rest_of_epoch,
-    validation_iterator_of,
 )
 from ..compat.inputs.by_step import batches_by_step_in
 from ..compat.inputs.reader import Reader
 from ..compat.inputs.saved_states import up_to_the_first_batch, with_batches_of_another_size
 from ..compat.packing import pack, unpack
 from ..compat.patches import Patches
-from ..compat.random_state import States, host_generators, restore, seed_host_generators, states_of
 from ..compat.version import BACKEND
 from ..core.differences import describe, differences
 from ..core.messages import logger
@@ -36,16 +32,9 @@ from ..core.progress import Position
 from ..recording.probes import LAST_BATCH, STEP_GATE
 from .loop import Loop
 from .open_loops import aborting_on_error
-from .side_effects import BeforeEvaluation
+from .validation_position import ValidationPosition
 
 _SECONDS_BETWEEN_LINES = 5.0
-
-
-class _BeforeValidation(NamedTuple):
-    """What validation may change. If it is cut short, a resume runs it again from here."""
-
-    data: dict[str, Any]
-    model: BeforeEvaluation
 
 
 class DataPosition:
@@ -60,7 +49,7 @@ class DataPosition:
         by_step: The training input, if it is a `BatchesByStep`.
         input_with_memory: A weak reference to the training input, unless that is arrays, which
             give every call to `fit` the same.
-        is_validation_due: Says whether an epoch that ends now must be validated in any case.
+        validation: Where the call stands in its validation data.
         has_changed: Whether a resume has found that the input gives other batches than before.
     """
 
@@ -68,22 +57,14 @@ class DataPosition:
         self.by_step = batches_by_step_in(loop.call.x)
         self.why_unsupported: str | None = None
         self.input_with_memory: Callable[[], Any] | None = None
-        self.is_validation_due: Callable[[], bool] = lambda: False
         self.has_changed = False
         self._on_resumed = on_resumed
-        self._until_evaluate = contextlib.ExitStack()
         self._loop = loop
-        self._is_inside_epoch = self._is_extra = False
         self._training: Reader | None = None
-        self._validation: Reader | None = None
-        self._validation_state: dict[str, Any] | None = None
-        self._before_validation: _BeforeValidation | None = None
         self._pending: Any = None
         self._reported_at = 0.0
         self._check_for_signal: Callable[[], None] = lambda: None
-        self._patches, self._first_epoch, self._epoch_logs = Patches(), Patches(), Patches()
-        self._until_evaluated = Patches()
-        self._other_passes = 0
+        self._first_epoch, self._epoch_logs = Patches(), Patches()
         try:
             self._iterator = loop.call.steerable_iterator()
             if self.by_step is None:
@@ -93,8 +74,10 @@ class DataPosition:
                 )
         except UnsupportedLoop as reason:
             self.why_unsupported = str(reason)
+        self.validation = ValidationPosition(loop, self._training, self._report)
+        if self.why_unsupported is not None:
             return
-        if self._training is not None and not _reads_arrays(self._iterator):
+        if self._training is not None and not reads_arrays(self._iterator):
             with contextlib.suppress(TypeError):  # Not every object allows it.
                 self.input_with_memory = weakref.ref(loop.call.x)
         if self._training is not None and self._training.source.can_show_batches:
@@ -105,27 +88,22 @@ class DataPosition:
         if self._training is not None:
             self._training.source.share_with(loop.call.validation_data)
         if loop.call.has_validation_data:
-            begin, is_due = self._begin_validation, lambda: self.is_validation_due()
-            before_each_validation(loop.model, begin, self._patches, is_due)
-
-    @property
-    def is_validating(self) -> bool:
-        return self._before_validation is not None
+            self.validation.follow()
 
     def close(self) -> None:
-        self._until_evaluate.close()
-        for patches in (self._until_evaluated, self._epoch_logs, self._first_epoch, self._patches):
-            patches.undo()
-        for reader in filter(None, (self._training, self._validation)):
-            reader.close()
-        self._iterator = self._training = self._validation = self._before_validation = None
+        self.validation.close()
+        self._epoch_logs.undo()
+        self._first_epoch.undo()
+        if self._training is not None:
+            self._training.close()
+        self._iterator = self._training = None
 
     def after_execution(self) -> None:
         if self._training is not None:
             self._training.after_execution()
 
     def after_epoch(self) -> None:
-        self._before_validation = None
+        self.validation.after_epoch()
         if self._training is not None:
             self._training.count_skipped(self._loop.state.skipped_in_epoch)
 
@@ -158,27 +136,13 @@ class DataPosition:
         in_epoch = meter.steps_in_epoch + meter.steps_held + state.skipped_in_epoch - back
         return self.by_step.place_of(state.keras_epoch * self.by_step.steps_per_epoch + in_epoch)
 
-    def undo_validation(self) -> None:
-        """If validation is under way, put back what it has changed. It cannot go on after that."""
-        if self._before_validation is not None:
-            self._before_validation.model.restore()
-
-    @contextlib.contextmanager
-    def validating_inside_epoch(self) -> Iterator[None]:
-        """Put back, after the block, all that its validation has changed and training reads."""
-        with contextlib.nullcontext() if self._training is None else self._training.paused():
-            self._is_inside_epoch = True
-            yield
-            self._end_extra_validation()
-            self._is_inside_epoch = False
-
     @contextlib.contextmanager
     def held_if_waiting(self, seconds: float) -> Iterator[bool]:
         """Yield whether the loop has been waiting this long for a batch.
 
         If so, the batch is kept from the loop inside the block, which another thread may run.
         """
-        reader = self._validation if self.is_validating else self._training
+        reader = self.validation.reader if self.validation.is_under_way else self._training
         if reader is None:
             yield False
             return
@@ -191,8 +155,7 @@ class DataPosition:
             return None
         if self._pending is not None:
             return self._pending
-        before = self._before_validation
-        return pack(self._state(epoch_is_closed) if before is None else before.data)
+        return pack(self.validation.state_for_checkpoint(epoch_is_closed))
 
     def resume(
         self,
@@ -215,7 +178,7 @@ class DataPosition:
         if self.why_unsupported is not None:
             return
         self._pending, saved = packed, unpack(packed) or {}
-        self._validation_state = saved.get("validation")
+        self.validation.resume(saved.get("validation"))
         if batch_sizes and self._training is not None and saved.get("training"):
             length = self._iterator.data_adapter.num_batches
             resized = with_batches_of_another_size(saved["training"], *batch_sizes, length)
@@ -242,19 +205,10 @@ class DataPosition:
         The stream is read, so training cannot go on after this.
         """
         reader, saved = self._training, (unpack(packed) or {}).get("training")
-        if reader is None or not saved or _reads_arrays(self._iterator):
+        if reader is None or not saved or reads_arrays(self._iterator):
             return True
         first = saved["kind"] == reader.source.state_key and up_to_the_first_batch(saved)
         return not first or reader.resume(first, self._report()).is_same
-
-    def _state(self, steps_are_over: bool) -> dict[str, Any]:
-        training, validation = self._training, self._validation_state
-        if validation is not None and self._validation is not None:
-            validation = {**validation, "reader": self._validation.get_state(True)}
-        return {
-            "training": training and training.get_state(steps_are_over),
-            "validation": validation,
-        }
 
     def _executions_after(self, position: Position, saved: Mapping[str, Any] | None) -> Executions:
         reader, iterator = self._training, self._iterator
@@ -263,7 +217,7 @@ class DataPosition:
             return executions
         if saved is None or saved["kind"] != reader.source.state_key:
             if position.closed:
-                if iterator.steps_per_epoch or not _reads_arrays(iterator):
+                if iterator.steps_per_epoch or not reads_arrays(iterator):
                     self._warn(
                         "the checkpoint does not say how far this input had been read, so it is "
                         "read from its start."
@@ -294,86 +248,6 @@ class DataPosition:
         between_epochs(iterator, resumed.iterator, saved["keras"])
         return executions if position.closed else iter(())
 
-    def _begin_validation(self, is_stock: bool) -> None:
-        """A validation is extra if stock Keras would not have made it. It must leave no trace."""
-        loop, model, is_inside = self._loop, self._loop.model, self._is_inside_epoch
-        if loop.call.has_returned:
-            return
-        is_extra = self._is_extra = is_inside or not is_stock
-        before, self._other_passes = BeforeEvaluation(model, loop.callbacks if is_extra else ()), 0
-        self._before_validation = _BeforeValidation(self._state(not is_inside), before)
-        if is_extra:  # Else its draws would depend on how far training's input has read ahead.
-            seed_host_generators(loop.progress.step % 2**32)
-        if is_extra and not is_inside:
-            after_next_evaluation(model, self._end_extra_validation, self._until_evaluated)
-        followed = self._validation_state or {}
-        if not is_extra and followed.get("began_inside_epoch"):
-            self._validation_state = {**followed, "began_inside_epoch": False}
-            # Stock Keras would make its iterator only now, and may draw random numbers for it.
-            loop.call.new_validation_iterator(model)
-        if is_first_validation(model):
-            self._before_first_validation()
-
-    def _end_extra_validation(self) -> None:
-        self.undo_validation()
-        self._before_validation = None
-        if self._training is not None:
-            self._training.undo_other_passes(self._other_passes)
-
-    def _before_first_validation(self) -> None:
-        """Arrange to follow the validation data from its first read on.
-
-        Keras is about to make its iterator, and may read batches to learn their shapes.
-
-        An unbroken run did that once only, so a resumed one does it with the same random numbers,
-        and then takes back what it drew.
-        """
-        model, saved = self._loop.model, self._validation_state
-        evaluate, until_evaluate = model.evaluate, self._until_evaluate
-        if saved is not None and self._training is not None:
-            until_evaluate.enter_context(self._training.paused())
-        first_states = states_of(host_generators())
-        if saved is not None:
-            until_evaluate.callback(restore, host_generators(), first_states)
-            first_states = saved["random"]
-            restore(host_generators(), first_states)
-
-        def follow_and_evaluate(*arguments: Any, **named: Any) -> Any:
-            with until_evaluate:
-                self._follow_validation(first_states, saved)
-            return evaluate(*arguments, **named)
-
-        until_evaluate.enter_context(Patches()).set(model, "evaluate", follow_and_evaluate)
-
-    def _follow_validation(self, first_states: States, saved: Mapping[str, Any] | None) -> None:
-        loop = self._loop
-        iterator = validation_iterator_of(loop.model)
-        if _reads_arrays(iterator):
-            return  # Each validation is the same.
-        try:
-            reader = self._validation = Reader(
-                iterator, lambda: loop.test_meter.steps_reported, True
-            )
-        except UnsupportedLoop:
-            return
-        if BACKEND == "tensorflow" and reader.source.is_read_in_python:
-            loop.test_meter.extras.add(STEP_GATE)
-        # To make a second iterator of a generator would use up some of its batches.
-        is_generator = loop.call.validates_on_a_generator
-        is_early = self._is_extra if saved is None else saved.get("began_inside_epoch")
-        self._validation_state = {"random": first_states}
-        if is_early and not is_generator:
-            self._validation_state["began_inside_epoch"] = True
-        if self._training is not None and self._training.source.is_shared:
-            reader.on_open = self._note_other_pass  # Training's resume repeats these passes.
-        elif saved is not None and saved["reader"]["kind"] == reader.source.state_key:
-            reader.resume(saved["reader"], self._report())
-
-    def _note_other_pass(self) -> None:
-        assert self._training is not None
-        self._training.note_other_pass()
-        self._other_passes += 1
-
     def _report(self) -> Callable[[int, int], None]:
         self._reported_at = time.monotonic()
 
@@ -388,7 +262,3 @@ class DataPosition:
     def _warn(self, message: str) -> None:
         if self._loop.state.cluster.is_chief:
             logger.warning("fitrig: %s", message)
-
-
-def _reads_arrays(epoch_iterator: Any) -> bool:
-    return type(epoch_iterator.data_adapter).__name__ == "ArrayDataAdapter"

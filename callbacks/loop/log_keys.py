@@ -6,6 +6,7 @@ from typing import Any, Mapping, Sequence
 
 from ..backends.logs import plain_value
 from ..compat.callback_lists import ListWatch
+from ..core.datasets import split_key
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs, is_among
 from ..core.readings import Mean, Reading, Total
@@ -21,12 +22,14 @@ class LogKeys:
         added: The keys that a callback provides and does not also read.
         measured: The added keys that measure the run and not the model, such as `throughput`.
         of_epoch: The keys that the latest epoch's logs had before any callback saw them.
+        datasets: The names of the data sets whose metrics are logged as `<name>/<metric>`.
     """
 
     def __init__(self, watch: ListWatch) -> None:
         self.added: set[str] = set()
         self.measured: set[str] = set()
         self.of_epoch: set[str] = set()
+        self.datasets: list[str] = []
         self._provided: set[str] = set()
         self._watch = watch
 
@@ -44,6 +47,10 @@ class LogKeys:
             self.measured |= added
         if not callback.on_progress_bar:
             self.hide_from_progress_bar(*added)
+
+    def split(self, key: str) -> tuple[str | None, str]:
+        """Return a key's data set, or None for a key of training, and the metric's name."""
+        return split_key(str(key), self.datasets)
 
     def hide_from_progress_bar(self, *keys: str) -> None:
         self._watch.hidden_keys.update(keys)

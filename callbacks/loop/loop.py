@@ -139,6 +139,22 @@ class Loop:
         if self._run_ahead is not None:
             self._run_ahead.catch_up(self.watch.end_execution)
 
+    def report_the_rest(self) -> None:
+        """Give fitrig's callbacks the executions for which Keras will call no end hook."""
+
+        def report(batch: int, logs: Logs) -> None:
+            logs = dict(sorted(plain_logs(logs).items()))
+            self.end_execution(batch, logs)
+            self._tell_of_execution(logs)
+
+        # After an exception, the other workers would not join the all-reduce of what was held.
+        if self._run_ahead is not None and (self.state.is_open or self.state.cluster.size == 1):
+            self._run_ahead.catch_up(report)
+        logs: Logs = {}
+        if execution := self.train_meter.unreported(logs):
+            self._count(execution)
+            self._tell_of_execution(logs)
+
     # The first part of each hook, before fitrig's callbacks get the hook.
 
     def join(self, member: Member) -> None:
@@ -186,12 +202,12 @@ class Loop:
         self._count(execution)
 
     def end_epoch(self, logs: Logs) -> None:
-        self._report_the_rest()
+        self.report_the_rest()
         self.keys.of_epoch = self.watch.epoch_keys or set(self.state.last_logs)
         self.state.end_epoch(logs)
 
     def begin_validation(self) -> None:
-        self._report_the_rest()
+        self.report_the_rest()
         self._validated_until = time.perf_counter()
         self.test_meter.begin_epoch(None)
         for controller in self._controllers:
@@ -258,7 +274,7 @@ class Loop:
             if self._run_ahead is not None:
                 self._run_ahead.judge = None
             close_all(
-                error, lambda _: self._report_the_rest(), lambda _: self.test_meter.unreported({})
+                error, lambda _: self.report_the_rest(), lambda _: self.test_meter.unreported({})
             )
             self._close(error)
 
@@ -332,22 +348,6 @@ class Loop:
     def _count(self, execution: Execution) -> None:
         self.state.count(execution)
         self.time_spent.count(execution)
-
-    def _report_the_rest(self) -> None:
-        """Give fitrig's callbacks the executions for which Keras will call no end hook."""
-
-        def report(batch: int, logs: Logs) -> None:
-            logs = dict(sorted(plain_logs(logs).items()))
-            self.end_execution(batch, logs)
-            self._tell_of_execution(logs)
-
-        # After an exception, the other workers would not join the all-reduce of what was held.
-        if self._run_ahead is not None and (self.state.is_open or self.state.cluster.size == 1):
-            self._run_ahead.catch_up(report)
-        logs: Logs = {}
-        if execution := self.train_meter.unreported(logs):
-            self._count(execution)
-            self._tell_of_execution(logs)
 
     def _tell_of_execution(self, logs: Logs) -> None:
         for member in self.members:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..compat.callback_lists import has_own_hook
+from ..core.datasets import VALIDATION, prefix_of
 from ..core.executions import Execution, Logs
 from ..core.periods import Period
 from ..core.progress import Progress
@@ -140,12 +141,12 @@ class SinkMember(Member):
 
     def write_epoch_row(self, logs: Logs) -> None:
         """Write the epoch's values that are neither training metrics nor written already."""
-        added, written = self._view.keys.undeclared(logs), self._epoch_keys_written
+        keys, written = self._view.keys, self._epoch_keys_written
+        added = keys.undeclared(logs)
         values = {
             key: value
             for key, value in logs.items()
-            if key not in written
-            and (key in added or key in TARGET_RESULTS or key.startswith("val_"))
+            if key not in written and (key in added or key in TARGET_RESULTS or keys.split(key)[0])
         }
         written.update(values)
         if writable(values):
@@ -153,10 +154,12 @@ class SinkMember(Member):
 
     def after_evaluation(self, logs: Logs) -> None:
         step, epoch, _ = self._view.evaluated
-        values = {
-            key if key in TARGET_RESULTS else self.callback.evaluation_prefix + key: value
-            for key, value in writable(logs).items()
-        }
+        prefix, plain = self.callback.evaluation_prefix, TARGET_RESULTS
+        dataset = self._view.dataset_of(logs) if prefix == prefix_of(VALIDATION) else VALIDATION
+        if dataset != VALIDATION:
+            prefix, plain = prefix_of(dataset), ()
+            self._view.keys.datasets.append(dataset)
+        values = {k if k in plain else prefix + k: v for k, v in writable(logs).items()}
         self.callback.write([Row(step, logs.get("epoch", epoch), values, training=False)])
         super().after_evaluation(logs)
 

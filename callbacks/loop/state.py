@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple
 
 from ..backends.clusters import cluster_of
 from ..backends.logs import epoch_numbers, plain_logs
 from ..compat.callback_lists import ListWatch
+from ..core.datasets import VALIDATION
 from ..core.executions import Execution, Logs
 from ..core.progress import Position, Progress
 from ..recording.meter import Meter
@@ -54,6 +55,7 @@ class LoopState:
         validated: The results of a validation inside the epoch, while the model is at its step.
         stopped_by: The callback that has set `stop_training`, if that is known.
         evaluated: The checkpoint that a call to `evaluate` tests, if a callback has named one.
+        dataset_of: Is given the logs of a call to `evaluate`, and returns its data set's name.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class LoopState:
         self.last_logs: Logs = {}
         self.validated: Logs = {}
         self.evaluated: Evaluated | None = None
+        self.dataset_of: Callable[[Logs], str] = lambda logs: VALIDATION
         self.stopped_by: Any = None
         self._model, self._params, self._meter, self._watch = model, params, meter, watch
         self._skips_shorten = skips_shorten

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Collection, NamedTuple
 
 from ..core.cluster import Cluster
-from ..core.executions import Execution
+from ..core.executions import Execution, Logs
 from ..core.messages import Notices
 from ..core.progress import Progress
 from ..recording.meter import Meter
@@ -88,3 +88,7 @@ class LoopView:
     def evaluated(self) -> Evaluated:
         """The checkpoint that is being evaluated, or else the step and epoch of training."""
         return self._state.evaluated or Evaluated(self.progress.step, self.progress.epoch)
+
+    def dataset_of(self, logs: Logs) -> str:
+        """Return the name of the data set on which a call to `evaluate` has given these logs."""
+        return self._state.dataset_of(logs)

@@ -12,11 +12,13 @@ from ..backends import device, variables
 from ..compat.describing import describe_layers, describe_loss, global_seed
 from ..compat.inputs.by_step import batches_by_step_in
 from ..compat.inputs.describing import arrays_in, describe_arrays, describe_stream
+from ..compat.inputs.held_out import GivenData
 from ..compat.layers import all_layers
 from ..compat.optimizer_settings import labelled_optimizers, settings_of
 from ..compat.version import BACKEND, IS_KERAS_2, KERAS_VERSION
 from ..core.by_value import by_value, digest_of
 from ..core.continuation import Description
+from ..core.datasets import VALIDATION
 from ..core.differences import flattened
 from ..core.fingerprints import fingerprint_of_samples
 from ..core.messages import logger
@@ -36,12 +38,15 @@ class CallDescription:
     Args:
         loop: The call.
         hyperparams: The script's hyperparameters, as plain data.
+        validation_sets: The run's other data sets. They get ids, and are not described.
 
     Attributes:
         of_model: The parts that callbacks may change as training goes, such as the learning rate.
     """
 
-    def __init__(self, loop: Loop, hyperparams: Mapping[str, Any]) -> None:
+    def __init__(
+        self, loop: Loop, hyperparams: Mapping[str, Any], validation_sets: Mapping[str, GivenData]
+    ) -> None:
         model, call, epochs = loop.model, loop.call, loop.params.get("epochs")
         self.of_model = describe_model(model)
         self._parts: Description = {
@@ -60,6 +65,11 @@ class CallDescription:
         self._describe_seed(loop)
         if call.is_found:
             self._describe_data(loop)
+        self._workers, self._held_out = loop.state.cluster.size, dict(validation_sets)
+        if call.has_validation_data:
+            self._held_out[VALIDATION] = GivenData.of(call.validation_data, call.validation_steps)
+        self._data_ids: dict[str, str] = {}
+        self._find_ids(of_arrays=False)  # What a stream holds may change as it is read.
         self._reader = threading.Thread(target=self._read, name="fitrig-fingerprint", daemon=True)
         self._reader.start()
 
@@ -75,6 +85,17 @@ class CallDescription:
             parts["loss"] = {**parts["loss"], **parts.pop("class_weight", {})}
             self._whole = {name: _without_secrets(part) for name, part in parts.items()}
         return self._whole
+
+    def data_ids(self) -> dict[str, str]:
+        """Return the id of each data set that the call validates on, by the set's name."""
+        self._reader.join()
+        return self._data_ids
+
+    def _find_ids(self, of_arrays: bool) -> None:
+        for name, data in list(self._held_out.items()):
+            if bool(data.arrays) == of_arrays:
+                del self._held_out[name]
+                self._data_ids[name] = data.id(self._workers)
 
     def _describe_seed(self, loop: Loop) -> None:
         seed = global_seed()
@@ -119,6 +140,7 @@ class CallDescription:
                 logger.warning("fitrig: a change of the %s would go unnoticed: %s", part, error)
         for part in self._parts.keys() & {"data", "validation_data"}:
             self._parts[part] = _flat({part: self._parts[part]})
+        self._find_ids(of_arrays=True)
 
 
 def describe_model(model: Any) -> Description:

@@ -13,6 +13,7 @@ from ..loop.loop import Loop
 from ..storage.run_directory import RunDirectory
 from .calls import Calls, calls_of, first_weights_in, numbered
 from .description import CallDescription, describe_model, first_weights_of, id_of
+from .validation_sets import ValidationSets
 
 # The keys of the state that lasts for a whole run, and that a new list therefore takes over.
 _CARRIED = ("RunSummaryCallback", "SpikeCallback", "TokensCallback")
@@ -29,6 +30,7 @@ class Identity:
         directory: The run.
         hyperparams: The script's hyperparameters, as plain data.
         resumes: Whether `resume` is set.
+        validation_sets: The data sets that each call validates on, beside its own.
 
     Attributes:
         calls: The present model's calls in this run.
@@ -39,8 +41,13 @@ class Identity:
     calls: Calls
 
     def __init__(
-        self, directory: RunDirectory, hyperparams: Mapping[str, Any], resumes: bool
+        self,
+        directory: RunDirectory,
+        hyperparams: Mapping[str, Any],
+        resumes: bool,
+        validation_sets: ValidationSets,
     ) -> None:
+        self._sets = validation_sets
         self.description: CallDescription | None = None
         self.is_new_list = False
         self._directory, self._hyperparams, self._resumes = directory, hyperparams, resumes
@@ -104,6 +111,10 @@ class Identity:
         assert self.description is not None
         return self.description.whole()
 
+    def data_ids(self) -> Mapping[str, str]:
+        assert self.description is not None
+        return self.description.data_ids()
+
     def parts_to_log(self) -> Description:
         """Return the parts of the description that this process has not logged as they are."""
         names = {"optimizer_variables": {"names": variable_names(self._loop.model)}}
@@ -113,7 +124,8 @@ class Identity:
 
     def _identify(self, known: Calls | None) -> tuple[str, str]:
         """Return what kind of call this is, and what stands for `{id}`."""
-        description = self.description = CallDescription(self._loop, self._hyperparams)
+        description = CallDescription(self._loop, self._hyperparams, self._sets.data)
+        self.description = description
         if known is not None:
             self._directory.fill_in(known.id)
         if known is not None and (not self.is_new_list or self._is_as_left(known)):

@@ -13,6 +13,7 @@ from ..compat.stock_callbacks import why_stopped
 from ..compat.version import IS_KERAS_2
 from ..core.errors import DivergedError
 from ..core.messages import console, logger, show
+from ..core.script_process import this_process
 from ..core.secrets import without_secrets
 from ..loop.loop import Loop
 from ..storage import json_files
@@ -132,6 +133,8 @@ class RunRecord:
             self.directory.reopen(loop.progress.step, calls.summary)
         self._is_open = True
         environment = describe_environment(loop.model, loop.state.cluster.size)
+        if config is not None:  # `fitrig train` makes only one call.
+            environment["process"] = this_process()
         self.directory.update_summary(
             status="running", stopped_early=None, batching=self._batching(), **environment
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import time
 from typing import Any, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Sequence
 from ..callback import Controller
 from ..checkpoint.callback_states import HistoryLog
 from ..checkpoint.script_state import ScriptState
+from ..compat.fit_loop import is_validated
 from ..core.closing import close_all
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
@@ -19,12 +21,14 @@ from ..loop.data_position import DataPosition
 from ..loop.loop import Loop
 from ..scores.scorer import Scorer
 from ..spikes.guard import Guard
+from ..validation.recording import name_evaluated_data
 from .early_stops import EarlyStops
 from .identity import Identity
 from .record import RunRecord
 from .resume import Resumer
 from .saver import RunSaver
 from .signals import StopSignals
+from .validation_sets import ValidationSets
 from .validator import Pause, Validator, validate_inside_epoch
 from .waiting import StopWhileWaiting
 from .workers import Workers
@@ -34,7 +38,7 @@ class Run(Controller):
     """Steers a call to `fit`. The run acts after every other callback has had a hook.
 
     Every worker runs the same methods, so that all of them make the same collectives in the same
-    order. In a call to `evaluate` the run does nothing.
+    order. In a call to `evaluate` the run only names the data.
 
     Args:
         identity: Describes each call to `fit`, and finds out which of the run's calls it is.
@@ -45,6 +49,7 @@ class Run(Controller):
         schedule: Says when a checkpoint or a validation is due.
         saver: Writes the checkpoints, and passes each to `scorer`.
         scorer: Records the checkpoints' scores, and applies retention.
+        sets: The data sets that `fit` validates on, beside its own.
         resumer: Restores a checkpoint; None if the run must be new.
         validator: Scores each saved checkpoint; None if `fit` does the validating.
     """
@@ -59,13 +64,14 @@ class Run(Controller):
         schedule: Schedule,
         saver: RunSaver,
         scorer: Scorer,
+        sets: ValidationSets,
         resumer: Resumer | None,
         validator: Validator | None,
     ) -> None:
         super().__init__()
         self._identity, self.record, self.saver = identity, record, saver
         self._workers, self._signals, self._guard = workers, signals, guard
-        self._schedule, self._scorer = schedule, scorer
+        self._schedule, self._scorer, self._sets = schedule, scorer, sets
         self._resumer, self._validator = resumer, validator
         self._data: Any = None
         self._is_saving = False
@@ -75,7 +81,10 @@ class Run(Controller):
         """Open the run, before the sinks need its folder."""
         self._loop, self._data, self._is_saving = loop, None, False
         if not loop.training:
+            name_evaluated_data(loop, self.record.directory)
             return
+        self._scorer.monitor.begin(loop.model, loop.notices)
+        self._sets.check(loop)
         self._workers.join(loop)
         identity, stops = self._identity, EarlyStops(loop.callbacks, loop.model)
         data = self._data = DataPosition(loop, on_resumed=self._finish_validation)
@@ -144,8 +153,7 @@ class Run(Controller):
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         if self._loop.training:
-            self._agree()
-            self._stop_if_signalled()
+            self._after_test_batch()
 
     def after_epoch(self, logs: Logs) -> None:
         self._data.after_epoch()
@@ -153,6 +161,7 @@ class Run(Controller):
             return
         self._schedule.count_epoch()
         self._scorer.check_epoch(logs)
+        self._save_if_among_the_best(logs)
         self._agree()
         # Where the epoch's length was unknown, its last step has been saved as any other step.
         replaces = self.saver.saved_step == self._loop.progress.step
@@ -204,12 +213,12 @@ class Run(Controller):
         loop, schedule, reason = self._loop, self._schedule, self._data.why_unsupported
         schedule.begin(loop.progress, can_act_inside_epochs=reason is None)
         schedule.check()
-        if schedule.validates and loop.call.has_validation_data is False:
+        if schedule.validates and loop.call.has_validation_data is False and not self._sets:
             raise BadInputError(
                 "validate_every is set, but `fit` has neither validation_data nor validation_split."
             )
         if schedule.validates and reason is None:
-            self._data.is_validation_due = lambda: schedule.due.validate
+            self._data.validation.is_due = lambda: schedule.due.validate
         lost = []
         if self._resumes_only_between_epochs and self._view.is_first_fit:
             lost.append("this run can resume only from an epoch's end, where it now always saves")
@@ -220,7 +229,11 @@ class Run(Controller):
 
     def _begin_scoring(self) -> None:
         loop, carried = self._loop, self._identity.calls.carried
-        self._scorer.begin(self._view.is_first_fit, loop.call.has_validation_data, loop.notices)
+        monitor, may_validate = self._scorer.monitor, loop.call.has_validation_data is not False
+        has_data = may_validate or not monitor.is_validated or monitor.dataset in self._sets.data
+        self._scorer.begin(self._view.is_first_fit, has_data, self._identity.data_ids)
+        loop.keys.datasets += self._sets.data
+        loop.watch.before_epoch_end = self._validate_sets_at_epoch_end
         if self._identity.is_new_list and "scores" in carried:
             self._scorer.carry_on(carried["scores"])
 
@@ -249,9 +262,37 @@ class Run(Controller):
         # At an epoch's last step, and after `stop_training`, Keras itself validates next.
         if not self._schedule.due.validate or state.epoch_is_trained or state.is_stopped:
             return False
-        self._scorer.check_validation(validate_inside_epoch(self._loop, self._data))
+        logs = validate_inside_epoch(self._loop, self._data.validation, self._validate_sets)
+        self._scorer.monitor.check_validation(logs)
         self._schedule.note_validation()
+        self._save_if_among_the_best(logs)
         return True
+
+    def _validate_sets_at_epoch_end(self, logs: Logs) -> None:
+        """Add the other sets' results to an epoch's logs, where every callback finds them."""
+        loop = self._loop
+        if not self._sets or self._guard.divergence.has_ended_training:
+            return
+        loop.report_the_rest()
+        is_due = self._schedule.due.validate
+        if is_due or is_validated(loop.state.keras_epoch, loop.call.validation_freq):
+            with loop.watch.nested():
+                logs.update(self._validate_sets())
+
+    def _validate_sets(self) -> Logs:
+        if self._sets:
+            self.before_validation()
+        return self._sets.evaluate(self._loop, self._data.validation, self._after_test_batch)
+
+    def _after_test_batch(self) -> None:
+        self._agree()
+        self._stop_if_signalled()
+
+    def _save_if_among_the_best(self, logs: Logs) -> None:
+        scorer, step = self._scorer, self._loop.progress.step
+        ask = functools.partial(scorer.is_among_the_best, step, logs)
+        if scorer.saves_the_best and self._view.cluster.from_chief(ask):
+            self._schedule.due = self._schedule.due._replace(save=True)
 
     def _finish_validation(self) -> None:
         """After a resume, repeat the validation that the stop cut short, and save its score."""

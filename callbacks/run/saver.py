@@ -23,6 +23,7 @@ from ..core.schedule import Schedule
 from ..loop.data_position import DataPosition
 from ..loop.loop import Loop
 from ..scores.retention import own_checkpoints
+from ..scores.scorer import Scorer
 from ..storage.checksums import FOLDER_SUFFIX
 from ..storage.files import remove, sync
 from ..storage.run_directory import FOLDER_FORMAT_VERSION, RunDirectory
@@ -45,7 +46,7 @@ class RunSaver(Saver):
         directory: The run.
         format: "h5" or "orbax".
         on_written: Is given each new checkpoint's metadata, on the background thread.
-        score: Is then given the checkpoint and its metadata, unless it is the rolling checkpoint.
+        scorer: Is then given the checkpoint and its metadata, unless it is the rolling checkpoint.
         on_divergence: Is given the error of a checkpoint that is not finite, and may raise it.
     """
 
@@ -55,7 +56,7 @@ class RunSaver(Saver):
         directory: RunDirectory,
         format: str,
         on_written: Callable[[Logs], None],
-        score: Callable[[Path, Logs], None],
+        scorer: Scorer,
         on_divergence: Callable[[DivergedError], None],
     ) -> None:
         super().__init__(schedule)
@@ -63,7 +64,7 @@ class RunSaver(Saver):
             require_orbax()
             self._suffix = FOLDER_SUFFIX
         self._directory = directory
-        self._on_written, self._score, self._on_divergence = on_written, score, on_divergence
+        self._on_written, self._scorer, self._on_divergence = on_written, scorer, on_divergence
         self._rolling: list[Path] = []
 
     def begin_run(
@@ -184,7 +185,7 @@ class RunSaver(Saver):
         loop, data = self._loop, self._data
         self._directory.check_ownership()
         loop.tell_members("flush")
-        data.undo_validation()
+        data.validation.undo()
         place, state = data.get_state(position.closed), super()._metadata(position, resumable)
         self._history.save(loop.callbacks, loop.progress.step, self._script.take_added_items())
         return {
@@ -192,6 +193,7 @@ class RunSaver(Saver):
             "fit": loop.state.fit_number,
             "log_sizes": self._directory.log_sizes(),
             "data": place,
+            "data_ids": dict(self._scorer.before_save()),
             **state,
             "loop": data.by_step and data.by_step.identity(),
             "stopped_by": self._stops.describe(loop.state.stopped_by) if position.stopped else None,
@@ -199,7 +201,7 @@ class RunSaver(Saver):
 
     def _own_state(self, position: Position, resumable: bool) -> dict[str, Any]:
         """Return the state that a resume gives this worker in place of the chief's."""
-        self._data.undo_validation()
+        self._data.validation.undo()
         held = own_variables(self._loop.synced_model) if self._cluster.has_own_variables else {}
         return {
             "data": self._data.get_state(position.closed),
@@ -228,7 +230,7 @@ class RunSaver(Saver):
             self._replace_rolling(path, is_rolling)
             self._on_written(metadata)
             if not is_rolling:
-                self._score(path, metadata)
+                self._scorer.judge(path, metadata)
         self._directory.on_checkpoint(path)
 
     def _replace_rolling(self, path: Path, is_rolling: bool) -> None:

@@ -1,23 +1,27 @@
-"""A run's two ways to validate: inside an epoch of `fit`, and on each saved checkpoint."""
+"""A run's two ways to validate: inside `fit`, and on each saved checkpoint."""
 
 from __future__ import annotations
 
 from typing import Callable, Iterable, NamedTuple, Protocol
 
 from ..core.executions import Logs
-from ..loop.data_position import DataPosition
 from ..loop.loop import Loop
+from ..loop.validation_position import ValidationPosition
 
 
-def validate_inside_epoch(loop: Loop, data: DataPosition) -> Logs:
-    """Validate on `fit`'s `validation_data`, and return the logs that the callbacks have seen.
+def validate_inside_epoch(
+    loop: Loop, position: ValidationPosition, on_other_sets: Callable[[], Logs]
+) -> Logs:
+    """Validate on all of `fit`'s data sets, and return the logs that the callbacks have seen.
 
-    All callbacks get Keras's test hooks, and fitrig's then get `after_validation`. Training goes on
-    as if nothing had happened.
+    All callbacks get Keras's test hooks for `validation_data`, and fitrig's then get
+    `after_validation`. Training goes on as if nothing had happened.
     """
-    execution = loop.state.execution
-    with loop.paused(), loop.watch.nested(), data.validating_inside_epoch():
-        logs = {f"val_{name}": value for name, value in loop.call.validate(loop.model).items()}
+    execution, logs = loop.state.execution, {}
+    with loop.paused(), loop.watch.nested(), position.inside_epoch():
+        if loop.call.has_validation_data:
+            logs = {f"val_{name}": value for name, value in loop.call.validate(loop.model).items()}
+        logs.update(on_other_sets())
         loop.report_validation(logs)
     loop.state.execution = execution
     return logs

@@ -57,7 +57,7 @@ class StopWhileWaiting:
 
     def _is_between_steps(self) -> bool:
         """Given that the loop waits for a batch, return whether its last step can be saved."""
-        loop, is_validating = self._loop, self._data.is_validating
+        loop, is_validating = self._loop, self._data.validation.is_under_way
         meter = loop.test_meter if is_validating else loop.train_meter
         if loop.state.cluster.size > 1 or (loop.rules.judge and loop.is_behind):
             return False

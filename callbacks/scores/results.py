@@ -7,10 +7,12 @@ import hashlib
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
+from ..core.datasets import TEST, differ
 from ..core.targets import Criterion, best_first
 from ..storage.checksums import crc_of_file, stored_checksum
 from ..storage.run_directory import RunDirectory
-from .ledger import Fingerprint, Ledger, ValidationRow, in_order
+from .ledger import Fingerprint, Ledger, Scoring, ValidationRow, in_order
+from .selection import Selection, stated_selection
 
 
 class Checkpoint(NamedTuple):
@@ -38,37 +40,54 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:8]
 
 
+def is_replaced(directory: RunDirectory, row: Mapping[str, Any] | None) -> bool:
+    """Return whether a row's checkpoint has been overwritten with other weights."""
+    if not row or "averaged" in row:
+        return False
+    found = fingerprint_of(directory.path / row["checkpoint"])
+    return found not in ("unreadable", Fingerprint.of(row).weights)
+
+
 class Results:
-    """The results of a folder's checkpoints on one set of data.
+    """The results of a folder's checkpoints under one `Scoring`.
 
     Args:
         directory: The run, or a plain folder of checkpoints.
         criterion: What judges them.
-        data: A digest of all that the results depend on, other than the weights. It is empty for
-            the scores that `fit` logs.
+        scoring: What gives them their scores.
+        selects: Whether the results are the run's, as long as the user chooses no other data set.
+        is_chosen: Whether the user has chosen this data set, with `select=True`.
         warm_up_steps: Checkpoints up to this step, such as half-pruned ones, do not compete.
+        ledger: The folder's, if it has been read already.
     """
 
     def __init__(
-        self, directory: RunDirectory, criterion: Criterion, data: str, warm_up_steps: int = 0
+        self,
+        directory: RunDirectory,
+        criterion: Criterion,
+        scoring: Scoring,
+        *,
+        selects: bool = True,
+        is_chosen: bool = False,
+        warm_up_steps: int = 0,
+        ledger: Ledger | None = None,
     ) -> None:
         self.directory = directory
         self.criterion = criterion
-        self.data = data
-        self.ledger = Ledger(directory)
+        self.scoring = scoring
+        self.selects = selects
+        self.ledger = ledger or Ledger(directory)
+        self._is_chosen = is_chosen
         self._warm_up_steps = warm_up_steps
         self._deciding: list[ValidationRow] | None = None
 
     def rows(self) -> list[ValidationRow]:
-        """Return the rows for this data, in order of step."""
-        if not self.data:
-            return self.ledger.rows_of_fit()
+        """Return the rows of this scoring, in order of step."""
+        rows = in_order(self.ledger.group_of(self.scoring).rows.values())
+        if not self.scoring.sweep:
+            return rows
         metric = self.criterion.metric
-        rows = [
-            row
-            for row in self.ledger.rows()
-            if Fingerprint.of(row).data == self.data and metric in row.get("metrics", [metric])
-        ]
+        rows = [row for row in rows if metric in row.get("metrics", [metric])]
         if not self.directory.rows_outlive_checkpoints:
             rows = [row for row in rows if self.path_of(row).exists()]
         present = {row["checkpoint"]: row["fingerprint"] for row in rows}
@@ -87,18 +106,17 @@ class Results:
     def path_of(self, row: Mapping[str, Any]) -> Path:
         return self.directory.path / str(row["checkpoint"])
 
-    def row_of(self, path: Path, fingerprint: str | None = None) -> ValidationRow | None:
-        """Return a checkpoint's row, if it is for this data and for any weights that are named."""
-        row = self.ledger.row_of(path)
-        weights, data = Fingerprint.of(row) if row else (None, None)
-        return row if data == self.data and fingerprint in (None, weights) else None
+    def row_of(self, path: Path, weights: str | None = None) -> ValidationRow | None:
+        """Return a checkpoint's row, if it is for any weights that are named."""
+        row = self.ledger.group_of(self.scoring).rows.get(self.ledger.name_of(path))
+        return row if row and weights in (None, Fingerprint.of(row).weights) else None
 
     def add(self, checkpoint: Checkpoint, **fields: Any) -> ValidationRow:
         """Add and return a row, whose `fields` are `metrics` or `error`."""
         if checkpoint.averaged:
             fields = {"averaged": list(checkpoint.averaged), **fields}
-        fingerprint = Fingerprint(checkpoint.fingerprint, self.data)
-        row = self.ledger.add(checkpoint.path, checkpoint.place, fingerprint, **fields)
+        path, weights, place, _ = checkpoint
+        row = self.ledger.add(path, place, weights, self.scoring, **fields)
         self._share()
         return row
 
@@ -108,12 +126,16 @@ class Results:
             results["optimization_metric"] = 0.0
         return results
 
-    def write_summary(self, new: ValidationRow | None = None) -> dict[str, Any]:
-        """Bring the summary up to date, and return its results.
+    def write_summary(
+        self, new: ValidationRow | None = None, is_partial: bool = False
+    ) -> dict[str, Any]:
+        """Return the results and, if they are the run's, bring the summary up to date.
 
         Args:
             new: The one row that has been added since the last call. Only the few rows that had a
                 say then are compared with it, so that a sweep's time is linear.
+            is_partial: Whether some checkpoints may have no row yet. The run's best then stays
+                until it has one.
         """
         rows = self._deciding
         if new is None or rows is None or any(r["checkpoint"] == new["checkpoint"] for r in rows):
@@ -122,18 +144,70 @@ class Results:
             rows = in_order([*rows, new])
         self._deciding = [row for row in _deciding(rows, self.criterion) if row is not None]
         results, recorded = self.summary_of(rows), self._recorded()
-        if any(recorded.get(key) != value for key, value in results.items()):
-            stale = {} if recorded.get("best") == results["best"] else {"test": None}
-            self.directory.update_summary(**results, **stale)
-            self._share()
+        fields = self._fields_to_write(results, recorded, is_partial)
+        self._update(recorded, fields) if fields else self.write_test()
         return results
+
+    def write_test(self) -> None:
+        """If the scores are those of the test set, put the best checkpoint's in the summary."""
+        if self.scoring.dataset == TEST:
+            recorded = self._recorded()
+            if metrics := self._test_of(recorded.get("best"), or_the_last=True):
+                self._update(recorded, {"test": metrics})
+
+    def _fields_to_write(
+        self, results: dict[str, Any], recorded: Mapping[str, Any], is_partial: bool
+    ) -> dict[str, Any]:
+        before, best = stated_selection(recorded), recorded.get("best")
+        is_chosen = before is not None and before.chosen
+        is_same_set = before is not None and before.dataset == self.scoring.dataset
+        if not self.selects or (is_chosen and not (is_same_set or self._is_chosen)):
+            return {}
+        # A monitor of training picks the best only until there is data to validate on.
+        has_no_data = self.criterion.part == "training" and not self.scoring.data
+        if has_no_data and before is not None and before.sweep:
+            return {}
+        if is_partial and not self._is_chosen and self._has_yet_to_score(best):
+            return {}
+        selection = Selection.of(self.scoring, self._is_chosen or (is_chosen and is_same_set))
+        is_same_best = _weights_of(best) == _weights_of(results["best"])
+        test = self._test_of(results["best"]) or (recorded.get("test") if is_same_best else None)
+        return {**results, "selection": None if has_no_data else selection._asdict(), "test": test}
+
+    def _has_yet_to_score(self, best: Mapping[str, Any] | None) -> bool:
+        if not best or "averaged" in best or self.row_of(self.path_of(best)):
+            return False
+        return self.path_of(best).exists() and not is_replaced(self.directory, best)
+
+    def _test_of(self, best: Mapping[str, Any] | None, or_the_last: bool = False) -> Any:
+        """Return a checkpoint's metrics on the test set, if it has any."""
+        groups = self.ledger.groups(TEST)
+        if best is None and or_the_last and groups:
+            best = next(reversed(scored(in_order(groups[0].rows.values()))), None)
+        if best is None:
+            return None
+        for group in groups:
+            row = group.rows.get(best["checkpoint"])
+            is_present = not differ(group.scoring.data, groups[0].scoring.data)
+            if row and is_present and _weights_of(row) == _weights_of(best) and "metrics" in row:
+                return row["metrics"]
+        return None
+
+    def _update(self, recorded: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+        if any(recorded.get(key) != value for key, value in fields.items()):
+            self.directory.update_summary(**fields)
+            self._share()
 
     def _recorded(self) -> dict[str, Any]:
         return self.directory.surviving_summary() or {}
 
     def _share(self) -> None:
-        if self.data:  # The scores that `fit` logs reach a bucket with their checkpoint.
+        if self.scoring.sweep:  # The scores that `fit` logs reach a bucket with their checkpoint.
             self.directory.after_results()
+
+
+def _weights_of(row: Mapping[str, Any] | None) -> tuple[str, str | None] | None:
+    return (row["checkpoint"], Fingerprint.of(row).weights) if row else None
 
 
 def summarize(rows: Sequence[ValidationRow], by: Criterion) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..core.targets import best_first
 from ..storage.checksums import is_placeholder
 from ..storage.files import remove
 from ..storage.run_directory import RunDirectory
-from .ledger import Ledger, ValidationRow
+from .ledger import Group, Ledger, ValidationRow
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class CheckpointPruner:
             save neither lists nor opens the earlier checkpoints.
     """
 
-    def __init__(self, directory: RunDirectory, retention: Retention) -> None:
+    def __init__(self, directory: RunDirectory, retention: Retention, ledger: Ledger) -> None:
         self._directory = directory
         self._retention = retention
-        self._ledger = Ledger(directory)
+        self._ledger = ledger
         self.files: dict[int, tuple[Path, tuple[int, int]]] = {}
 
     @property
@@ -63,9 +63,11 @@ class CheckpointPruner:
         """The steps of the checkpoints that it could delete."""
         return set(self.files)
 
-    def validated(self, steps: Iterable[int]) -> list[ValidationRow]:
-        """Return a validator's rows of those checkpoints, in order of step."""
-        return self._ledger.validated(self.files[step][0] for step in sorted(steps))
+    def rows_in(self, group: Group | None) -> dict[int, ValidationRow]:
+        """Return, by step, a group's rows of the checkpoints that it could delete."""
+        rows = {} if group is None else group.rows
+        names = {step: self._ledger.name_of(path) for step, (path, _) in self.files.items()}
+        return {step: rows[name] for step, name in names.items() if name in rows}
 
     def add(self, path: Path, metadata: Mapping[str, Any]) -> None:
         """Note a checkpoint that this run has written."""
@@ -77,8 +79,12 @@ class CheckpointPruner:
         """Delete those that are neither kept nor spared, unless they have since been replaced."""
         kept = self._retention.kept(self.files, scores, mode)
         doomed = {step for step in self.files.keys() - kept if step not in spared}
+        if doomed:  # A sweep may have picked the best by another metric.
+            best = (self._directory.surviving_summary() or {}).get("best") or {}
+            doomed.discard(best.get("step", -1))
         if doomed and self._directory.follower.is_held():
-            doomed = {row["step"] for row in self.validated(doomed)} & doomed
+            sweeps = (each for each in self._ledger.groups() if each.scoring.sweep)
+            doomed &= self.rows_in(next(sweeps, None)).keys()
         for step in doomed:
             self._directory.check_ownership()
             path, version = self.files.pop(step)

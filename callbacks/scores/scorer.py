@@ -4,38 +4,40 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
-import numpy as np
-
-from ..backends.logs import epoch_numbers
 from ..checkpoint.choice import Metadata, resumes_exactly
 from ..checkpoint.format import decode, verify
-from ..core.errors import BadInputError, did_you_mean
+from ..core.datasets import VALIDATION, split_key
 from ..core.executions import Logs
-from ..core.messages import Notices
-from ..core.settings import RunSettings
 from ..core.targets import Criterion, best_first
 from ..storage.checksums import stored_checksum
 from ..storage.run_directory import RunDirectory
-from .ledger import Fingerprint, ValidationRow
+from .ledger import Ledger, Scoring, ValidationRow, in_order
+from .monitor import Monitor
 from .results import Checkpoint, Results
 from .retention import CheckpointPruner, Retention, own_checkpoints
+from .selection import claim, selected_sweep, stated_selection
 
-# Retention keeps the last checkpoint of this many calls to `fit` before the present call.
+# Retention keeps the last checkpoint of this many calls to `fit` before the present call. It keeps
+# as many best checkpoints on validation data that earlier calls had, and the present call has not.
 EARLIER_CALLS_KEPT = 3
+
+# The id of each data set that `fit` validates on, by the set's name.
+DataIds = Mapping[str, str]
 
 
 class Scorer:
     """Gives each new checkpoint the scores that `fit` logged at its step, and applies retention.
 
     So a checkpoint has a score only if its step was validated or, for a monitor of training, ends
-    an epoch. A monitor with a value for each class is judged by their mean. A `fit` that has no
-    validation data goes by the scores that a validator has written.
+    an epoch. Retention goes by a sweep's scores instead if `fit` has no validation data, or if the
+    user has selected another data set. The chief alone calls the methods that follow `carry_on`.
 
     Args:
         directory: The run.
-        settings: The monitor, and how many checkpoints to keep.
+        monitor: What the scores of `fit` are judged by.
+        retention: How many checkpoints to keep.
         waits_for_validator: Whether the run validates each checkpoint itself. Nothing is then
             deleted before `prune_validated`.
     """
@@ -43,28 +45,52 @@ class Scorer:
     _epoch_ends: set[int]
     _resume_point: set[int]
     _call_ends: dict[int, int]
+    _unwritten: dict[int, float]
 
     def __init__(
-        self, directory: RunDirectory, settings: RunSettings, waits_for_validator: bool = False
+        self,
+        directory: RunDirectory,
+        monitor: Monitor,
+        retention: Retention,
+        waits_for_validator: bool = False,
     ) -> None:
-        self._directory = directory
-        self._monitor = monitor = settings.monitor or "val_loss"
-        self._is_validated = monitor.startswith("val_")
-        metric, part = (monitor[4:], "metrics") if self._is_validated else (monitor, "training")
-        self._criterion = Criterion(metric, settings.monitor_mode, part=part)
-        self._is_named = settings.monitor is not None
-        self._is_asked_for = self._is_named or settings.keep_best is not None
-        self._retention = Retention(settings.keep_last, settings.keep_best)
+        self.monitor = monitor
+        self._directory, self._retention = directory, retention
         self._waits_for_validator = waits_for_validator
-        self._notices = Notices()
-        self._was_absent = self._asks_validator = False
+        self._find_data: Callable[[], DataIds] = dict
+        self._data: DataIds | None = None
+        self._has_data = self._has_saved = False
         self._forget()
 
-    def begin(self, is_first_fit: bool, has_validation_data: bool | None, notices: Notices) -> None:
-        self._was_absent, self._notices = False, notices
-        self._asks_validator = self._is_validated and has_validation_data is False
+    @property
+    def saves_the_best(self) -> bool:
+        """Whether a validation that is among the best gets a checkpoint, due or not."""
+        return self._retention.keep_best is not None and not self._waits_for_validator
+
+    def begin(self, is_first_fit: bool, has_data: bool, find_data: Callable[[], DataIds]) -> None:
+        """Begin a call.
+
+        Args:
+            is_first_fit: Whether it is the run's first.
+            has_data: Whether the call may log the monitor.
+            find_data: Returns the ids of the call's data sets. It may have to wait for them.
+        """
+        self._has_data, self._find_data = has_data, find_data
+        self._data, self._has_saved = None, False
         if is_first_fit:
             self._forget()
+
+    def check_epoch(self, logs: Logs) -> None:
+        if not self._waits_for_validator:
+            self.monitor.check_epoch(logs)
+
+    def end(self, error: BaseException | None) -> None:
+        self._find_data = dict
+        if error is None and self.monitor.was_absent and not (self._scores or self._of_sweep()[0]):
+            self.monitor.warn(
+                f"no checkpoint has a value of {self.monitor.key!r}, so none is the best. "
+                "Does `fit` have validation data?"
+            )
 
     def memory(self) -> tuple[Any, ...]:
         """Return what the scorer of the run's next call needs, if that call has another list."""
@@ -73,153 +99,173 @@ class Scorer:
     def carry_on(self, memory: tuple[Any, ...]) -> None:
         self._forget()
         self._pruner.files, self._epoch_ends, self._resume_point, self._call_ends = memory
-        for row in self._results.rows():
-            self._take_score(row)
 
-    def check_epoch(self, logs: Logs) -> None:
-        """Raise if the monitor was asked for, and an epoch's logs show that it cannot be used."""
-        monitor = self._monitor
-        if self._waits_for_validator or not self._is_asked_for:
-            return
-        if monitor in logs:
-            self._check_value(logs[monitor])
-        elif self._is_validated and not any(key.startswith("val_") for key in logs):
-            self._was_absent = True  # With `validation_freq`, a later epoch may have it.
-        else:
-            raise BadInputError(
-                f"monitor is {monitor!r}, and an epoch logs {', '.join(logs)}."
-                + did_you_mean(monitor, logs)
-            )
+    def is_among_the_best(self, step: int, logs: Logs) -> bool:
+        """Return whether `keep_best` would keep a checkpoint that had these logs."""
+        value, mode = self.monitor.value_in(logs), self._open().criterion.mode
+        if value is None or self._is_overruled():
+            return False
+        # The writer's thread may have yet to score the last checkpoint.
+        earlier = {**self._scores, **self._unwritten}
+        values = [*(earlier[each] for each in earlier if each != step), value]
+        is_kept = len(values) - 1 in best_first(values, mode)[: self._retention.keep_best]
+        self._unwritten = {step: value} if is_kept else self._unwritten
+        return is_kept
 
-    def check_validation(self, logs: Logs) -> None:
-        if self._is_named and self._is_validated and self._monitor not in logs:
-            self._warn(
-                f"monitor is {self._monitor!r}, and a validation inside an epoch logs only "
-                f"{', '.join(logs)}.{did_you_mean(self._monitor, logs)}"
-            )
-
-    def end(self, error: BaseException | None) -> None:
-        if error is None and self._was_absent and not (self._scores or self._of_validator()[0]):
-            self._warn(
-                f"no checkpoint has a value of {self._monitor!r}, so none is the best. "
-                "Does `fit` have validation data?"
-            )
+    def before_save(self) -> DataIds:
+        """Return the ids of the call's data sets. A sweep that sees the checkpoint finds them."""
+        scoring, monitor = self._open().scoring, self.monitor
+        if not (self._has_saved or self._waits_for_validator):
+            self._has_saved, summary = True, self._directory.surviving_summary() or {}
+            if summary.get("test") and not summary.get("best"):  # It was the last checkpoint's.
+                self._directory.update_summary(test=None)
+            selected = scoring.data and claim(self._directory, scoring)
+            if selected and selected != monitor.dataset:
+                monitor.warn(
+                    f"{selected!r} picks the best checkpoint, and not {monitor.key}, since a sweep "
+                    "has selected it. To change that, validate on other data with select=True."
+                )
+        return self._data or {}
 
     def judge(self, path: Path, metadata: Metadata) -> None:
         """Score a checkpoint that has just been written, and then prune."""
         self._note(path, metadata)
         self._call_ends[metadata["fit"]] = metadata["step"]
-        if any((fields := self._fields_of(metadata)).values()):
-            self._record_best(self._add_row(path, metadata, stored_checksum(path) or "", fields))
+        checkpoint = Checkpoint(path, stored_checksum(path) or "", metadata)
+        rows = [self._add_row(checkpoint, *each) for each in self._fields_of(metadata).items()]
+        own = [row for row in rows if row["dataset"] == self.monitor.dataset]
+        if own:
+            self._record_best(own[0])
         self._prune(metadata)
 
     def catch_up(self, resumed: Metadata, call_ends: Mapping[int, int]) -> None:
-        """Load a resumed run's scores. A checkpoint that has lost its row gets it again.
+        """Load a resumed run's scores. A checkpoint that has lost its rows gets them again.
 
         `call_ends` has the last saved step of each call to `fit`, by the call's number.
         """
         self._forget()
         self._call_ends.update(call_ends)
-        rows = {row["step"]: row for row in self._results.rows()}
-        for row in rows.values():
-            self._take_score(row)
+        self._open()
         for path, metadata in own_checkpoints(self._directory, self._directory.checkpoints):
             # The metadata is unchecked. A file that cannot be judged is never deleted either.
             with contextlib.suppress(OSError, AttributeError, LookupError, TypeError, ValueError):
-                self._rebuild_row(path, metadata, rows.get(metadata["step"], {}))
+                self._rebuild_rows(path, metadata)
                 self._note(path, metadata)
         self._record_best()
         self._prune(resumed)
 
     def prune_validated(self, spared: Iterable[int]) -> None:
         """Prune by a validator's rows. A checkpoint stays if it is in `spared`, or has no score."""
-        scores, mode = self._of_validator()
+        scores, mode = self._of_sweep()
         self._pruner.prune(scores, mode, {*spared, *(self._pruner.steps - scores.keys())})
 
     def _forget(self) -> None:
-        self._results = Results(self._directory, self._criterion, data="")
-        self._pruner = CheckpointPruner(self._directory, self._retention)
+        self._ledger = Ledger(self._directory)
+        self._pruner = CheckpointPruner(self._directory, self._retention, self._ledger)
+        self._results: Results | None = None
         self._scores: dict[int, float] = {}
+        self._unwritten = {}
+        self._former_bests: set[int] = set()
         self._has_best = False
         self._epoch_ends = set()
         self._resume_point = set()
         self._call_ends = {}
 
-    def _check_value(self, value: Any) -> None:
-        number = epoch_numbers({"": value}).get("")
-        if number is None:
-            raise BadInputError(
-                f"monitor is {self._monitor!r}, which is neither a number nor a number for each "
-                f"class, but {value!r:.80}."
-            )
-        if isinstance(number, list) and len(number) > 1:
-            self._warn(f"{self._monitor} has {len(number)} values. Their mean is what is judged.")
+    def _open(self) -> Results:
+        """Return the results on the call's data, and load their scores if the data is new."""
+        if self._data is None:
+            self._data = self._find_data()
+        dataset, criterion, results = self.monitor.dataset, self.monitor.criterion, self._results
+        scoring = Scoring(dataset, self._data.get(dataset))
+        if results is None or (results.scoring, results.criterion) != (scoring, criterion):
+            results = Results(self._directory, criterion, scoring, ledger=self._ledger)
+            self._results, self._scores, self._unwritten, self._has_best = results, {}, {}, False
+            for row in results.rows():
+                self._take_score(row)
+            self._former_bests = self._bests_on_other_data(scoring)
+        return results
 
-    def _fields_of(self, metadata: Metadata) -> dict[str, dict[str, Any]]:
-        """Return the `metrics` of a checkpoint's row and, for a monitor of training, `training`."""
-        position = metadata["position"]
+    def _bests_on_other_data(self, scoring: Scoring) -> set[int]:
+        own, by = self._ledger.group_of(scoring), self.monitor.criterion
+        found: set[int] = set()
+        of_fit = (e for e in self._ledger.groups(scoring.dataset) if not e.scoring.sweep)
+        for group in [each for each in of_fit if each is not own][:EARLIER_CALLS_KEPT]:
+            rows = [row for row in in_order(group.rows.values()) if by.value_in(row) is not None]
+            ranking = best_first((by.value_in(row) or 0.0 for row in rows), by.mode)
+            found.update(rows[place]["step"] for place in ranking[:1])
+        return found
+
+    def _fields_of(self, metadata: Metadata) -> dict[Scoring, dict[str, Logs]]:
+        """Return, for each of a checkpoint's rows, its `metrics` and any `training`."""
+        position, data, monitor = metadata["position"], metadata.get("data_ids", {}), self.monitor
         encoded = position["logs"] if position["closed"] else metadata.get("validation", {})
-        logs = dict(decode(encoded, [].__getitem__))
-        if isinstance(logs.get(self._monitor), list):
-            logs[self._monitor] = float(np.mean(logs[self._monitor]))
-        validated = {key[4:]: value for key, value in logs.items() if key.startswith("val_")}
-        fields = {"metrics": {k: v for k, v in validated.items() if not isinstance(v, list)}}
-        if self._monitor in logs and not self._is_validated:
-            fields["training"] = {self._monitor: logs[self._monitor]}
-        return fields
+        logs, found = dict(decode(encoded, [].__getitem__)), {}
+        if (value := monitor.value_in(logs)) is not None:
+            logs[monitor.key] = value
+            if not monitor.is_validated:
+                found[VALIDATION] = {"metrics": {}, "training": {monitor.key: value}}
+        for key, each in logs.items():
+            dataset, metric = split_key(key, data.keys() - {VALIDATION})
+            if dataset is not None and not isinstance(each, list):
+                found.setdefault(dataset, {"metrics": {}})["metrics"][metric] = each
+        return {Scoring(dataset, data.get(dataset)): fields for dataset, fields in found.items()}
 
     def _note(self, path: Path, metadata: Metadata) -> None:
         self._pruner.add(path, metadata)
         if metadata["position"]["closed"]:
             self._epoch_ends.add(metadata["step"])
 
-    def _add_row(
-        self, path: Path, metadata: Metadata, checksum: str, fields: Mapping[str, Any]
-    ) -> ValidationRow:
-        row = self._results.add(Checkpoint(path, checksum, metadata), **fields)
-        self._take_score(row)
+    def _add_row(self, checkpoint: Checkpoint, scoring: Scoring, fields: Logs) -> ValidationRow:
+        path, weights, place, _ = checkpoint
+        row = self._ledger.add(path, place, weights, scoring, **fields)
+        if self._ledger.group_of(scoring) is self._ledger.group_of(self._open().scoring):
+            self._take_score(row)
         return row
 
-    def _rebuild_row(self, path: Path, metadata: Metadata, row: ValidationRow) -> None:
-        fields = self._fields_of(metadata)
-        is_missing = any(values.keys() - row.get(part, {}) for part, values in fields.items())
-        if is_missing and metadata["resumable"] and (whole := verify(path)):
-            self._add_row(path, metadata, whole.checksum, fields)
+    def _rebuild_rows(self, path: Path, metadata: Metadata) -> None:
+        for scoring, fields in self._fields_of(metadata).items():
+            row = self._ledger.group_of(scoring).rows.get(self._ledger.name_of(path), {})
+            is_missing = any(values.keys() - row.get(part, {}) for part, values in fields.items())
+            if is_missing and metadata["resumable"] and (whole := verify(path)):
+                self._add_row(Checkpoint(path, whole.checksum, metadata), scoring, fields)
 
     def _take_score(self, row: ValidationRow) -> None:
-        if (score := self._criterion.value_in(row)) is not None:
+        if (score := self.monitor.criterion.value_in(row)) is not None:
             self._scores[row["step"]] = score
-            self._has_best |= bool(best_first([score], self._criterion.mode))
+            self._has_best |= bool(best_first([score], self.monitor.criterion.mode))
 
     def _record_best(self, new: ValidationRow | None = None) -> None:
         if self._has_best and not self._waits_for_validator:
-            self._results.write_summary(new)
+            self._open().write_summary(new)
+
+    def _is_overruled(self) -> bool:
+        """Return whether the user has selected another data set than the monitor's."""
+        selection = stated_selection(self._directory.surviving_summary() or {})
+        return bool(selection and selection.chosen and selection.dataset != self.monitor.dataset)
 
     def _prune(self, newest: Metadata) -> None:
-        if self._waits_for_validator:
+        if self._waits_for_validator or not self._retention:
             return
         if resumes_exactly(newest):
             self._resume_point = {newest["step"]}
-        scores, mode = self._scores, self._criterion.mode
+        scores, mode, monitor = self._scores, self.monitor.criterion.mode, self.monitor
         # With no score at all, any epoch's checkpoint may be the best.
-        unjudged = self._epoch_ends if self._is_asked_for and not self._has_best else set()
-        if self._asks_validator and not scores and (found := self._of_validator())[0]:
+        unjudged = self._epoch_ends if monitor.is_asked_for and not self._has_best else set()
+        asks_sweep = self._is_overruled() or not (self._has_data or scores)
+        if asks_sweep and (found := self._of_sweep())[0]:
             scores, mode = found
-            newest_scored = max(scores)
-            unjudged = {s for s in self._pruner.steps if s > newest_scored and self._is_asked_for}
+            unjudged = self._pruner.steps - scores.keys() if monitor.is_asked_for else set()
         calls = range(newest.get("fit", 1) - EARLIER_CALLS_KEPT, newest.get("fit", 1))
         call_ends = {self._call_ends.get(number, 0) for number in calls}
-        self._pruner.prune(scores, mode, self._resume_point | unjudged | call_ends)
+        spared = self._resume_point | unjudged | call_ends | self._former_bests
+        self._pruner.prune(scores, mode, spared)
 
-    def _of_validator(self) -> tuple[dict[int, float], str]:
-        """Return the scores that a validator has given on its latest data, and their mode."""
-        rows, by = self._pruner.validated(self._pruner.steps), self._criterion
-        if rows and not self._is_named:  # The validator's best checkpoint must be kept.
-            judged_by = (self._directory.surviving_summary() or {}).get("judged_by") or {}
+    def _of_sweep(self) -> tuple[dict[int, float], str]:
+        """Return the scores of the sweep that picks the best checkpoint, and their mode."""
+        summary, by = self._directory.surviving_summary() or {}, self.monitor.criterion
+        sweep = selected_sweep(summary, self._ledger)
+        if sweep and (not self.monitor.is_named or self._is_overruled()):
+            judged_by = summary.get("judged_by") or {}
             by = Criterion(judged_by.get("metric", by.metric), judged_by.get("mode", by.mode))
-        latest = [row for row in rows if Fingerprint.of(row).data == Fingerprint.of(rows[-1]).data]
-        scores = ((row["step"], by.value_in(row)) for row in latest)
+        scores = ((step, by.value_in(row)) for step, row in self._pruner.rows_in(sweep).items())
         return {step: score for step, score in scores if score is not None}, by.mode
-
-    def _warn(self, message: str) -> None:
-        self._notices.warn(message, message)

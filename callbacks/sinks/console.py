@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import re
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 from ..callback import Sink
-from ..core.executions import is_among
+from ..core.datasets import split_key
+from ..core.executions import Logs, is_among
 from ..core.messages import console, show
 from ..core.rows import Row
 from ..core.targets import TARGET_RESULTS
@@ -35,8 +36,9 @@ class RunLoggingCallback(Sink):
             return
         keys = self._view.keys
         for row in rows:
-            for line in lines_for(row, keys.measured, self._step_digits()):
-                show(console, line, keys.are_on_a_progress_bar)
+            for part in _by_dataset(row, keys.datasets):
+                for line in lines_for(part, keys.measured, self._step_digits(), keys.datasets):
+                    show(console, line, keys.are_on_a_progress_bar)
 
     def begin(self) -> None:
         self._first_step = self._view.progress.step
@@ -49,9 +51,20 @@ class RunLoggingCallback(Sink):
         return min(max(len(str(last)), 4), 7)
 
 
-def lines_for(row: Row, measured: set[str], step_digits: int) -> list[str]:
+def _by_dataset(row: Row, datasets: Sequence[str]) -> list[Row]:
+    """Return a row in parts, so that each named data set gets a line of its own."""
+    parts: dict[str | None, Logs] = {None: {}}
+    for key, value in row.values.items():
+        dataset = split_key(str(key), datasets)[0]
+        parts.setdefault(dataset if dataset in datasets else None, {})[key] = value
+    return [row._replace(values=values) for values in parts.values() if values]
+
+
+def lines_for(
+    row: Row, measured: set[str], step_digits: int, datasets: Sequence[str] = ()
+) -> list[str]:
     """Return a row's line, and up to two more for metrics that do not fit in it."""
-    metrics, ending = list(_metrics(row, measured)), list(_ending(row))
+    metrics, ending = list(_metrics(row, measured, datasets)), list(_ending(row))
     if not metrics and not ending:
         return []
     step = "-" if row.step is None else row.step
@@ -75,11 +88,12 @@ def _fitting(fields: list[str], room: int) -> list[str]:
     return taken
 
 
-def _metrics(row: Row, measured: set[str]) -> Iterator[str]:
+def _metrics(row: Row, measured: set[str], datasets: Sequence[str]) -> Iterator[str]:
     names = {key: str(key) for key in row.values}
-    for key in sorted(names, key=lambda key: (key not in ("loss", "val_loss"), names[key])):
+    metrics = {key: split_key(name, datasets)[1] for key, name in names.items()}
+    for key in sorted(names, key=lambda key: (metrics[key] != "loss", names[key])):
         value, name = row.values[key], names[key]
-        is_hidden = key in TARGET_RESULTS or is_among(re.sub("^val_", "", name), measured)
+        is_hidden = metrics[key] in TARGET_RESULTS or is_among(metrics[key], measured)
         if isinstance(value, (int, float)) and not is_hidden:
             short = _FORM_OF_LABELS.sub("", name)
             shown = "".join(filter(str.isprintable, name if short in names else short))

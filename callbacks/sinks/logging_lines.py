@@ -12,21 +12,19 @@ from ..core.messages import console
 from ..core.rows import Row
 
 _COMPILATION = "Compilation Time"
-_UNITS_BY_ENDING = {
-    "throughput": " samples/sec",
-    "accuracy": " %",
-    "%CPU memory": " %",
-    _COMPILATION: " sec",
-}
+_UNITS_BY_ENDING = {"throughput": " samples/sec", "%CPU memory": " %", _COMPILATION: " sec"}
+# Graphcore's applications log percentages under these keys.
+_PERCENTAGES = ("training_accuracy", "validation_accuracy")
 
 
 class LoggingCallback(Sink):
     """Logs each row as a line, at level INFO, to the logger `logging_callback`.
 
-        batch 200: epoch: 1.5, loss: 0.421875, accuracy: 0.875 %, throughput: 812.4 samples/sec
+        batch 200: epoch: 1.5, loss: 0.421875, accuracy: 0.875, throughput: 812.4 samples/sec
 
-    The number is the step or, in a call to `evaluate`, the batches evaluated. An accuracy is
-    followed by `%`, which Graphcore's patterns need, but is not multiplied by 100.
+    The number is the step or, in a call to `evaluate`, the batches evaluated. No value is scaled.
+    `training_accuracy` and `validation_accuracy` are followed by `%`, as Graphcore's patterns need,
+    so log percentages under those two keys.
 
     Args:
         log_period: Steps in a window, or a period such as `"1ep"` or `"30s"`.
@@ -60,4 +58,4 @@ def _field(key: str, value: Any) -> str:
     elif isinstance(value, float):
         value = f"{value:.1f}" if key.endswith("throughput") and value >= 10 else f"{value:.6g}"
     unit = next((unit for ending, unit in _UNITS_BY_ENDING.items() if key.endswith(ending)), "")
-    return f"{key}: {value}{unit}"
+    return f"{key}: {value}{' %' if key in _PERCENTAGES else unit}"

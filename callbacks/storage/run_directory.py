@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import tempfile
 import time
 import traceback
 import uuid
@@ -36,6 +37,7 @@ _EMPTY_SUMMARY = {
     "error": None,
     "stopped_early": None,
     "diverged_at": None,
+    "selection": None,
     "judged_by": None,
     "best": None,
     "test": None,
@@ -170,6 +172,18 @@ class RunDirectory:
     def check_may_replace(self, product: Path) -> None:
         """Raise if the report, or an export's folder, is there and was not written by fitrig."""
         ownership.check_may_replace(product)
+
+    def check_writable(self, advice: str) -> None:
+        """Raise, with this advice, unless a validator can add its results to the folder."""
+        try:
+            self.private.mkdir(parents=True, exist_ok=True)
+            for folder in (self.path, self.private):
+                tempfile.TemporaryFile(dir=folder).close()
+            if self.validation.exists():
+                self.validation.open("ab").close()
+        except OSError as error:
+            message = f"Cannot keep results in {self.path}: {error.strerror}. {advice}."
+            raise BadInputError(message) from None
 
     def lock(self) -> None:
         """Make the folder and become its only trainer."""

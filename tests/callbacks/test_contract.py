@@ -12,8 +12,9 @@ from fitrig.callbacks.core.targets import Criterion
 from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
 from fitrig.callbacks.outfeed.base import QueueCallback
 from fitrig.callbacks.run.replay import ReplayCallback  # It has tests of its own.
+from fitrig.callbacks.scores.sweeps import Request
 from fitrig.callbacks.sinks.mlflow_sink import MlflowCallback  # So has this.
-from fitrig.callbacks.validation.recording import RecordResultsCallback, RecordUsersLoopCallback
+from fitrig.callbacks.validation.recording import MetricsCallback, RecordResultsCallback, RecordUsersLoopCallback
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
 from tests.support.models import constant_model
 from tests.support.queues import ListQueue
@@ -49,8 +50,11 @@ def make(name):
     switches["tokens_per_sample"] = 2
     hyperparams = {"run_dir": "run", "flops_per_sample": 1, **switches}
     run = library.CallbackFactory.from_hyperparams(hyperparams)
-    recorder = RecordUsersLoopCallback(run[0].record.directory, {}, Criterion("loss", "min"))
-    return [DeviceMemoryCallback(), *run, recorder, RecordResultsCallback(recorder.results)]
+    recorder = RecordUsersLoopCallback(
+        run[0].record.directory, {}, Criterion("loss", "min"), Request()
+    )
+    of_sweeps = [recorder, RecordResultsCallback(recorder.results), MetricsCallback()]
+    return [DeviceMemoryCallback(), *run, *of_sweeps]
 
 
 def descendants(kind):

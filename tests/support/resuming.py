@@ -107,8 +107,8 @@ def at_epoch_end(count=1):
 class Script:
     """A seeded script. `make` returns its model, and the arguments of `fit`."""
 
-    def __init__(self, make, seeded=True, **hyperparams):
-        self.make, self.seeded = make, seeded
+    def __init__(self, make, seeded=True, sets=None, **hyperparams):
+        self.make, self.seeded, self.sets = make, seeded, sets
         self.hyperparams = {"resume": True, "log_every": 5, **hyperparams}
 
     def run(self, run_dir=None, *more):
@@ -119,7 +119,8 @@ class Script:
         model, arguments = self.make()
         callbacks = [*arguments.pop("callbacks", ()), *more]
         if run_dir is not None:
-            callbacks += CallbackFactory.from_hyperparams({"run_dir": run_dir, **self.hyperparams})
+            settings = {"run_dir": run_dir, **self.hyperparams}
+            callbacks += CallbackFactory.from_hyperparams(settings, validation_sets=self.sets)
         model.fit(**{"epochs": 3, "verbose": 0, **arguments}, callbacks=callbacks)
         return model
 

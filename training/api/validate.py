@@ -11,20 +11,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 import keras
-import numpy as np
 from pydantic import ValidationError
 
 from ...callbacks.backends import device
 from ...callbacks.backends.clusters import cluster_of
 from ...callbacks.buckets.run import run_directory
-from ...callbacks.compat.version import BACKEND
+from ...callbacks.compat.describing import describe_layers, describe_loss, describe_metrics
+from ...callbacks.compat.inputs.held_out import GivenData
+from ...callbacks.compat.metrics import mode_of
+from ...callbacks.core.by_value import digest_of
+from ...callbacks.core.datasets import TEST
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
+from ...callbacks.scores.sweeps import Request
 from ...callbacks.storage.run_directory import RunDirectory
 from ..compat.evaluating import batches_of, inputs_of
-from ..compat.private_names import loss_weights_of
 from ..evaluation.averaging import learning_batch_norms
 from ..evaluation.config import ValidationConfig
+from ..evaluation.earlier_scores import Sweep
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.folders import (
     CheckpointFiles,
@@ -32,10 +36,11 @@ from ..evaluation.folders import (
     checkpoint_named,
     following,
     open_folder,
+    prepare_for_results,
     until_the_run_ends,
 )
 from ..evaluation.held_out import HeldOut
-from ..evaluation.results import publish
+from ..evaluation.results import publish, publish_test
 from ..evaluation.validator import CheckpointValidator
 from ..fields.overrides import ConfigLayer, explain
 from ..loop.requirements import check_count, check_model
@@ -67,6 +72,8 @@ def validate(
     x: Any,
     y: Any = None,
     *,
+    name: str | None = None,
+    select: bool | None = None,
     metric: str = "loss",
     target: float | None = None,
     mode: Literal["max", "min"] | None = None,
@@ -95,9 +102,13 @@ def validate(
             as they are. With several workers, all call this function, and the chief writes.
         folder: A run directory, or a folder of files whose names end in `epoch_<number>` and
             `.h5`, `.weights.h5` or `.keras`.
-        metric: What picks the best checkpoint.
+        name: What to call this data. By default it is the run's set that has the same data, or
+            else `validation` for the first. With `"test"`, it fills the summary's `test`.
+        select: Whether this data is to pick the run's best checkpoint. By default only the run's
+            validation data does or, if there is none, the first set that is not the test set.
+        metric: What picks the best checkpoint: a metric, or a number that a callback adds.
         target: The value that it should reach.
-        mode: "max" or "min". By default, the metric's name tells.
+        mode: "max" or "min". By default the metric tells, or else its name.
         tolerance: How fast `optimization_metric` falls off short of the target.
         checkpoint: Evaluate only this one: `best`, `last` or a file's name.
         follow: Go on until the run in `folder` has ended, or its trainer has died.
@@ -109,12 +120,14 @@ def validate(
         storage_options: If `folder` is a URL, what fsspec needs to open it.
     """
     check_model(model, "validate")
-    for name, count in (("batch_size", batch_size), ("steps", 1 if steps is None else steps)):
-        check_count(name, count)
+    for key, count in (("batch_size", batch_size), ("steps", 1 if steps is None else steps)):
+        check_count(key, count)
+    request, callbacks = Request(name, select), list(callbacks)
+    mode = mode or mode_of(str(metric).removeprefix("val_"), model)  # type: ignore[assignment]
     config = _config(metric=metric, target=target, mode=mode, tolerance=tolerance, average=average)
-    if checkpoint is not None and (follow or average):
+    if checkpoint is not None and (follow or average or select):
         raise BadInputError(
-            "checkpoint names one file, so it goes with neither follow nor average."
+            "checkpoint names one file, so it goes with none of follow, average and select."
         )
     if follow and results_dir is not None:
         raise BadInputError("follow keeps its results in the run, so it takes no results_dir.")
@@ -127,8 +140,9 @@ def validate(
             directory = open_folder(folder, results_dir, storage_options)
             checkpoint_named(directory, "last")
         only = None if checkpoint is None else checkpoint_named(directory, checkpoint)
-        given = {"x": x, "y": y, "sample_weight": sample_weight, "batch_size": batch_size}
-        batches = batches_of(model, steps is None, **given)
+        given = GivenData(x, y, sample_weight, steps)
+        given.refuse_hidden_labels("the data")
+        batches = batches_of(model, given, batch_size)
         stack.callback(batches.close)
         # A strategy's step takes only its own kind of iterator.
         data = HeldOut(batches, 0 if device.replicas(model) > 1 else None, steps)
@@ -139,30 +153,37 @@ def validate(
             )
         data.add_other_shares(cluster)
         evaluator = Evaluator(model, data)
-        config.check(evaluator.metrics, prefix="")
+        # A callback may add the metric. That shows at the first evaluation, before its row.
+        config.check({config.metric: 0.0, **evaluator.metrics} if callbacks else evaluator.metrics)
         if average and training_data is None and learning_batch_norms(model):
             raise BadInputError("average needs training_data, to recompute batch normalization.")
         training = None if training_data is None else inputs_of(model, training_data, batch_size)
         if training is not None:
             stack.callback(training.close)
-        if isinstance(directory, PlainFolder):
-            cluster.from_chief(directory.prepare)
+        cluster.from_chief(lambda: prepare_for_results(directory))
         stack.enter_context(evaluator.loader.borrowing())
-        validator = CheckpointValidator(
-            directory, evaluator, data, config, callbacks, _loss_of(model)
+        is_whole = given.arrays and steps is None and cluster.size == 1
+        sweep = Sweep(
+            given.id() if is_whole else data.id,
+            cluster.from_chief(lambda: _settings_of(model, data, evaluator)),
+            request if only is None else Request(name, select=False),
         )
+        validator = CheckpointValidator(directory, evaluator, data, config, sweep, callbacks)
         if only is not None:
-            return _results(validator, [row] if (row := validator.validate_one(only)) else [])
+            rows = [row] if (row := validator.validate_one(only)) else []
+            cluster.from_chief(lambda: publish_test(directory))
+            return _results(validator, rows)
         if follow:
-            until_the_run_ends(directory, validator.validate_new, cluster)
+            until_the_run_ends(directory, validator.catch_up, validator.validate_new, cluster)
         else:
             validator.validate_new()
         if average:
             validator.add_average(average, training)
         rows = validator.rows()
+        if name == TEST and (mean := cluster.from_chief(lambda: _best_if_averaged(directory))):
+            validator.validate_one(directory.path / mean)
         if cluster.is_chief:
-            validator.callbacks.conclude()
-            publish(directory, rows, wandb_artifact)
+            _publish(validator, rows, wandb_artifact)
         return _results(validator, rows)
 
 
@@ -183,23 +204,24 @@ def _followed(folder: str | os.PathLike[str], storage_options: Any) -> RunDirect
     return directory
 
 
-def _loss_of(model: keras.Model) -> str:
-    """Return what tells one loss from another. All of them are logged under the same name."""
+def _settings_of(model: keras.Model, data: HeldOut, evaluator: Evaluator) -> str:
+    """Return a digest of the data, and of the configs of the model, its loss and its metrics."""
+    layers = [{**each, "trainable": None} for each in describe_layers(model)]
+    configs = [layers, describe_loss(model), describe_metrics(model), list(evaluator.metrics)]
+    return digest_of([data.fingerprint, *configs])
 
-    def describe(loss: Any) -> str:
-        if isinstance(loss, keras.losses.Loss) and BACKEND != "tensorflow":
-            # Keras's `get_config` would import TensorFlow.
-            parts = keras.tree.flatten_with_path(vars(loss))
-            plain = (str, int, float, np.ndarray)
-            return repr(
-                [(k, v if isinstance(v, plain) else getattr(v, "__name__", "")) for k, v in parts]
-            )
-        try:
-            return repr({key: v for key, v in loss.get_config().items() if not callable(v)})
-        except (AttributeError, NotImplementedError, TypeError, ValueError):
-            return str(getattr(loss, "__name__", loss if isinstance(loss, str) else type(loss)))
 
-    return " ".join([*map(describe, keras.tree.flatten(model.loss)), repr(loss_weights_of(model))])
+def _best_if_averaged(directory: RunDirectory) -> str | None:
+    best = directory.read_summary().get("best") or {}
+    return best["checkpoint"] if "averaged" in best else None
+
+
+def _publish(validator: CheckpointValidator, rows: list[dict[str, Any]], artifact: bool) -> None:
+    validator.callbacks.conclude(validator.results.selects)
+    if validator.results.selects:
+        publish(validator.directory, rows, artifact)
+    else:
+        publish_test(validator.directory)
 
 
 def _results(validator: CheckpointValidator, rows: list[dict[str, Any]]) -> ValidationResults:

@@ -22,7 +22,7 @@ from ..api.loading import is_export, load, untrained
 from ..config.loading import load_config
 from ..data.stores import naming_bad_samples
 from ..data.text.reading import Columns
-from ..evaluation.folders import checkpoint_named, following
+from ..evaluation.folders import ADVICE_IF_READ_ONLY, checkpoint_named, following
 from ..fields.overrides import split_arguments, the_only
 from ..process.imports import start_tensorflow
 from ..process.terminal import open_console
@@ -57,6 +57,7 @@ def validate(
     with following(directory) if follow else contextlib.nullcontext():
         summary = directory.read_summary()
         config = config_of_run(directory, flags).with_its_secrets()
+        directory.check_writable(f"Validate a copy of the run. Or {ADVICE_IF_READ_ONLY.lower()}")
         only = None if follow else checkpoint_named(directory, checkpoint or "last", False)
         count = len(list_checkpoints(directory.checkpoints))
         if average and not follow and average > count:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from ...callbacks.compat.fit_call import FitCall
+from ...callbacks.compat.inputs.held_out import GivenData
 from ...callbacks.compat.patches import Patches
 from ...callbacks.compat.version import BACKEND
 from ...callbacks.core.errors import BadInputError
@@ -38,16 +41,24 @@ class Passes:
         self._adapter.on_epoch_end()
 
 
-def batches_of(model: keras.Model, needs_end: bool, **data: Any) -> Passes:
-    """Return the batches that `model.evaluate(**data)` would give its step, one by one.
+def batches_of(model: keras.Model, data: GivenData, batch_size: int) -> Passes:
+    """Return the batches that `model.evaluate` would give its step, one by one.
 
     So a subclass's own preprocessing applies, and so does a distribution. The model gets built.
-    With `needs_end`, data that is known to be endless is refused.
     """
-    iterator = _iterator_of(model, data)
-    if needs_end and _is_endless(iterator.data_adapter):
+    if data.steps is None and data.is_endless():
         raise BadInputError("The data never ends. Say how many batches to use with `steps`.")
-    return Passes(iterator.data_adapter, iterator._get_iterator)
+    given = {"x": data.x, "y": data.y, "sample_weight": data.sample_weight}
+    iterator = _iterator_of(model, {**given, "batch_size": batch_size})
+    adapter = iterator.data_adapter
+    if inspect.isgenerator(data.x) and hasattr(adapter, "generator"):
+        # TensorFlow and JAX read ahead without copying, while the generator refills its arrays.
+        adapter.generator = lambda read=adapter.generator: map(_copied, read())
+    return Passes(adapter, iterator._get_iterator)
+
+
+def _copied(batch: Any) -> Any:
+    return keras.tree.map_structure(lambda e: e.copy() if isinstance(e, np.ndarray) else e, batch)
 
 
 def inputs_of(model: keras.Model, x: Any, batch_size: int) -> Passes:
@@ -74,13 +85,6 @@ def _iterator_of(model: keras.Model, data: dict[str, Any]) -> Any:
         except (TypeError, ValueError) as error:
             raise BadInputError(f"Cannot read the data: {error}") from error
     raise BadInputError(f"{type(model).__name__}.evaluate does not call Keras's own.")
-
-
-def _is_endless(adapter: Any) -> bool:
-    if hasattr(adapter, "py_dataset"):
-        return adapter.num_batches is None
-    cardinality = getattr(getattr(adapter, "_dataset", None), "cardinality", None)
-    return callable(cardinality) and int(cardinality()) == -1
 
 
 class _Executions:
@@ -110,7 +114,14 @@ def evaluate_with(
 
     Keras ends by reading the metrics again, unless `ends_with_last_logs` spares it that.
     """
+    end = callbacks.on_test_end
+
+    def end_with_the_model_as_it_was(logs: Any = None) -> None:
+        patches.undo()  # A callback may call `predict` or `evaluate` here.
+        end(logs)
+
     with Patches() as patches:
+        patches.set(callbacks, "on_test_end", end_with_the_model_as_it_was)
         if ends_with_last_logs:
             patches.set(model, "_get_metrics_result_or_logs", lambda logs: logs)
         patches.set(model, "_eval_epoch_iterator", _Executions(executions))

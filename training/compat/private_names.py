@@ -65,11 +65,6 @@ def is_probabilities(tensor: Any) -> bool:
     return hasattr(tensor, "_keras_logits")
 
 
-def loss_weights_of(model: keras.Model) -> Any:
-    """Return the `loss_weights` that `compile` was given."""
-    return getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
-
-
 def batch_moments(layer: keras.layers.BatchNormalization, inputs: Any, mask: Any) -> Any:
     """Return the mean and the variance that a batch norm would use in training."""
     return layer._moments(inputs, mask)

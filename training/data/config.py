@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,7 +17,7 @@ from .feed import Feed
 from .images import ImageFormat
 from .pixels import PixelRule
 from .signature import pixel_rule_in
-from .splits import Source, Splits, split, split_by_shares
+from .splits import HIDDEN_LABEL, Source, Splits, split, split_by_shares
 from .stores import StreamedSamples, streamed
 
 _Share = Annotated[Number, Field(gt=0, lt=1)]
@@ -67,6 +68,7 @@ class DataConfig(Choice, Feed, abc.ABC):
     default they are [found from the files](data.md#images)."""
     _rule: PixelRule = PrivateAttr(PixelRule())
     _is_of_a_run: bool = PrivateAttr(False)
+    _has_hidden_class: bool = PrivateAttr(False)
 
     @field_validator("pixel_range")
     @classmethod
@@ -79,7 +81,7 @@ class DataConfig(Choice, Feed, abc.ABC):
     def read(self) -> Source: ...
 
     def load(self, seed: int) -> Splits:
-        source = self.read()
+        source = self.read() if self._has_hidden_class else self.read().without_hidden_labels()
         if self.image_size is not None or self.engine == "dali":
             source = source.changed(lambda samples: streamed(samples, self.image_format()))
         if self.shuffle_split is None:
@@ -100,6 +102,9 @@ class DataConfig(Choice, Feed, abc.ABC):
         copy = self.model_copy()
         with contextlib.suppress(BadInputError):  # If they are lost, the files give the rule again.
             copy._rule, copy._is_of_a_run = pixel_rule_in(folder), True
+        with contextlib.suppress(OSError, ValueError):  # Up to version 0.2, -1 became a class.
+            names = json.loads((folder / "class_names.json").read_bytes())
+            copy._has_hidden_class = HIDDEN_LABEL in names
         return copy
 
     def save_assets(self, folder: Path) -> None:

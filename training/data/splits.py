@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.messages import logger
 from .feed import Feed
 from .pixels import PixelRule
 from .signature import TOKEN_IDS, Shape, Signature
 from .stores import StreamedSamples
 from .tokens import Tokenizer, Tokens
+
+# Contests give their test samples this label, in place of the true one.
+HIDDEN_LABEL = "-1"
 
 
 @dataclass(frozen=True)
@@ -52,16 +56,44 @@ SampleSet = Samples | StreamedSamples | Tokens
 
 @dataclass(frozen=True)
 class Source:
-    """What a data source holds. A set that it lacks is yet to be taken out of `train`."""
+    """What a data source holds. A set that it lacks is yet to be taken out of `train`.
+
+    With `hides_test_labels`, the source's test set cannot be scored, and no other takes its place.
+    """
 
     train: SampleSet
     test: SampleSet | None
     class_names: list[str]
     validation: SampleSet | None = None
+    hides_test_labels: bool = False
 
     def changed(self, change: Callable[[SampleSet], SampleSet]) -> Source:
         test, validation = (each and change(each) for each in (self.test, self.validation))
-        return Source(change(self.train), test, self.class_names, validation)
+        return replace(self, train=change(self.train), test=test, validation=validation)
+
+    def without_hidden_labels(self) -> Source:
+        """Leave out the held-out samples with the label -1, unless training has that class too."""
+        hidden = self.class_names.index(HIDDEN_LABEL) if HIDDEN_LABEL in self.class_names else None
+        if hidden is None or (self.train.y == hidden).any():
+            return self
+        names = [name for name in self.class_names if name != HIDDEN_LABEL]
+        if len(names) < 2:
+            raise BadInputError("Every sample has the same label, but for the hidden ones.")
+
+        def labelled(samples: SampleSet) -> SampleSet:
+            known = samples.y != hidden
+            kept = samples if known.all() else samples.take(np.flatnonzero(known))
+            return replace(kept, y=(kept.y - (kept.y > hidden)).astype(np.int32))
+
+        source = self.changed(labelled)
+        for name in ("validation", "test"):
+            if count := len(getattr(self, name) or ()) - len(getattr(source, name) or ()):
+                message = "fitrig: %d %s samples have the hidden label -1, and get no score."
+                logger.warning(message, count, name)
+        is_hidden = bool(self.test and not source.test)
+        return Source(
+            source.train, source.test or None, names, source.validation or None, is_hidden
+        )
 
 
 @dataclass(frozen=True)
@@ -118,7 +150,8 @@ def hold_out(samples: SampleSet, count: int, seed: int) -> tuple[SampleSet, Samp
 def split(source: Source, validation_share: float, test_share: float, seed: int) -> Splits:
     """Take the sets that the source lacks out of its training samples."""
     train, test, validation = source.train, source.test, source.validation
-    if test is None:  # Not by the run's seed: every run is tested on the same samples.
+    if test is None and not source.hides_test_labels:
+        # Not by the run's seed: every run is tested on the same samples.
         train, test = hold_out(train, _count(len(train), test_share, "test"), 0)
     if validation is None:
         train, validation = hold_out(

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
 
+from ...callbacks.core.directions import infer_mode
 from ...callbacks.core.errors import BadInputError, did_you_mean
-from ...callbacks.core.targets import Criterion, Target, infer_mode
+from ...callbacks.core.targets import Criterion, Target
 from ..fields.sections import Count, Number, Positive, Section, key_error
 
 
@@ -56,11 +57,11 @@ class ValidationConfig(Section):
     def criterion(self) -> Criterion:
         return Criterion(self.metric, self.direction, self.goal)
 
-    def check(self, metrics: Mapping[str, Any], prefix: str) -> None:
+    def check(self, metrics: Mapping[str, Any], prefix: str = "") -> None:
         """Refuse a metric that the model lacks, or one whose direction is unknown."""
         if self.metric not in metrics:
             raise BadInputError(
-                f"{prefix}metric is {self.metric!r}, and the model's metrics are "
+                f"{prefix}metric is {self.metric!r}, and an evaluation gives "
                 f"{', '.join(metrics)}.{did_you_mean(self.metric, metrics)}"
             )
         if not isinstance(metrics[self.metric], float):

@@ -15,6 +15,7 @@ from ...callbacks.checkpoint.format import epoch_in_name, read_metadata, step_in
 from ...callbacks.core.cluster import ALONE, Cluster
 from ...callbacks.core.errors import BadInputError, did_you_mean
 from ...callbacks.core.messages import Notices, logger
+from ...callbacks.core.script_process import ScriptWatch
 from ...callbacks.scores.ledger import Ledger
 from ...callbacks.scores.results import fingerprint_of
 from ...callbacks.storage.files import write_text
@@ -26,15 +27,23 @@ Options = Mapping[str, Any] | None
 Place = tuple[int | None, float | None]
 
 _SECONDS_TO_START = 60
+ADVICE_IF_READ_ONLY = "Give `fitrig.training.validate` a results_dir that you can write to"
 
 
 class PlainFolder(RunDirectory):
-    """A folder of checkpoints that is not a run. Its summary is hidden, to keep it that way."""
+    """A folder of checkpoints that is not a run. Its summary is hidden, to keep it that way.
+
+    Args:
+        checkpoints: The folder.
+        results: Where the results are kept.
+        run: The run that the checkpoints belong to, if its results are to be kept elsewhere.
+    """
 
     rows_outlive_checkpoints = False
 
-    def __init__(self, checkpoints: Path, results: Path) -> None:
+    def __init__(self, checkpoints: Path, results: Path, run: RunDirectory | None = None) -> None:
         super().__init__(results)
+        self.run = run
         self.name = str(checkpoints)
         self.checkpoints = checkpoints.absolute()
         self.summary = self.private / "summary.json"
@@ -46,14 +55,17 @@ class PlainFolder(RunDirectory):
                 f"{self.validation} was not written by fitrig, which keeps results under that "
                 "name. Pass another results_dir."
             )
-        try:
-            self.private.mkdir(parents=True, exist_ok=True)
-            if not self.summary.exists():
-                write_text(self.summary, f'{{"format_version": {FORMAT_VERSION}}}\n')
-        except OSError as error:
-            raise BadInputError(
-                f"Cannot keep results in {self.path}: {error.strerror}. Pass another results_dir."
-            ) from None
+        self.check_writable(ADVICE_IF_READ_ONLY)
+        if not self.summary.exists():
+            write_text(self.summary, f'{{"format_version": {FORMAT_VERSION}}}\n')
+
+
+def prepare_for_results(directory: RunDirectory) -> None:
+    """Raise unless a validator can keep its results in a folder. A plain one gets its summary."""
+    if isinstance(directory, PlainFolder):
+        directory.prepare()
+    else:
+        directory.check_writable(ADVICE_IF_READ_ONLY)
 
 
 def open_folder(
@@ -74,7 +86,7 @@ def open_folder(
     run = RunDirectory(folder.parent if folder.name == "checkpoints" else path)
     with contextlib.suppress(BadInputError):
         run.read_summary()
-        return run if results is None else PlainFolder(run.checkpoints, Path(results))
+        return run if results is None else PlainFolder(run.checkpoints, Path(results), run)
     has_lost_its_summary = (
         folder.name != "checkpoints" and run.config.exists() and run.holds_any_run
     )
@@ -142,6 +154,8 @@ def checkpoint_named(directory: RunDirectory, name: str, with_rolling: bool = Tr
     """
     if name == "best":
         best = directory.read_summary().get("best") if directory.holds_run else None
+        if best is None and isinstance(directory, PlainFolder) and directory.run is not None:
+            return checkpoint_named(directory.run, name)
         if best is None:
             raise BadInputError(f"{directory.name} has no best checkpoint yet. Validate it first.")
         path = Path(os.path.normpath(directory.path / best["checkpoint"]))
@@ -185,27 +199,39 @@ def following(directory: RunDirectory) -> Iterator[None]:
             raise BadInputError(f"No run has started in {directory.name}.")
         time.sleep(directory.seconds_between_looks)
         directory.refresh()
+    directory.check_writable(ADVICE_IF_READ_ONLY + ", and no `follow`")
     with directory.followed():
         yield
 
 
 def until_the_run_ends(
-    directory: RunDirectory, catch_up: Callable[[], None], cluster: Cluster = ALONE
+    directory: RunDirectory,
+    catch_up: Callable[[], None],
+    at_the_end: Callable[[], None],
+    cluster: Cluster = ALONE,
 ) -> None:
-    """Catch up whenever the checkpoints change, and a last time once the trainer has gone."""
+    """Catch up whenever the checkpoints change, and a last time once the trainer has gone.
+
+    Between two calls to `fit` a run has no trainer, so this waits while its script is at work.
+    """
     seen: list[Path] | None = None
+    script: ScriptWatch | None = None
 
     def look() -> tuple[bool, bool]:
-        nonlocal seen
+        nonlocal seen, script
         directory.refresh()
         is_live, folder = directory.is_live, directory.checkpoints
         before, seen = seen, sorted(folder.iterdir()) if folder.is_dir() else []
-        return is_live, seen != before
+        if is_live or seen != before:
+            script = None
+        if not is_live and script is None:
+            script = ScriptWatch((directory.surviving_summary() or {}).get("process"))
+        return script is None or script.may_go_on(), seen != before
 
     while (found := cluster.from_chief(look))[0]:
         if found[1]:
             catch_up()
         time.sleep(directory.seconds_between_looks)
-    catch_up()
+    at_the_end()
     if cluster.is_chief and directory.read_summary().get("status") == "running":
         logger.warning("fitrig: the trainer of %s has died before the run's end.", directory.name)

@@ -52,6 +52,11 @@ class HeldOut:
         if not self.steps:
             raise BadInputError("The data to validate on has no samples.")
 
+    @property
+    def id(self) -> str:
+        """What `core/datasets.py` calls the data's id."""
+        return f"batches-{self.fingerprint[:8]}"
+
     def add_other_shares(self, cluster: Cluster) -> None:
         """Make the fingerprint and the count of samples those of all the workers' data."""
         own = int(self.fingerprint, 16).to_bytes(8, "little")

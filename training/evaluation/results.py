@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...callbacks.core.datasets import VALIDATION, prefix_of
+from ...callbacks.core.directions import infer_mode
 from ...callbacks.core.messages import logger
 from ...callbacks.core.settings import is_wandb_trial
-from ...callbacks.core.targets import best_first, infer_mode
+from ...callbacks.core.targets import best_first
 from ...callbacks.scores.ledger import ValidationRow
 from ...callbacks.scores.results import scored, value_of
 from ...callbacks.sinks import wandb_runs
@@ -53,12 +55,22 @@ def publish(directory: RunDirectory, rows: Sequence[ValidationRow], with_artifac
         logger.warning("fitrig: could not send the checkpoints to W&B: %s", error)
 
 
+def publish_test(directory: RunDirectory) -> None:
+    """Send the best checkpoint's scores on the test set, if it has any."""
+    wandb_runs.set_summary(_test_values(directory.read_summary()))
+
+
+def _test_values(summary: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"test_{name}": _number(value) for name, value in (summary.get("test") or {}).items()}
+
+
 def _summary_values(summary: Mapping[str, Any]) -> dict[str, Any]:
     best = summary["best"] or {}
+    prefix = prefix_of(best.get("dataset", VALIDATION))
     values = {
         **{f"best_{key}": best.get(key) for key in ("checkpoint", "step", "epoch")},
-        **{f"best_val_{name}": _number(v) for name, v in best.get("metrics", {}).items()},
-        **{f"test_{name}": _number(v) for name, v in (summary.get("test") or {}).items()},
+        **{f"best_{prefix}{name}": _number(v) for name, v in best.get("metrics", {}).items()},
+        **_test_values(summary),
         "target": summary["judged_by"]["target"],
         **{key: summary.get(key) for key in (*_RESULTS, "stopped_early")},
     }
@@ -76,9 +88,10 @@ def _best_values(rows: Sequence[ValidationRow]) -> dict[str, float]:
 
 def _table(rows: Sequence[ValidationRow], best: ValidationRow | None) -> dict[str, Any]:
     names = list(dict.fromkeys(name for row in rows for name in row.get("metrics", ())))
+    prefix = prefix_of(rows[0]["dataset"] if rows else VALIDATION)
     place = ["checkpoint", "step", "epoch", "seconds"]
     return {
-        "columns": [*place, *(f"val_{name}" for name in names), "best", "error"],
+        "columns": [*place, *(prefix + name for name in names), "best", "error"],
         "data": [
             [
                 *(row.get(key) for key in place),

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...callbacks.checkpoint.format import epoch_in_name, step_in_name, verify
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import Notices
-from ...callbacks.scores.ledger import Fingerprint, ValidationRow
+from ...callbacks.scores.ledger import Fingerprint, Ledger, ValidationRow, in_order, scoring_of
 from ...callbacks.scores.results import Checkpoint, Results, digest, scored
-from ...callbacks.storage.checksums import FOLDER_SUFFIX
 from ...callbacks.storage.locks import taking_turns
 from ...callbacks.storage.run_directory import RunDirectory
 from ...callbacks.validation_list import ValidationList
 from .averaging import average_weights, recompute_statistics
 from .config import ValidationConfig
+from .earlier_scores import EarlierScores, Sweep
 from .evaluator import Evaluator
-from .folders import CheckpointFiles, PlainFolder
+from .folders import PlainFolder
 from .held_out import HeldOut
-from .weights import Weights
+from .reading import CheckpointReader, Read
 
 _LOCK = "sweep_lock"  # Its name is part of the run directory's format.
 
@@ -32,24 +30,16 @@ Track = Callable[[Sequence[Path]], Iterable[Path]]
 _Key = tuple[str, Fingerprint]
 
 
-class Read(NamedTuple):
-    """A checkpoint, with its weights or what is wrong with it."""
-
-    checkpoint: Checkpoint
-    weights: Weights | None = None
-    problem: str | None = None
-
-
 class CheckpointValidator:
     """Loads a folder's checkpoints, and evaluates each with the validation-only list of callbacks.
 
-    A checkpoint is done when it has a row for the same weights, data and metrics.
+    A checkpoint is done when it has a row for the same weights and the same `Scoring`. That is
+    settled at the first use, by `EarlierScores`.
 
     Several processes may validate one folder. They take turns, and each evaluates what is left.
     Where workers evaluate together, all make the same calls. The chief decides, and writes.
 
     Args:
-        identity: What else the results depend on.
         repeats_others: Whether dashboards are also given what other processes evaluate.
         warm_up_steps: Checkpoints up to this step, such as half-pruned ones, do not compete.
     """
@@ -60,26 +50,43 @@ class CheckpointValidator:
         evaluator: Evaluator,
         data: HeldOut,
         config: ValidationConfig,
+        sweep: Sweep,
         callbacks: Iterable[Any] = (),
-        identity: str = "",
         repeats_others: bool = False,
         warm_up_steps: int = 0,
     ) -> None:
         self.directory = directory
         self.config = config
-        task = digest(data.fingerprint, identity, *evaluator.metrics)
-        self.results = Results(directory, config.criterion, task, warm_up_steps)
-        self.callbacks = ValidationList(callbacks, self.results, data.samples)
-        self._ledger = self.results.ledger
-        self._files = CheckpointFiles(directory.checkpoints)
+        self.callbacks = ValidationList(callbacks, config.criterion, data.samples)
+        self._ledger = ledger = Ledger(directory)
+        self._reader = reader = CheckpointReader(directory, evaluator)
+        self._earlier = EarlierScores(directory, ledger, reader, evaluator, data, self.callbacks)
+        self._sweep, self._warm_up_steps = sweep, warm_up_steps
+        self._files = reader.files
         self._evaluator = evaluator
         self._cluster = evaluator.cluster
         self._data = data
         self._repeats_others = repeats_others
-        self._rows_at_start = {_key(row) for row in self._ledger.rows()}
+        self._rows_at_start = {_key(row) for e in ledger.groups() for row in e.rows.values()}
         self._reported: set[_Key] = set()
         self._failed: set[tuple[Path, str]] = set()
         self._notices = Notices()
+
+    @cached_property
+    def results(self) -> Results:
+        """Every worker must be the first to ask at the same point, since this may evaluate."""
+        scoring, selects = self._earlier.place(self._sweep, self.config.check)
+        results = Results(
+            self.directory,
+            self.config.criterion,
+            scoring,
+            selects=selects,
+            is_chosen=bool(self._sweep.request and self._sweep.request.select),
+            warm_up_steps=self._warm_up_steps,
+            ledger=self._ledger,
+        )
+        self.callbacks.record_in(results, self.config.check)
+        return results
 
     def rows(self) -> list[ValidationRow]:
         """Return the rows for this data. A run's rows outlive the checkpoints that it deletes."""
@@ -99,15 +106,23 @@ class CheckpointValidator:
             ]
         )
 
+    def catch_up(self) -> None:
+        """Do as `validate_new` beside a trainer, as soon as the data can be told from the run's."""
+        is_placed = "results" in vars(self)
+        has_any = self._cluster.from_chief(lambda: bool(self.checkpoints()))
+        if is_placed or (has_any and not self._earlier.are_to_come(self._sweep)):
+            self.validate_new()
+
     def validate_new(self, track: Track = iter) -> None:
         """Write a row for each checkpoint that lacks one, and the results to the summary."""
+        results = self.results
         names = self._cluster.from_chief(
             lambda: [path.name for path in self.checkpoints() if self._needs_row(path)]
         )
         waiting = [self.directory.checkpoints / name for name in names]
         self._report_earlier_rows(but=waiting)
         try:
-            for path, read in zip(track(waiting), read_ahead(waiting, self._read), strict=True):
+            for path, read in zip(track(waiting), self._reader.read_ahead(waiting), strict=True):
                 with self._taking_turns():
                     if self._cluster.from_chief(partial(self._needs_row, path)):
                         self._validate(read)
@@ -115,21 +130,26 @@ class CheckpointValidator:
         except BaseException:
             if self._cluster.is_chief:  # What has been evaluated so far counts.
                 with contextlib.suppress(OSError, ValueError):
-                    self.results.write_summary()
+                    results.write_summary(is_partial=True)
             raise
         if waiting:
             self._report_earlier_rows()
         self._summarize()
 
     def validate_one(self, path: Path) -> ValidationRow | None:
-        """Return one checkpoint's row, and leave the summary as it is."""
-
-        def is_waiting() -> bool:
-            return "averaged" not in (self.results.row_of(path) or {}) and self._needs_row(path)
-
-        if self._cluster.from_chief(is_waiting):
-            self._validate(self._read(path))
-        return self._cluster.from_chief(lambda: self.results.row_of(path))
+        """Return one checkpoint's row. Of the summary, only the scores on a test set may change."""
+        results = self.results
+        mean = self._cluster.from_chief(lambda: self._row_if_averaged(path))
+        weights = Fingerprint.of(mean).weights if mean else self._files.fingerprint(path)
+        if not self._cluster.from_chief(lambda: self._is_done(path, weights or "")):
+            read = self._reader.read(path)
+            if mean:
+                read = read._replace(
+                    checkpoint=Checkpoint(path, weights or "", mean, mean["averaged"])
+                )
+            self._validate(read)
+        self._cluster.from_chief(results.write_test)
+        return self._cluster.from_chief(lambda: results.row_of(path))
 
     def add_average(self, count: int, training_batches: Iterable[Any] | None) -> None:
         """Write the mean of the last checkpoints, and give it a row."""
@@ -164,19 +184,28 @@ class CheckpointValidator:
 
     def load(self, path: Path) -> None:
         """Put a checkpoint's weights in the model, or raise OSError."""
-        problem = self._load(self._read(path))
+        problem = self._reader.load(self._reader.read(path))
         if problem is not None:
             raise OSError(f"Cannot load {path}: {problem}")
 
     def test_best(self, data: HeldOut) -> None:
         """Evaluate the best checkpoint on the test set, which has had no say in choosing it."""
-        while (best := self._summarize()["best"]) and (path := self.results.path_of(best)).exists():
-            problem = self._load(self._read(path))
+        while (best := self._best()) and (path := self.results.path_of(best)).exists():
+            problem = self._reader.load(self._reader.read(path))
             if problem is None:
                 self.directory.update_summary(test=self._evaluator.evaluate(data))
                 return
-            self._ledger.add(path, best, Fingerprint.of(best), error=problem)
+            self._ledger.add(
+                path, best, Fingerprint.of(best).weights, scoring_of(best), error=problem
+            )
         self.directory.update_summary(test=None)
+
+    def _best(self) -> ValidationRow | None:
+        """Return the run's best row, which another data set may have picked, unless it failed."""
+        self._summarize()
+        best = self.directory.read_summary().get("best")
+        latest = best and self._ledger.group_of(scoring_of(best)).rows.get(best["checkpoint"])
+        return None if "error" in (latest or {}) else best
 
     def _taking_turns(self) -> contextlib.AbstractContextManager[None]:
         if not self._cluster.is_chief:
@@ -184,46 +213,20 @@ class CheckpointValidator:
         return taking_turns(self.directory.private / _LOCK, self._evaluator.check_for_signal)
 
     def _validate(self, read: Read) -> None:
-        checkpoint, problem = read.checkpoint, self._load(read)
+        checkpoint, problem = read.checkpoint, self._reader.load(read)
         path, fingerprint = checkpoint[:2]
         if problem is None:
             self._evaluator.evaluate(self._data, self.callbacks.selecting(checkpoint))
-            key = self._ledger.name_of(path), Fingerprint(fingerprint, self.results.data)
+            key = self._ledger.name_of(path), Fingerprint(fingerprint, self.results.scoring.sweep)
             self._reported.add(key)
         elif self._cluster.is_chief and path.exists():  # Else a resume has set it aside.
             self._failed.add((path, fingerprint))
             if (self.results.row_of(path, fingerprint) or {}).get("error") != problem:
                 self.results.add(checkpoint, error=problem)
 
-    def _read(self, path: Path) -> Read:
-        place = {"step": step_in_name(path), "epoch": epoch_in_name(path)}
-        checkpoint = Checkpoint(path, self._files.fingerprint(path), place)
-        # Of a folder's files, each worker checks a share.
-        share, metadata = slice(self._cluster.rank, None, self._cluster.size), {}
-        try:
-            self.directory.fetch(path)
-            if path.suffix in (".h5", FOLDER_SUFFIX) and (whole := verify(path, share)):
-                metadata = whole.metadata
-                place.update({key: metadata.get(key) for key in ("step", "epoch", "seconds")})
-            return Read(checkpoint, self._evaluator.loader.read(path, metadata))
-        except (OSError, RuntimeError, ValueError) as error:
-            return Read(checkpoint, problem=str(error).strip().splitlines()[0])
-
-    def _load(self, read: Read) -> str | None:
-        """Return what any worker finds wrong with a checkpoint, or None once it is in the model."""
-        problem = self._first_problem(read.problem)
-        if problem is not None or read.weights is None:
-            return problem
-        try:
-            self._evaluator.load(read.weights)
-        except Exception as error:  # What a damaged archive or HDF5 file raises is anything.
-            problem = " ".join(str(error).split())[:300] or repr(error)
-        return self._first_problem(problem)
-
-    def _first_problem(self, own: str | None) -> str | None:
-        if self._cluster.size == 1:
-            return own
-        return next((e.decode() for e in self._cluster.gather((own or "").encode()) if e), None)
+    def _row_if_averaged(self, path: Path) -> ValidationRow | None:
+        rows = (group.rows.get(self._ledger.name_of(path), {}) for group in self._ledger.groups())
+        return next((row for row in rows if "averaged" in row), None)
 
     def _needs_row(self, path: Path) -> bool:
         """Return whether a checkpoint has yet to be validated on this data.
@@ -263,19 +266,10 @@ class CheckpointValidator:
     def _first_unseen_epoch(self) -> float | None:
         """Return the epoch of the first checkpoint that was deleted before this data saw it."""
         seen = {row["checkpoint"] for row in self.results.rows()}
-        unseen = (row for row in scored(self._ledger.rows()) if row["checkpoint"] not in seen)
+        rows = (row for e in self._ledger.groups() for row in e.rows.values())
+        unseen = (row for row in scored(in_order(list(rows))) if row["checkpoint"] not in seen)
         return next((r["epoch"] for r in unseen if not self.results.path_of(r).exists()), None)
 
 
 def _key(row: Mapping[str, Any]) -> _Key:
     return row["checkpoint"], Fingerprint.of(row)
-
-
-def read_ahead(paths: Sequence[Path], read: Callable[[Path], Read]) -> Iterator[Read]:
-    """Yield each in order. No more than one is read before it is asked for."""
-    with ThreadPoolExecutor(1, "fitrig-reader") as reader:
-        coming = [reader.submit(read, path) for path in paths[:1]]
-        for position in range(1, len(paths) + 1):
-            ready = coming.pop().result()
-            coming += [reader.submit(read, path) for path in paths[position : position + 1]]
-            yield ready

@@ -16,6 +16,7 @@ from ...callbacks.core.messages import logger
 from ...callbacks.core.settings import RunSettings, is_wandb_trial
 from ...callbacks.factory import new_run, observers
 from ...callbacks.run.record import RunRecord
+from ...callbacks.scores.results import digest
 from ...callbacks.storage.run_directory import RunDirectory
 from ..compat.private_names import build_for_training
 from ..compression.callback import CompressionCallback
@@ -27,6 +28,7 @@ from ..data.transforms import normalize_inside
 from ..distributed.evaluation import SharedEvaluator
 from ..evaluation.averaging import learning_batch_norms
 from ..evaluation.during_training import StopRule, ValidatorInTraining
+from ..evaluation.earlier_scores import Sweep
 from ..evaluation.validator import CheckpointValidator
 from ..loop.classifier_step import use_own_step
 from ..models.architectures.config import HOW_IT_RUNS
@@ -76,13 +78,14 @@ def make_validator(
     callbacks = observers(settings, directory, _recorded(config), console=not is_live(console))
     model = config.model.model_dump(exclude=set(HOW_IT_RUNS))
     identity = f"{model} {config.precision} {config.data.normalize}"
+    data = evaluator.validation
     return CheckpointValidator(
         directory,
         evaluator,
-        evaluator.validation,
+        data,
         config.validation,
+        Sweep(data.id, digest(data.fingerprint, identity, *evaluator.metrics)),
         callbacks,
-        identity,
         is_trainer,
         _steps_to_full_sparsity(config, evaluator.data),
     )
@@ -169,7 +172,7 @@ def make_callbacks(
     extra: list[Any] = [CompressionCallback()] if config.compression else []
     extra += [ProgressBarCallback(console)] if is_live(console) else []
     return [
-        new_run(settings, RunRecord(directory, None), in_training, checkpoint),
+        new_run(settings, RunRecord(directory, None), None, in_training, checkpoint),
         *observers(
             settings,
             directory,

@@ -102,7 +102,7 @@ def validate(
     evaluator = make_evaluator(config, data)
     validator = make_validator(config, evaluator, directory, console)
     if follow:
-        until_the_run_ends(directory, validator.validate_new)
+        until_the_run_ends(directory, validator.catch_up, validator.validate_new)
     with leaving_a_report(directory):
         _judge(config, data, validator, evaluator, console)
     wandb_runs.finish_own_run()
@@ -213,5 +213,5 @@ def _judge(
         validator.add_average(average, plain_training_batches(config, data))
     if data.test is not None:
         validator.test_best(evaluator.test)
-    validator.callbacks.conclude()
+    validator.callbacks.conclude(selects=True)
     publish(validator.directory, validator.rows(), config.validation.wandb_artifact)

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...callbacks.core.datasets import VALIDATION, prefix_of
+from ...callbacks.core.directions import infer_mode
 from ...callbacks.core.errors import BadInputError, did_you_mean
-from ...callbacks.core.targets import best_first, infer_mode
+from ...callbacks.core.targets import best_first
 from ...callbacks.scores.ledger import Ledger, ValidationRow
 from ...callbacks.scores.results import scored, summarize, value_of
 from ...callbacks.storage import json_files
@@ -61,8 +63,10 @@ class Objective(NamedTuple):
             summary = run.read_summary() if run.holds_run else {}
             has_target = (summary.get("judged_by") or {}).get("target") is not None
             return [summary.get(self.name)] if has_target else []
-        rows = [row.get("metrics", {}) for row in Ledger(run).rows()]
-        logged = [{f"val_{name}": value for name, value in row.items()} for row in rows]
+        name, slash, _ = self.name.partition("/")
+        dataset = name if slash and not name.startswith("val_") else VALIDATION
+        rows = [row.get("metrics", {}) for row in Ledger(run).rows(dataset)]
+        logged = [{prefix_of(dataset) + key: value for key, value in row.items()} for row in rows]
         if not any(self.name in row for row in logged):
             logged = [json_files.parse_row(e) or {} for e in json_files.read_lines(run.metrics)]
         return [finite(row[self.name]) for row in logged if self.name in row]

@@ -55,8 +55,7 @@ class _Dataset(Source):
 
     def share_with(self, validation_data: Any) -> None:
         """`take` and `skip` of one shuffled data set count their passes together."""
-        others = stages_of(validation_data)
-        self.is_shared = any(mine is other for mine in self._shuffles for other in others)
+        self.is_shared = shares_a_shuffle(undistributed(self._dataset), validation_data)
         self._other = validation_data
         self._saves_seeds |= self.is_shared and self._can_save_seeds
 
@@ -282,6 +281,11 @@ def stages_of(dataset: Any) -> list[Any]:
     for stage in stages:  # It grows.
         stages += [each for each in stage._inputs() if not any(each is known for known in stages)]
     return stages
+
+
+def shares_a_shuffle(one: Any, other: Any) -> bool:
+    shuffles = [stage for stage in stages_of(one) if _is(stage, "ShuffleDataset")]
+    return any(stage is shuffle for stage in stages_of(other) for shuffle in shuffles)
 
 
 def _is(stage: Any, *kinds: str) -> bool:

@@ -100,6 +100,13 @@ TABLE = [
         "_nodes_by_depth _outputs_struct _standardize_inputs",
     ),
     ("CompileLoss", KERAS_3, lambda: model()._compile_loss, "_user_loss_weights"),
+    (
+        "CompileMetrics",
+        KERAS_3,
+        lambda: model()._compile_metrics,
+        "_user_metrics _user_weighted_metrics",
+    ),
+    ("A metric", KERAS_3, keras.metrics.MeanAbsoluteError, "_direction _fn"),
     ("Model", KERAS_3 and BACKEND == "jax", model, "_purge_model_variables"),
     ("Model after fit", KERAS_3 and BACKEND == "jax", model, "_jax_state"),
     ("LossesContainer", KERAS_2, lambda: model().compiled_loss, "_built _loss_metric"),

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from fitrig.callbacks.core.targets import Target, best_first, infer_mode
+from fitrig.callbacks.core.targets import Target, best_first
 
 
 def test_results_do_not_depend_on_order():
@@ -32,11 +32,3 @@ def test_a_diverged_value_scores_nothing():
 def test_a_tie_goes_to_the_earlier_and_nan_never_wins():
     assert best_first([math.nan, 2.0, 3.0, 3.0], "max") == [2, 3, 1]
     assert best_first([math.nan, 2.0, 2.0], "min") == [1, 2]
-
-
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [("val_loss", "min"), ("val_mae", "min"), ("top_5_accuracy", "max"), ("mystery", None)],
-)
-def test_infer_mode(name, mode):
-    assert infer_mode(name) == mode

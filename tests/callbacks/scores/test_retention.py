@@ -9,6 +9,7 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.version import WEIGHTS_SUFFIX, keras
 from fitrig.callbacks.scores.retention import Retention
+from tests.support.climbing import best, climb, climbing_model, saved_steps, wanting
 from tests.support.files import list_checkpoints, read_json, step_in_name
 from tests.support.models import constant_model, fit, keras_3_only, losses
 
@@ -122,10 +123,48 @@ def test_a_training_value_can_be_the_monitor():
 
 
 def test_a_misspelt_monitor_is_an_error_and_nothing_is_lost():
-    callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "monitor": "val_losss"})
+    callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "monitor": "va_loss"})
     with pytest.raises(ValueError, match="Did you mean 'val_loss'"):
         fit(constant_model(), [1], callbacks, epochs=3, validation_data=losses([1]))
     assert len(list_checkpoints(Path("run/checkpoints"))) == 1
+
+
+@pytest.mark.parametrize("monitor", ["val_losss", "val_glossary_match", "val_neg_loss"])
+def test_a_monitor_whose_direction_is_in_doubt_is_refused_before_a_step(monitor):
+    with pytest.raises(ValueError, match="Set monitor_mode"):
+        climb(1, monitor=monitor)
+    assert not Path("run").exists()
+
+
+@keras_3_only
+def test_the_metric_itself_tells_the_direction():
+    model = climbing_model(metrics=[keras.metrics.MeanAbsoluteError(name="accuracy_miss")])
+    climb(4, model=model, validation_data=wanting(2), monitor="val_accuracy_miss", keep_best=1)
+    assert saved_steps() == [2, 4]
+
+
+def test_a_callback_in_extra_can_give_the_monitor():
+    class Dice(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            logs["val_dice"] = [0.4, 0.7, 0.5][epoch]
+
+    settings = {"run_dir": "run", "monitor": "val_dice", "monitor_mode": "max", "keep_best": 1}
+    fit(constant_model(), [1], CallbackFactory.from_hyperparams(settings, extra=[Dice()]), epochs=3)
+    assert saved_steps() == [2, 3]
+
+
+@pytest.mark.parametrize("period", ["10min", 0])
+def test_the_best_validations_are_saved_whatever_the_period(period):
+    climb(7, validation_data=wanting(3.25), keep_best=2, checkpoint_every=period)
+    assert (best(), saved_steps()) == (("validation", 3), [3, 4, 7])
+
+
+def test_scores_on_new_validation_data_are_not_compared_with_the_old():
+    model, settings = climbing_model(), {"keep_best": 1, "resume": True}
+    climb(3, model=model, validation_data=wanting(2), **settings)
+    climb(3, model=model, validation_data=wanting(5.25), **settings)
+    # The first call's best stays, and so does its end.
+    assert (best(), saved_steps()) == (("validation", 5), [2, 3, 5, 6])
 
 
 def test_files_that_the_run_did_not_write_are_never_deleted():

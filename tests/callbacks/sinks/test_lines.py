@@ -32,6 +32,13 @@ def test_graphcores_patterns_capture_just_the_numbers(caplog, loss, written):
     assert re.search(r"%CPU memory: [\d.]+ %,", row)
 
 
+def test_only_graphcores_own_keys_are_called_percentages(caplog):
+    caplog.set_level(logging.INFO, "logging_callback")
+    model = constant_model(metrics=[keras.metrics.BinaryAccuracy("accuracy")])
+    fit(model, [0], CallbackFactory.get_callbacks(1, 1, model, 1))
+    assert re.search(r"accuracy: 1(,|$)", caplog.records[-1].getMessage())
+
+
 def test_a_row_has_a_fixed_order_and_no_noise():
     values = {"eta_seconds": 7200.0, "sparse_categorical_accuracy": 0.5, "throughput": 9464.2}
     values.update({"lr": 0.001, "loss": 12.3456, "%CPU memory": 3.0, "optimization_metric": 7e-91})

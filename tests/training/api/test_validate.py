@@ -12,6 +12,7 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.checkpoint.format import verify
 from fitrig.callbacks.compat.fit_call import FitCall
+from fitrig.callbacks.compat.inputs.held_out import GivenData
 from fitrig.callbacks.compat.version import BACKEND
 from fitrig.callbacks.scores import ledger
 from fitrig.training import find_checkpoint, validate
@@ -87,10 +88,11 @@ def test_only_what_is_left_or_changed_is_evaluated():
     write_lines({1: 1, 2: 2, 3: 3})
     with pytest.raises(KeyboardInterrupt):
         validate_lines(callbacks=[Stop()])
-    assert evaluated() == [3]
-    assert evaluated(batch_size=2, target=1) == []
+    # One checkpoint that has a score is evaluated again, to see whether that score still holds.
+    assert evaluated() == [2, 3]
+    assert evaluated(batch_size=2, target=1) == [3]
     write_lines({2: 7})
-    assert evaluated() == [7]
+    assert evaluated() == [3, 7]
     assert evaluated(x=2) == [2, 14, 6]
     other_loss = line()
     other_loss.compile("sgd", "mse")
@@ -122,7 +124,9 @@ def test_the_results_are_those_of_evaluate_and_the_model_is_left_alone(mode):
     train()
     model, weights = learning_model(**mode), np.linspace(0, 2, 50)
     before = weights_of(model)
-    results = validate(model, "run/checkpoints", X, Y, batch_size=16, sample_weight=weights)
+    results = validate(
+        model, "run/checkpoints", X, Y, batch_size=16, sample_weight=weights, select=True
+    )
     assert weights_of(model) == before
     assert [(row["step"], row["epoch"]) for row in results.rows] == [(5, 1), (10, 2), (15, 3)]
     for row in results.rows:
@@ -197,9 +201,8 @@ def test_the_step_is_traced_once_and_the_data_is_decoded_once():
         for number in range(4):
             decoded.append(1)
             x[:] = number  # The same array again, as a reader with one buffer gives.
-            # tf.data reads ahead without copying, so there that would mislead stock Keras too.
-            is_reused = number > 1 and BACKEND != "tensorflow"
-            yield x if is_reused else x.copy(), np.zeros((3, 1), "float32")
+            # Keras looks at the first two batches before it uses either.
+            yield x if number else x.copy(), np.zeros((3, 1), "float32")
 
     write_lines({1: 1, 2: 2, 3: 3})
     model = Counting([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
@@ -212,7 +215,7 @@ def test_the_step_is_traced_once_and_the_data_is_decoded_once():
 
 def test_data_is_known_by_its_samples_whether_or_not_it_fits_in_memory():
     def held_out(x, y, batch_size, most_bytes=None):
-        batches = batches_of(learning_model(), True, x=x, y=y, batch_size=batch_size)
+        batches = batches_of(learning_model(), GivenData(x, y), batch_size)
         return HeldOut(batches, most_bytes)
 
     kept, streamed = held_out(X, Y, 8), held_out(X[::-1].copy(), Y[::-1].copy(), 9, 100)
@@ -286,7 +289,7 @@ def test_an_interrupt_leaves_the_model_whole_and_the_results_so_far():
     model = learning_model(dropout=0.1)
     before = weights_of(model)
     with pytest.raises(KeyboardInterrupt):
-        validate(model, "run", X, Y, callbacks=[Interrupt()])
+        validate(model, "run", X, Y, callbacks=[Interrupt()], select=True)
     assert weights_of(model) == before
     assert read_json("run/summary.json")["best"]["step"] == 5
     assert np.isfinite(model.fit(X, Y, verbose=0).history["loss"]).all()
@@ -411,7 +414,9 @@ def test_one_named_checkpoint_and_results_kept_elsewhere():
     assert len(list(Path("saved").iterdir())) == 3
 
 
-def test_following_misses_nothing_though_the_trainer_keeps_only_the_last():
+def test_following_misses_nothing_though_the_trainer_keeps_only_the_last(monkeypatch):
+    monkeypatch.setattr("fitrig.callbacks.core.script_process.IDLE_SECONDS", 0.1)
+
     class WaitForTheFollower(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             while not Path("run/.fitrig/follower_lock").exists() and follower.is_alive():

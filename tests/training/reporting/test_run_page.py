@@ -37,6 +37,21 @@ def test_the_headline_figures():
     }
 
 
+def test_each_data_set_has_its_own_charts():
+    other = [checkpoint(epoch, epoch / 10, dataset="noisy") for epoch in (1, 2)]
+    rows, logged = (
+        [checkpoint(1, 0.9), checkpoint(2, 0.5), *other],
+        {"step": 5, "noisy/accuracy": 0},
+    )
+    summary = {"best": other[1], "judged_by": ACCURACY, "selection": {"dataset": "noisy"}}
+    page = page_of(write_run("a", metrics=[logged], validation=rows, **summary))
+    assert page.trace("val_accuracy", None) == ([10, 20], [0.9, 0.5])
+    assert page.trace("noisy/accuracy", None) == ([5, 10, 20], [0, 0.1, 0.2])
+    assert page.trace("val_accuracy", "best checkpoint") == ([20], [0.5])
+    assert page.tiles["Best noisy/accuracy"][0] == "20.00%"
+    assert page.source.count("<h3>noisy/accuracy") == page.source.count("Data set noisy") == 1
+
+
 def test_validation_marks_the_target_and_the_best_and_keeps_a_mean_off_the_line():
     mean = checkpoint(2, 0.8, checkpoint="checkpoints/mean.h5", averaged=["1.h5", "2.h5"])
     broken = {"checkpoint": "checkpoints/3.h5", "step": 30, "epoch": 3, "error": "cut short"}

@@ -18,7 +18,7 @@ from ...process.imports import import_function
 from ..arrays import KEYS, as_inputs, as_labels, numbered, source_from
 from ..config import DataConfig
 from ..images import ImageFormat
-from ..splits import Source
+from ..splits import HIDDEN_LABEL, Source
 from ..stores import Store, StreamedSamples
 
 _SETS = ("train", "validation", "test")
@@ -58,8 +58,9 @@ class FromFunction(DataConfig):
         labels, class_names = numbered([store.labels for store in stores.values()], self.name)
         sets = dict(zip(stores, map(StreamedSamples.all_of, stores.values(), labels), strict=True))
         names = _attribute(parts["train"], "class_names", "classes")
-        if names is not None and class_names == [str(n) for n in range(len(names))]:
-            class_names = [str(name) for name in names]
+        hidden = [HIDDEN_LABEL] * (HIDDEN_LABEL in class_names and not (labels[0] == 0).any())
+        if names is not None and class_names == [*hidden, *map(str, range(len(names)))]:
+            class_names = [*hidden, *map(str, names)]
         return Source(sets["train"], sets.get("test"), class_names, sets.get("validation"))
 
 

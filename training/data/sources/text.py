@@ -18,7 +18,7 @@ from ...fields.sections import Count, FullPath, key_error
 from ..arrays import class_numbers
 from ..config import DataConfig
 from ..feed import Feed
-from ..splits import Samples, SampleSet, Source, Splits
+from ..splits import HIDDEN_LABEL, Samples, SampleSet, Source, Splits
 from ..text.reading import (
     TEXT_FILES,
     Columns,
@@ -98,6 +98,8 @@ class Text(DataConfig):
         if len(names) < 2:
             where = self.path or self.dataset or "data.labels"
             raise BadInputError(f"{where}: every text has the same label.")
+        if HIDDEN_LABEL not in names and any(HIDDEN_LABEL in e.labels for e in sets.values()):
+            names = [*names, HIDDEN_LABEL]
         numbered = {
             key: Samples(np.array(each.texts, object), class_numbers(each.labels, names, key))
             for key, each in sets.items()

@@ -17,7 +17,11 @@ from ...loop.step_functions import on_one_device
 
 
 def kept(batch: Any) -> Any:
-    return batch
+    def copy(leaf: Any) -> Any:  # A tensor may share the memory of the array that it came from.
+        is_dense = isinstance(leaf, tf.Tensor) and leaf.dtype != tf.variant
+        return tf.raw_ops.DeepCopy(x=leaf) if is_dense else leaf
+
+    return tf.nest.map_structure(copy, batch)
 
 
 def endless(batches: list[Any]) -> Any:

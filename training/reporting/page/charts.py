@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ....callbacks.core.targets import infer_mode
+from ....callbacks.core.directions import infer_mode
 from .formats import is_share
 from .markup import Html, card, tag
 

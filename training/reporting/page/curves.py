@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ....callbacks.core.datasets import split_key
 from .charts import BAD, MUTED, Chart, color_of, literal, spans_decades
 from .formats import DOT, counted, figure
 from .incidents import mark_incidents
@@ -86,7 +87,10 @@ def machine_cards(runs: Sequence[Run]) -> Iterator[Html]:
 def other_cards(runs: Sequence[Run]) -> Iterator[Html]:
     """Yield a chart for each training metric, and each key of the user's own."""
     keys = dict.fromkeys(key for run in runs for key in (*run.per_step, *run.windows))
-    others = [k for k in keys if k not in _SHOWN_ELSEWHERE_OR_DULL and not k.startswith("val_")]
+    datasets = [name for run in runs for name in run.datasets]
+    others = [
+        k for k in keys if k not in _SHOWN_ELSEWHERE_OR_DULL and not split_key(k, datasets)[0]
+    ]
     for key in others[:_MOST_OTHER_KEYS]:
         yield _curves(runs, key).card(key)
     if rest := others[_MOST_OTHER_KEYS:]:

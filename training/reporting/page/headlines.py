@@ -63,7 +63,8 @@ def _tiles(run: Run) -> Iterator[Html]:
         mean = f"mean of {run.best.averaged} to " if run.best.averaged else ""
         yield tile(f"Best {key}", metric(key, run.best.values.get(key)), mean + place_of(run.best))
     if (test := _test(run)) is not None:
-        yield tile(f"Test {test[0]}", metric(*test), "of the best checkpoint")
+        which = "best" if section(run.summary, "best") else "last"
+        yield tile(f"Test {test[0]}", metric(*test), f"of the {which} checkpoint")
     if target is not None:
         steps, seconds = (finite(run.summary.get(f"{k}_to_target")) for k in ("steps", "time"))
         details = (
@@ -108,7 +109,7 @@ def _cells(run: Run) -> dict[str, str]:
 
 def _test(run: Run) -> tuple[str, float] | None:
     values = numbers_in(section(run.summary, "test"))
-    name = run.criterion.key.removeprefix("val_")
+    name = run.criterion.metric
     return (name, values[name]) if name in values else next(iter(values.items()), None)
 
 

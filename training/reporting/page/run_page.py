@@ -14,7 +14,7 @@ from .incidents import incidents_card
 from .markup import Html, badge, card, document, header, joined, pairs, part, swatch, table, tag
 from .runs import Run, numbers_in, section
 from .time_spent import time_card
-from .validation import checkpoints_card, validation_cards
+from .validation import checkpoints_card, validation_parts
 
 _IN_THE_SUBTITLE = {
     "model.name": "{}",
@@ -92,7 +92,7 @@ def legend(runs: Sequence[Run]) -> Html:
 def _charts(runs: Sequence[Run]) -> list[Html | None]:
     return [
         part("Training", loss_card(runs), learning_rate_card(runs), incidents_card(runs)),
-        part("Validation", *validation_cards(runs)),
+        *validation_parts(runs),
         part("Speed and memory", *machine_cards(runs), time_card(runs)),
         part("Also logged in training", *other_cards(runs)),
     ]

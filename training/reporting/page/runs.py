@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+from ....callbacks.core.datasets import VALIDATION, prefix_of, split_key
 from ....callbacks.core.differences import flattened
+from ....callbacks.core.directions import infer_mode
 from ....callbacks.core.errors import BadInputError
 from ....callbacks.core.secrets import without_secrets
 from ....callbacks.core.settings import RunSettings
-from ....callbacks.core.targets import best_first, infer_mode
+from ....callbacks.core.targets import best_first
 from ....callbacks.scores.ledger import Ledger, ValidationRow
 from ....callbacks.spikes.incidents import read_incidents
 from ....callbacks.spikes.rule import STEPS_BETWEEN_INCIDENTS, Baseline, Rule
@@ -50,6 +52,7 @@ class Run:
     config: dict[str, Any] | None  # By dotted key, with secrets hidden. None if it is unreadable.
     per_step: dict[str, Series]
     windows: dict[str, Series]
+    datasets: list[str]  # Those other than `validation`.
     evaluations: list[Evaluation]
     seconds: float | None
     validation_seconds: float
@@ -88,13 +91,15 @@ def read_run(directory: RunDirectory, name: str) -> Run:
     summary = directory.read_summary()
     status = str(summary.get("status"))
     try:
-        rows = Ledger(directory).rows()
+        ledger = Ledger(directory)
+        names = sorted({group.scoring.dataset for group in ledger.groups()} - {VALIDATION})
+        rows = [row for each in (VALIDATION, *names) for row in ledger.rows(each, any_data=True)]
         incidents = list(map(_incident, read_incidents(directory)))
         per_step, windows = read_series(directory.steps), read_series(directory.metrics)
     except OSError as error:
         raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     config = _read_config(directory.config)
-    evaluations = gather(rows, windows)
+    evaluations = gather(rows, windows, names)
     criterion = criterion_of(summary, config or {}, evaluations)
     checkpointed_at = (finite(row.get("seconds")) for row in rows)
     return Run(
@@ -104,6 +109,7 @@ def read_run(directory: RunDirectory, name: str) -> Run:
         config=None if config is None else dict(flattened(config)),
         per_step=per_step,
         windows=windows,
+        datasets=names,
         evaluations=evaluations,
         seconds=finite(summary.get("seconds")) or max(filter(None, checkpointed_at), default=None),
         validation_seconds=sum(finite(row.get("evaluation_seconds")) or 0.0 for row in rows),
@@ -159,7 +165,7 @@ class Evaluation:
 
     step: float | None
     epoch: float | None
-    values: dict[str, float] = field(default_factory=dict)  # With `val_`, unless of training.
+    values: dict[str, float] = field(default_factory=dict)  # By their keys in the logs.
     checkpoint: str | None = None
     averaged: int = 0  # Of how many checkpoints it is the mean.
     error: str | None = None
@@ -168,6 +174,7 @@ class Evaluation:
 @dataclass(frozen=True)
 class Criterion:
     key: str
+    metric: str
     mode: str
     target: float | None
 
@@ -189,22 +196,28 @@ def finite(value: Any) -> float | None:
 
 def from_row(row: Mapping[str, Any]) -> Evaluation:
     averaged, error = row.get("averaged"), row.get("error")
+    prefix = prefix_of(str(row.get("dataset", VALIDATION)))
     return Evaluation(
         step=finite(row.get("step")),
         epoch=finite(row.get("epoch")),
-        values=numbers_in(section(row, "metrics"), "val_") | numbers_in(section(row, "training")),
+        values=numbers_in(section(row, "metrics"), prefix) | numbers_in(section(row, "training")),
         checkpoint=str(row.get("checkpoint")),
         averaged=len(averaged) if isinstance(averaged, list) else 0,
         error=None if error is None else str(error),
     )
 
 
-def gather(rows: Sequence[ValidationRow], windows: Mapping[str, Series]) -> list[Evaluation]:
+def gather(
+    rows: Sequence[ValidationRow], windows: Mapping[str, Series], datasets: Sequence[str]
+) -> list[Evaluation]:
     """Return the checkpoints' rows and the other validations in metrics.jsonl, in order of step."""
-    saved = [from_row(row) for row in rows]
+    by_checkpoint: dict[str | None, Evaluation] = {}
+    for each in map(from_row, rows):
+        by_checkpoint.setdefault(each.checkpoint, each).values.update(each.values)
+    saved = list(by_checkpoint.values())
     unsaved: dict[float, dict[str, float]] = {}
     for key, series in windows.items():
-        if key.startswith("val_"):
+        if split_key(key, datasets)[0]:
             for step, value in zip(series.steps.tolist(), series.values.tolist(), strict=True):
                 unsaved.setdefault(step, {})[key] = value
     for evaluation in saved:
@@ -227,9 +240,10 @@ def criterion_of(
         stated = {"metric": config.get("monitor") or "loss", "mode": config.get("monitor_mode")}
     metric = str(stated["metric"]).removeprefix("val_")
     of_training = any(metric in evaluation.values for evaluation in evaluations)
-    mode = stated.get("mode")
+    mode, dataset = stated.get("mode"), section(summary, "selection").get("dataset") or VALIDATION
     return Criterion(
-        key=metric if of_training else f"val_{metric}",
+        key=metric if of_training else prefix_of(dataset) + metric,
+        metric=metric,
         mode=str(mode) if mode in ("max", "min") else infer_mode(metric) or "max",
         target=finite(stated.get("target")),
     )
@@ -240,6 +254,8 @@ def best_of(
 ) -> Evaluation | None:
     """Return the summary's best. A run that has none yet, or saves nothing, may still have one."""
     if stated := section(summary, "best"):
-        return from_row(stated)
+        best = from_row(stated)
+        found = (e for e in evaluations if e.checkpoint == best.checkpoint)
+        return next((e for e in found if best.values.items() <= e.values.items()), best)
     ranking = best_first((e.values.get(by.key, math.nan) for e in evaluations), by.mode)
     return evaluations[ranking[0]] if ranking else None

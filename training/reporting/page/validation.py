@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
+from ....callbacks.core.datasets import VALIDATION, split_key
 from .charts import GOOD, INK, Chart, color_of, literal
 from .formats import DOT, counted, figure, metric
-from .markup import Html, card, table
+from .markup import Html, card, part, table
 from .runs import Evaluation, Run
 from .series import Series, thinned
 
@@ -22,12 +23,25 @@ _DOTS_UP_TO = 60
 Placed = list[tuple[float, Evaluation]]
 
 
+def validation_parts(runs: Sequence[Run]) -> Iterator[Html | None]:
+    """Yield a part of the page for each data set."""
+    yield part("Validation", *validation_cards(runs, dataset=VALIDATION))
+    for name in dict.fromkeys(name for run in runs for name in run.datasets):
+        yield part(f"Data set {name}", *validation_cards(runs, dataset=name))
+
+
 def validation_cards(
-    runs: Sequence[Run], most: int = _MOST_METRICS, size: str | None = None
+    runs: Sequence[Run],
+    most: int = _MOST_METRICS,
+    size: str | None = None,
+    dataset: str | None = None,
 ) -> Iterator[Html]:
-    """Yield a chart for each metric, first those that the runs are judged by."""
+    """Yield a chart for each metric, of one data set or of all. Those that judge come first."""
     axis = _axis([e for run in runs for e in run.evaluations if e.values])
-    keys = _keys(runs)[:most]
+    names = [name for run in runs for name in run.datasets]
+    keys = [k for k in _keys(runs) if dataset in (None, split_key(k, names)[0] or VALIDATION)][
+        :most
+    ]
     for key in keys:
         chart = Chart(key, axis)
         for index, run in enumerate(runs):

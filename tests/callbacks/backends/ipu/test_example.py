@@ -44,7 +44,7 @@ def test_it_trains_saves_and_sweeps(sdk):
 
     swept = rows_with("validation_accuracy", result.stderr)
     assert [(row["epoch"], "loss" in row) for row in swept] == [(1, False), (2, False)]
-    shortfalls = [max(0.5 - row["validation_accuracy"], 0) for row in swept]
+    shortfalls = [max(0.5 - row["validation_accuracy"] / 100, 0) for row in swept]
     best = max(math.exp(-0.5 * (s / 0.02) ** 2) / n for n, s in enumerate(shortfalls, start=1))
     reported = re.findall(r"^optimization_metric: (.*)$", result.stderr, re.MULTILINE)
     assert [float(value) for value in reported] == [pytest.approx(best, rel=1e-3)]

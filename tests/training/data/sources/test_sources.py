@@ -57,6 +57,26 @@ def test_idx_files_at_a_path(name, pack):
     np.testing.assert_array_equal(load(name=name, path=".").test.x[..., 0], images)
 
 
+@pytest.mark.parametrize(
+    ("classes", "y_test", "tested"),
+    [([0, 1], [-1, -1], None), ([0, 1], [-1, 1], [1]), ([-1, 1], [-1, 1], [0, 1])],
+)
+def test_a_test_label_of_minus_one_is_hidden_unless_training_has_it(classes, y_test, tested):
+    x = np.arange(22.0)
+    np.savez("d.npz", x_train=x[:20], y_train=classes * 10, x_test=x[20:], y_test=y_test)
+    data = load(name="npz", path="d.npz")
+    assert (data.class_names, set(data.train.y)) == (list(map(str, classes)), {0, 1})
+    assert (data.test and data.test.y.tolist(), len(data.train)) == (tested, 18)
+
+
+def test_a_run_that_took_the_hidden_label_for_a_class_keeps_its_classes():
+    x = np.arange(22.0)
+    np.savez("d.npz", x_train=x[:20], y_train=[0, 1] * 10, x_test=x[20:], y_test=[-1, -1])
+    Path("class_names.json").write_text('["-1", "0", "1"]')
+    section = data_section({"name": "npz", "path": "d.npz"}).with_assets(Path())
+    assert section.load(0).class_names == ["-1", "0", "1"]
+
+
 def test_a_cut_idx_file_is_named():
     write_idx(".", lambda raw: raw[:-1])
     with pytest.raises(BadInputError, match="train-images-idx3-ubyte: it holds 59 of 60 values"):
