@@ -14,7 +14,11 @@ from fitrig.callbacks.outfeed.base import QueueCallback
 from fitrig.callbacks.run.replay import ReplayCallback  # It has tests of its own.
 from fitrig.callbacks.scores.sweeps import Request
 from fitrig.callbacks.sinks.mlflow_sink import MlflowCallback  # So has this.
-from fitrig.callbacks.validation.recording import MetricsCallback, RecordResultsCallback, RecordUsersLoopCallback
+from fitrig.callbacks.validation.recording import (
+    MetricsCallback,
+    RecordResultsCallback,
+    RecordUsersLoopCallback,
+)
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
 from tests.support.models import constant_model
 from tests.support.queues import ListQueue

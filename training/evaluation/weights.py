@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +22,9 @@ from ...callbacks.compat.layers import all_layers, is_variable
 from ...callbacks.compat.patches import Patches
 from ...callbacks.compat.saving import load_weights, saved_layers
 from ...callbacks.storage.hdf5 import open_hdf5
+from .backends import backend
 
+_ALIGNMENT = 64
 # What one layer saves, by name.
 Store = dict[str, Any]
 
@@ -41,13 +45,15 @@ class Weights(NamedTuple):
 class WeightsLoader:
     """Loads checkpoints' weights into one model.
 
-    Finds once where each layer's values lie. The layers still take them in themselves.
+    Finds once where each layer's values lie. The layers take the first checkpoint's in themselves.
+    Where one of Keras's layers has only assigned each value to a variable, later loads do just that.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._layers = saved_layers(model)
         self._last_stores: dict[str, Store] = {}
+        self._variables: dict[str, dict[str, Any]] = {}
 
     def read(self, path: Path, metadata: Mapping[str, Any] | None = None) -> Weights:
         """Read the layers' values, and none of the optimizer's. Any thread may call this."""
@@ -76,15 +82,21 @@ class WeightsLoader:
             store = weights.stores[name]
             if name in self._last_stores and _are_equal(store, self._last_stores[name]):
                 continue
+            if _fits(store, self._variables.get(name)):
+                for key, variable in self._variables[name].items():
+                    backend.assign(variable, store[key])
+                continue
             before = dict(vars(layer))
             self._last_stores.pop(name, None)
             try:
-                layer.load_own_variables(store)
+                assigned = _load_and_watch(layer, store)
             except (KeyError, TypeError, ValueError) as error:
                 problem = " ".join(str(error).split())
                 raise ValueError(f"Its weights do not fit {layer.name!r}: {problem}") from None
             if _has_changed(layer, before):
                 self._last_stores[name], is_stale = store, True
+            elif type(layer).__module__.startswith("keras.") and _fits(store, assigned):
+                self._variables[name] = assigned
         return is_stale
 
     @contextlib.contextmanager
@@ -142,7 +154,7 @@ def _read_group(file: h5py.File, name: str) -> Store:
     for key in group:
         dataset = h5py.h5d.open(group, key)
         if dataset.dtype.kind in "biuf":
-            values = np.empty(dataset.shape, dataset.dtype)
+            values = _aligned(dataset.shape, dataset.dtype)
             dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
         else:
             stored = h5py.Dataset(dataset)
@@ -150,6 +162,41 @@ def _read_group(file: h5py.File, name: str) -> Store:
             values = stored[...].view("bfloat16") if is_bfloat16 else stored[()]
         store[key.decode()] = values
     return store
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return an empty array that TensorFlow can take without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _load_and_watch(layer: keras.Layer, store: Store) -> dict[str, Any]:
+    """Load a layer's values. Return the variable that each went to; under "" any other's."""
+    keys, assigned = {id(value): key for key, value in store.items()}, {}
+
+    def assign(variable: Any, value: Any) -> Any:
+        assigned[keys.get(id(value), "")] = variable
+        return type(variable).assign(variable, value)
+
+    with Patches() as patches:
+        for variable in filter(is_variable, layer.weights if store else ()):
+            patches.set(variable, "assign", functools.partial(assign, variable))
+        layer.load_own_variables(store)
+    return assigned
+
+
+def _fits(store: Store, variables: Any) -> bool:
+    """Return whether a store has a value of the right shape and type for just these variables."""
+    return (
+        variables is not None
+        and variables.keys() == store.keys()
+        and all(
+            (tuple(each.shape), each.dtype) == (store[key].shape, store[key].dtype.name)
+            for key, each in variables.items()
+        )
+    )
 
 
 def _are_equal(one: Store, other: Store) -> bool:

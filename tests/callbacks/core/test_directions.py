@@ -29,7 +29,12 @@ def test_a_metric_that_knows_its_direction_is_asked_before_it_is_built():
 
     metrics = [keras.metrics.AUC(name="loss_ranking"), keras.metrics.MeanAbsoluteError(name="acc")]
     model = constant_model(
-        metrics=[*metrics, keras.losses.Huber(name="robust"), Misses(name="misses"), keras.losses.cosine_similarity]
+        metrics=[
+            *metrics,
+            keras.losses.Huber(name="robust"),
+            Misses(name="misses"),
+            keras.losses.cosine_similarity,
+        ]
     )
     keys = ("loss_ranking", "acc", "robust", "misses", "neg_acc", "cosine_similarity")
     assert [mode_of(key, model) for key in keys] == ["max", "min", "min", None, None, "min"]

@@ -4,6 +4,7 @@ The three modules have the same names:
 
 | Name | Job |
 |---|---|
+| `assign(variable, array)` | Gives a variable an array that fits it, and that nobody will change |
 | `kept(batch)` | Returns a batch to keep. A reader may fill the same arrays again |
 | `endless(batches)` | Returns an iterator that gives kept batches again and again |
 | `arrays_of(batch)` | Yields this worker's parts of a batch, each as a list of NumPy arrays |

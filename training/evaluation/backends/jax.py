@@ -14,6 +14,10 @@ import numpy as np
 endless = itertools.cycle
 
 
+def assign(variable: Any, array: Any) -> None:
+    variable.assign(array)
+
+
 def kept(batch: Any) -> Any:
     arrays = (np.ndarray, jax.Array)
     return keras.tree.map_structure(lambda e: jnp.array(e) if isinstance(e, arrays) else e, batch)

@@ -16,6 +16,13 @@ from ...loop.losses import rows_in, weight_by_samples
 from ...loop.step_functions import on_one_device
 
 
+def assign(variable: Any, array: Any) -> None:
+    if device.on_each_replica(variable.value) or array.dtype != np.float32:
+        variable.assign(array)
+    else:  # Keras and `tf.Variable` take ten times as long, and copy the array.
+        tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=array)
+
+
 def kept(batch: Any) -> Any:
     def copy(leaf: Any) -> Any:  # A tensor may share the memory of the array that it came from.
         is_dense = isinstance(leaf, tf.Tensor) and leaf.dtype != tf.variant

@@ -16,6 +16,14 @@ from ....callbacks.compat.patches import Patches
 endless = itertools.cycle
 
 
+def assign(variable: Any, array: Any) -> None:
+    if type(variable.value.data) is not torch.Tensor or array.dtype != np.float32:
+        variable.assign(array)
+        return
+    with torch.no_grad():  # Keras would copy the array twice.
+        variable.value.copy_(torch.from_numpy(array))
+
+
 def kept(batch: Any) -> Any:
     def copy(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
