@@ -82,8 +82,10 @@ def test_every_step():
 
 def test_validation():
     run_page("validation.md", {"settings = {": 'settings = {"run_dir": "runs/mine", '}, slice(1))
-    names = run_page("validation.md", only=slice(1, None), validation_data=dataset())
+    names = run_page("validation.md", only=slice(1, None), x_test=X[:9], y_test=Y[:9])
     assert names["results"].best_path.name == Path(names["paths"][0]).name
+    summary = read_json("runs/mine/summary.json")
+    assert (summary["judged_by"]["target"], list(summary["test"])) == (0.9, ["accuracy", "loss"])
 
 
 def test_the_commands_that_resume_and_validate():

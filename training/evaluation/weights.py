@@ -46,7 +46,7 @@ class WeightsLoader:
     """Loads checkpoints' weights into one model.
 
     Finds once where each layer's values lie. The layers take the first checkpoint's in themselves.
-    Where one of Keras's layers has only assigned each value to a variable, later loads do just that.
+    If one of Keras's layers has only assigned each value to a variable, later loads do just that.
     """
 
     def __init__(self, model: keras.Model) -> None:

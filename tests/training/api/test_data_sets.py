@@ -1,6 +1,7 @@
 """Sweeps on several data sets, and when a sweep may use earlier scores. On every back end."""
 
 import errno
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,8 +16,8 @@ from fitrig.callbacks.core import script_process
 from fitrig.training import find_checkpoint, validate
 from tests.support.climbing import best, climb, climbing_model, saved_steps, summary, wanting
 from tests.support.files import read_rows, snapshot
-from tests.support.models import Spy
-from tests.support.processes import environment
+from tests.support.models import Spy, blobs, learning_model
+from tests.support.processes import ROOT, environment
 
 
 def sweep(wanted, model=None, form=tuple, **arguments):
@@ -99,6 +100,14 @@ def test_a_changed_metric_or_changed_code_drops_the_cache():
     with pytest.raises(ValueError, match="Did you mean 'bleu'"):
         sweep(2, name="b", metric="blue", mode="max", callbacks=[Scaled()])
     assert (len(spy.evaluations), len(read_rows("run/validation.jsonl"))) == (1, count)
+
+
+def test_the_scores_of_an_earlier_release_are_those_of_the_validation_set():
+    shutil.copytree(ROOT / "tests/fixtures/release_0_2/tensorflow", "run")
+    before, (x, y) = summary()["best"], blobs()
+    assert validate(learning_model(), "run", x, (y + 1) % 3).best["dataset"].startswith("data_")
+    assert summary()["best"] == before
+    assert validate(learning_model(), "run", x, y).best == summary()["best"] != before
 
 
 def test_files_that_another_fold_has_overwritten_get_a_new_best():
