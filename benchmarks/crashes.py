@@ -1,9 +1,9 @@
 """Kills training at random moments, and checks that nothing is lost.
 
     python benchmarks/crashes.py [--writers=200] [--runs=20] [--fits=100] [--rounds=7] [--ranks=30]
-                                 [--buckets=50] [--uploads=7]
+                                 [--buckets=50] [--uploads=7] [--dashboards=50]
 
-With any of the counts given, only those parts run. `--backends=jax,torch` limits the last five,
+With any of the counts given, only those parts run. `--backends=jax,torch` limits the last six,
 which are in the files crashes_*.py. PyTorch's workers need Keras 3.16.
 Each victim is forked from a process that has imported Keras but not used it, so that a kill lands
 in the work and not in the imports.
@@ -42,6 +42,7 @@ COUNTS = {
     "ranks": 30,
     "buckets": 50,
     "uploads": 7,
+    "dashboards": 50,
 }
 RUN = [
     "train",
@@ -161,6 +162,7 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, help="kills of a worker, on JAX and on PyTorch")
     parser.add_argument("--buckets", type=int, help="kills that take the disk, with a run in S3")
     parser.add_argument("--uploads", type=int, help="timings of training with a slow bucket")
+    parser.add_argument("--dashboards", type=int, help="kills of runs that send to dashboards")
     parser.add_argument("--backends", default="tensorflow,jax,torch")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -183,5 +185,7 @@ if __name__ == "__main__":
         if options.buckets or options.uploads:
             counts = options.buckets, options.uploads, options.seed
             run_part("crashes_with_a_bucket.py", backend, *counts)
+        if options.dashboards:
+            run_part("crashes_with_dashboards.py", backend, options.dashboards, options.seed)
         if options.ranks and backend != "tensorflow":
             run_part("crashes_of_workers.py", backend, options.ranks, options.seed)

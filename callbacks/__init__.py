@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .checkpoint.callback import CheckpointCallback as CheckpointCallback
     from .core.errors import DivergedError as DivergedError
     from .core.rows import Row as Row
+    from .dashboards.wandb_sink import CustomWandbCallback as CustomWandbCallback
     from .factory import CallbackFactory as CallbackFactory
     from .measure.compilation_time import CompilationTimeCallback as CompilationTimeCallback
     from .measure.cpu_memory import CPUMemoryCallback as CPUMemoryCallback
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from .outfeed.mean import OutFeedQueueCallback as OutFeedQueueCallback
     from .outfeed.queue import OutfeedQueue as OutfeedQueue
     from .sinks.logging_lines import LoggingCallback as LoggingCallback
-    from .sinks.wandb_sink import CustomWandbCallback as CustomWandbCallback
     from .validation.checkpoint_epoch import EpochFromCkptNameCallback as EpochFromCkptNameCallback
     from .validation.epochs_to_target import EpochsToTargetCallback as EpochsToTargetCallback
     from .validation.optimization_metric import (

@@ -111,7 +111,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def end(self, error: BaseException | None) -> None:
         """The call to `fit` or `evaluate` is over, with this exception or without one."""
 
-    # The next six methods serve fitrig's own callbacks, and may change in any release.
+    # The next five methods serve fitrig's own callbacks, and may change in any release.
 
     def needs_of_loop(self, training: bool) -> Needs:
         """Return what the call that is about to begin must record or know for this callback."""
@@ -128,9 +128,6 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def forget_steps(self) -> None:
         """The steps since the last `after_execution` are taken back, so drop their values."""
-
-    def on_incident(self, incident: Logs) -> None:
-        """A row has been added to incidents.jsonl. Only the chief's callbacks get this hook."""
 
     # Keras's `CallbackList` calls the dispatcher directly. These hooks are for a loop without one.
 
@@ -212,9 +209,6 @@ class Sink(Callback, abc.ABC):
     def set_state(self, state: Any) -> None:
         """Take what `get_state` returned at the checkpoint."""
 
-    def pass_on(self, rows: list[Row]) -> None:
-        """Take rows that another process has made, outside any call. Only dashboards want them."""
-
 
 class Controller(Callback):
     """A callback that steers the call to `fit`, as `Run` does. It is not for users.
@@ -243,6 +237,12 @@ class Controller(Callback):
 def is_idle(callback: Any) -> bool:
     """Return whether a callback is `chief_only`, and this worker is not the chief."""
     return isinstance(callback, Callback) and callback._dispatcher.is_idle
+
+
+def is_cut_short(sink: Sink) -> bool:
+    """Return whether a sink is being given the last window of a call that an exception ends."""
+    member = sink._dispatcher.member
+    return isinstance(member, SinkMember) and member.is_cut_short
 
 
 def window_of(sink: Sink) -> Window:

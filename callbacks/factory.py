@@ -20,9 +20,12 @@ from .core.errors import BadInputError
 from .core.periods import Period, Trigger
 from .core.plain_data import plain_data
 from .core.schedule import Schedule
-from .core.secrets import recordable
 from .core.settings import RunSettings, Switches, as_dict, set_by_sweep, warn_of_near_misses
 from .core.targets import Criterion, Target, check_mode
+from .dashboards import wandb_runs
+from .dashboards.callback import DashboardsCallback
+from .dashboards.dashboards import NAMES, Dashboards
+from .dashboards.wandb_sink import CustomWandbCallback
 from .measure.compilation_time import CompilationTimeCallback
 from .measure.cpu_memory import CPUMemoryCallback
 from .measure.device_memory import DeviceMemoryCallback
@@ -52,14 +55,10 @@ from .scores.monitor import Monitor
 from .scores.retention import Retention
 from .scores.scorer import Scorer
 from .scores.sweeps import Request
-from .sinks import wandb_runs
 from .sinks.console import RunLoggingCallback
 from .sinks.json_lines import JsonLinesCallback
 from .sinks.logging_lines import LoggingCallback
-from .sinks.mlflow_sink import MlflowCallback
 from .sinks.steps_file import StepsFileCallback
-from .sinks.tensorboard_sink import TensorBoardCallback
-from .sinks.wandb_sink import CustomWandbCallback, RunWandbCallback
 from .spikes.guard import Guard
 from .storage.run_directory import RunDirectory
 from .validation.checkpoint_epoch import EpochFromCkptNameCallback
@@ -375,16 +374,12 @@ def _writing(
     callbacks: list[Callback] = []
     if settings.per_step:
         callbacks.append(StepsFileCallback(settings.per_step, directory))
-    callbacks.append(JsonLinesCallback(period, directory))
-    if settings.tensorboard:
-        callbacks.append(TensorBoardCallback(period, directory))
+    names = [name for name in NAMES if getattr(settings, name)]
+    callbacks.append(JsonLinesCallback(period, directory, names))
     if console:
         callbacks.append(RunLoggingCallback(period))
-    if settings.wandb:
-        callbacks.append(RunWandbCallback(period, config, directory))
-    if settings.mlflow:
-        params, shown = as_dict(config.get("mlflow_params")), recordable(config)
-        callbacks.append(MlflowCallback(period, params, shown, directory))
+    if names:
+        callbacks.append(DashboardsCallback(Dashboards(directory, names, config)))
     return callbacks
 
 

@@ -7,14 +7,15 @@ from typing import Any, Callable, Iterable
 
 from .callback import Callback, Sink
 from .core.executions import Logs
-from .core.rows import Row
 from .core.targets import Criterion
+from .dashboards.callback import DashboardsCallback
+from .dashboards.wandb_sink import open_wandb_run
 from .factory import CallbackFactory, for_validation
 from .measure.compilation_time import CompilationTimeCallback
 from .measure.throughput import ThroughputEstimatorCallback
 from .scores.ledger import ValidationRow
 from .scores.results import Checkpoint, Results, value_of
-from .sinks.wandb_sink import open_wandb_run
+from .storage.run_directory import RunDirectory
 from .validation.checkpoint_epoch import select_checkpoint
 from .validation.recording import MetricsCallback, RecordResultsCallback
 from .validation.target import TargetCallback, add_earlier_results
@@ -23,11 +24,17 @@ from .validation.target import TargetCallback, add_earlier_results
 class ValidationList:
     """Rewrites a list as `set_validation_only_callbacks` does, for a validator's evaluations."""
 
-    def __init__(self, callbacks: Iterable[Any], criterion: Criterion, samples: int) -> None:
+    def __init__(
+        self, callbacks: Iterable[Any], directory: RunDirectory, criterion: Criterion, samples: int
+    ) -> None:
         self._metric = criterion.metric
         # The step has been compiled before the first evaluation, and is not recorded.
         measuring = (ThroughputEstimatorCallback, CompilationTimeCallback)
         given = [each for each in callbacks if not isinstance(each, measuring)]
+        # Dashboards follow the folder that is swept, whichever run the list was made for.
+        following = [each for each in given if isinstance(each, DashboardsCallback)]
+        self._dashboards = [each.dashboards.of(directory) for each in following]
+        given = [each for each in given if not isinstance(each, DashboardsCallback)]
         given = [_ThroughputCallback(samples), *given] if given else []
         given.sort(key=lambda each: isinstance(each, Sink))  # Any other callback may add a metric.
         self._all = for_validation(given, [], self._metric, criterion.target, None)
@@ -40,7 +47,9 @@ class ValidationList:
     def selecting(self, checkpoint: Checkpoint) -> list[Any]:
         """Return the list for one evaluation. An average is no point on the run's curves."""
         select_checkpoint(self._all, checkpoint)
-        return [*(self._quiet() if checkpoint.averaged else self._all), *self._recorder]
+        if checkpoint.averaged:
+            return [*self._quiet(), *self._recorder]
+        return [*self._all, *self._recorder, *map(DashboardsCallback, self._dashboards)]
 
     def trying(self, checkpoint: Checkpoint, evaluate: Callable[[list[Any]], object]) -> Logs:
         """Return the metrics that a checkpoint's row would get. No sink is told of them."""
@@ -48,17 +57,15 @@ class ValidationList:
         evaluate([*self._quiet(), taken := MetricsCallback()])
         return taken.metrics
 
-    def remember(self, row: ValidationRow, for_dashboards: bool) -> None:
+    def remember(self, row: ValidationRow) -> None:
         """Count an evaluation that was made without this list towards the target's results."""
         if row["epoch"] is not None:
             add_earlier_results(self._all, [(row["epoch"], value_of(row, self._metric))])
-        for sink in self._all if for_dashboards else ():
-            if isinstance(sink, Sink):
-                values = {sink.evaluation_prefix + key: v for key, v in row["metrics"].items()}
-                sink.pass_on([Row(row["step"], row["epoch"], values, training=False)])
 
     def conclude(self, selects: bool) -> None:
-        """Open the W&B run, if no evaluation has, and send it the run's optimization metric."""
+        """Bring the dashboards up to date, and send W&B the run's optimization metric."""
+        for dashboards in self._dashboards:
+            dashboards.catch_up()
         open_wandb_run(self._all)
         if selects:
             CallbackFactory.log_optimization_metric(self._all)

@@ -106,7 +106,7 @@ def test_buckets_and_mlflow():
     url = f"file://{Path.cwd()}/bucket"
     assert len(run_page("buckets.md", {"s3://my-bucket": url})["results"].rows) == 1
     names = run_page("mlflow.md", {"http://localhost:5000": "sqlite:///mlflow.db"})
-    assert "MlflowCallback" in [type(each).__name__ for each in names["callbacks"]]
+    assert names["callbacks"][-1].dashboards.names == ["mlflow"]
 
 
 def test_models():

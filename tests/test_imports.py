@@ -15,7 +15,7 @@ ORDER = {
         "validation_list",
         "factory",
         "run",
-        "adjust measure outfeed sinks spikes validation",
+        "adjust dashboards measure outfeed sinks spikes validation",
         "scores",
         "checkpoint",
         "callback",
@@ -109,10 +109,10 @@ def test_the_library_never_imports_the_harness():
 
 def test_the_harness_imports_no_callback_of_a_family_but_by_its_public_name():
     """So it cannot search a list for one, or put one in another place."""
-    families = {"adjust", "measure", "outfeed", "sinks", "validation"}
+    families = {"adjust", "dashboards", "measure", "outfeed", "sinks", "validation"}
     used = (name.split(".") for _, name, _ in imports("training"))
     found = {name[-1] for name in used if name[1:2] == ["callbacks"] and name[2] in families}
-    assert found == {"wandb_runs"}
+    assert found == {"wandb_runs", "results_in", "sync"}
 
 
 def test_only_backends_compat_and_recording_import_a_framework():

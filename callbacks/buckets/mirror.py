@@ -269,7 +269,13 @@ class Mirror:
 
     def _send_small_files(self) -> None:
         run, series = self._run, f"{self.manifest.trainer}f"
-        for path in (run.config, run.config_copy, run.wandb_id, *files_in(run.assets)):
+        for path in (
+            run.config,
+            run.config_copy,
+            run.wandb_id,
+            run.dashboards,
+            *files_in(run.assets),
+        ):
             name, version = path.relative_to(run.path).as_posix(), version_of(path)
             if version is not None and version != self._versions.get(name):
                 upload = plan_upload(path, name, series, self._small_count + 1)

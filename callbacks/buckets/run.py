@@ -105,6 +105,13 @@ class BucketRun(RunDirectory):
     def for_a_validator(self) -> RunDirectory:
         return BucketRun(self._url, self._options)
 
+    def beside(self, identity: str) -> RunDirectory:
+        return run_directory(identity, self._options)
+
+    def read_product(self, name: str) -> bytes:
+        is_here = (self.path / name).exists() and not is_placeholder(self.path / name)
+        return super().read_product(name) if is_here else self._bucket.read(name)
+
     def refresh(self, all_logs: bool = False) -> None:
         if not self._is_a_reader:
             return

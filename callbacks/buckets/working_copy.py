@@ -106,7 +106,8 @@ class WorkingCopy:
                 folder,
                 listed(sorted(path.name for path in strays)),
             )
-        own = (run.config, run.config_copy, run.wandb_id, run.assets, run.validation, *run.logs)
+        own = [run.config, run.config_copy, run.assets, run.validation, *run.logs]
+        own += [run.wandb_id, run.dashboards, run.evaluations]
         for path in (*copies, *own, *(run.path / product for product in PRODUCTS), run.summary):
             remove(path)
 

@@ -14,6 +14,11 @@ from .readings import Ratio
 
 _LARGEST_ARRAY = 100
 
+# What a row has in the run's logs, beside its values: its kind, and the time of its writing.
+KIND, TIME = "kind", "unix_seconds"
+# The kinds, beside `validation`. A resume takes a window that was cut short out of the log again.
+TRAINING, EVALUATION, CUT_SHORT = "training", "evaluation", "cut_short"
+
 
 class Window:
     """Gathers executions, or parts of them, into one row of values."""

@@ -26,6 +26,20 @@ def this_process() -> dict[str, Any]:
     }
 
 
+def is_running(described: Mapping[str, Any]) -> bool:
+    """Return whether a process that `this_process` has described is on this host, and alive."""
+    return _find(described) is not None
+
+
+def _find(described: Mapping[str, Any]) -> Any:
+    with contextlib.suppress(psutil.Error):
+        if described.get("host") == socket.gethostname():
+            found = psutil.Process(described["pid"])
+            is_the_same = abs(found.create_time() - described["created"]) < 2
+            return found if is_the_same and found.status() != psutil.STATUS_ZOMBIE else None
+    return None
+
+
 class ScriptWatch:
     """Tells whether a script whose call to `fit` has ended may yet make another call.
 
@@ -34,13 +48,9 @@ class ScriptWatch:
     """
 
     def __init__(self, described: Mapping[str, Any] | None) -> None:
-        own, self._process = this_process(), None
+        own, self._process = this_process(), described and _find(described)
         self._may_go_on = bool(described) and described != own  # Else the script itself asks.
         if described and described.get("host") == own["host"]:
-            with contextlib.suppress(psutil.Error):
-                found = psutil.Process(described["pid"])
-                is_the_same = abs(found.create_time() - described["created"]) < 2
-                self._process = found if is_the_same else None
             self._may_go_on &= self._process is not None
         self._since, self._seconds_worked = time.monotonic(), self._work() or 0.0
 
@@ -55,7 +65,7 @@ class ScriptWatch:
 
     def _work(self) -> float | None:
         """Return the processor's time that the script has used, or None if it has ended."""
-        if self._process is None:
+        if not self._process:
             return 0.0
         with contextlib.suppress(psutil.Error):
             if self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..compat.callback_lists import has_own_hook
 from ..core.datasets import VALIDATION, prefix_of
+from ..core.errors import DivergedError
 from ..core.executions import Execution, Logs
 from ..core.periods import Period
 from ..core.progress import Progress
@@ -98,13 +99,17 @@ class ControllerMember(Member):
 
 
 class SinkMember(Member):
-    """A sink, with the window from which the sink's rows are cut."""
+    """A sink, with the window from which the sink's rows are cut.
+
+    Attributes:
+        is_cut_short: Whether the sink is being given a window that a resume would go on with.
+    """
 
     def __init__(self, callback: Any, base: type, period: Period) -> None:
         super().__init__(callback, base)
         self.cutter = RowCutter(period, Progress())
         self._period = period
-        self._cuts = False
+        self._cuts = self.is_cut_short = False
         self._keys_seen = 0
         self._epoch_keys_written: set[str] = set()
 
@@ -164,6 +169,7 @@ class SinkMember(Member):
         super().after_evaluation(logs)
 
     def _prepare(self, neighbour: Member | None) -> None:
+        self.is_cut_short = False
         # Neighbours with one period share their rows: the work is done once, and a period in
         # seconds cannot cut their windows differently.
         if isinstance(neighbour, SinkMember) and neighbour._period == self._period:
@@ -174,6 +180,7 @@ class SinkMember(Member):
             self.cutter.trigger.check(self._view.progress)
 
     def _end(self, error: BaseException | None) -> None:
+        self.is_cut_short = error is not None and not isinstance(error, DivergedError)
         self._write_window(only_if_due=False)
         super()._end(error)
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import time
 from pathlib import Path
 from typing import Any, Collection, ContextManager, Dict, Mapping, NamedTuple
 
 from ..core.datasets import VALIDATION, continues, differ
 from ..core.messages import Notices
+from ..core.rows import TIME
 from ..storage import json_files
 from ..storage.files import write_bytes
 from ..storage.json_files import append_text, parse_row, read_lines
@@ -103,7 +105,7 @@ class Ledger:
         """Return whether the file begins as fitrig's do, or is empty."""
         with self._directory.validation.open("rb") as file:
             first = file.readline()
-        return not first or _row_of(first) is not None
+        return not first or row_in(first) is not None
 
     def name_of(self, checkpoint: Path) -> str:
         return Path(os.path.relpath(checkpoint, self._directory.path)).as_posix()
@@ -127,6 +129,7 @@ class Ledger:
             **fields,
         }
         with self._writing():
+            row.update({TIME: time.time()} if scoring.sweep else {})
             append_text(self._directory.validation, json_files.dumps(row) + "\n", mend=True)
         return row
 
@@ -138,7 +141,7 @@ class Ledger:
         with self._writing():
             self._catch_up()  # It warns of garbled rows.
             for line in read_lines(path):
-                row = _row_of(line)
+                row = row_in(line)
                 (kept if row and (row["step"] or 0) <= step else taken).append(line)
             if taken:
                 aside.add(path.name, b"".join(taken))
@@ -168,7 +171,7 @@ class Ledger:
                 self._take(line)
 
     def _take(self, line: bytes) -> None:
-        row = _row_of(line)
+        row = row_in(line)
         if row is not None:
             self._file_under_its_group(row)
         if not line.endswith(b"\n"):  # It may be on its way to the disk, and is read again.
@@ -206,7 +209,8 @@ class Ledger:
         return taking_turns(self._directory.private / "ledger_lock")
 
 
-def _row_of(line: bytes) -> ValidationRow | None:
+def row_in(line: bytes) -> ValidationRow | None:
+    """Return a line's row, or None if it is garbled."""
     row = parse_row(line) or {}
     has_place = isinstance(row.get("checkpoint"), str) and "step" in row
     has_result = isinstance(row.get("metrics"), dict) or "error" in row

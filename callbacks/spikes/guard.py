@@ -287,7 +287,6 @@ class Guard:
                 "seconds": seconds,
             }
             add_incident(self._directory, row)
-            self._loop.tell_members("on_incident", row)
             # An error describes the spike, and one line has covered those that keep coming.
             if action == "skip" or (action == "warn" and self._budget.skips_finite_spikes):
                 outcome = f" Its batch is left out, and saved as {row['batch']}." if batch else ""

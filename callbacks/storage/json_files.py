@@ -50,6 +50,11 @@ def dumps(value: Any, indent: int | None = None) -> str:
     return json.dumps(_spell_out(plain(value)), indent=indent, allow_nan=False)
 
 
+def number_in(value: Any) -> Any:
+    """Return the number that `dumps` has spelt out as text, and any other value as it is."""
+    return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
+
+
 def _spell_out(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)

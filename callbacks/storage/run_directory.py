@@ -114,6 +114,7 @@ class RunDirectory:
         self.metrics = self.path / "metrics.jsonl"
         self.steps = self.path / "steps.jsonl"
         self.validation = self.path / "validation.jsonl"
+        self.evaluations = self.path / "evaluations.jsonl"
         self.incidents = self.path / "incidents.jsonl"
         self.bad_batches = self.path / "incidents"
         self.summary = self.path / "summary.json"
@@ -128,6 +129,7 @@ class RunDirectory:
         self.source = self.path / "source"
         self.private = self.path / ".fitrig"
         self.wandb_id = self.private / "wandb_id"
+        self.dashboards = self.private / "dashboards.json"
         self.config_copy = self.private / "config.json"
         self.follower = FileLock(self.private / "follower_lock")
         self.history = self.private / "history.jsonl"
@@ -137,6 +139,20 @@ class RunDirectory:
         self.rebuilt_summary = False
         self.last_summary: Mapping[str, Any] = {}
         self._claim = Claim(self.private, self.name)
+
+    @property
+    def identity(self) -> str:
+        """The absolute path, or the URL without credentials."""
+        return self.name if is_url(self.location) else str(self.path)
+
+    @property
+    def short_name(self) -> str:
+        """The last part of the path or the URL."""
+        return Path(os.path.normpath(self.identity)).name
+
+    def beside(self, identity: str) -> RunDirectory:
+        """Return the run with another `identity`, if this object has what it takes to open it."""
+        return RunDirectory(identity)
 
     def for_another_run(self) -> None:
         """If fitrig chose the folder's name, choose a new one."""
@@ -240,7 +256,9 @@ class RunDirectory:
             if self.will_resume(resume):
                 self._continue_run()
             else:
-                self.history.unlink(missing_ok=True)  # `rm run/*` leaves it behind.
+                if self.history.exists():  # `rm run/*` leaves these behind.
+                    for path in (self.dashboards, self.wandb_id, self.history):
+                        path.unlink(missing_ok=True)
                 self._write_summary({**_EMPTY_SUMMARY, "run_id": self.new_run_id()})
             if not (keeps_config and self.as_found.get(self.config)):
                 self.write_config(config)
@@ -299,12 +317,12 @@ class RunDirectory:
             # The score makes a search look elsewhere.
             fields.update(diverged_at=error.step, optimization_metric=0.0)
         fields["error"] = None
-        if error is not None and _status_after(error) != "interrupted":
+        if error is not None and status_after(error) != "interrupted":
             text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
             fields["error"] = without_secrets(text, self.given_config)
         try:
             if not self._claim.is_inherited:
-                self.update_summary(status=_status_after(error), **fields)
+                self.update_summary(status=status_after(error), **fields)
         finally:
             self.unlock()
 
@@ -372,6 +390,10 @@ class RunDirectory:
     def fetch(self, path: Path) -> Path:
         """Return the path of one of the run's checkpoints, once its bytes are there."""
         return path
+
+    def read_product(self, name: str) -> bytes:
+        """Return the content of a file such as `media/<name>`."""
+        return (self.path / name).read_bytes()
 
     def release(self, path: Path) -> None:
         """A checkpoint that was fetched is no longer needed."""
@@ -449,7 +471,7 @@ def _new_path() -> Path:
     return Path("runs") / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
 
 
-def _status_after(error: BaseException | None) -> str:
+def status_after(error: BaseException | None) -> str:
     """Return the `status` of a run that ended with this error, or without one."""
     if error is None:
         return "finished"

@@ -14,7 +14,7 @@ from ..compat.metrics import mode_of
 from ..core.by_value import digest_of
 from ..core.datasets import VALIDATION
 from ..core.executions import Logs, is_among
-from ..core.targets import Criterion
+from ..core.targets import TARGET_RESULTS, Criterion
 from ..loop.loop import Loop
 from ..scores.ledger import Fingerprint, Group, Ledger, Scoring, ValidationRow
 from ..scores.results import Checkpoint, Results
@@ -59,6 +59,7 @@ class RecordResultsCallback(MetricsCallback):
         super().__init__()
         self.results = results
         self._started = 0.0
+        self._so_far: Logs = {}
 
     def before_begin(self, loop: Loop) -> None:
         self._started = time.perf_counter()
@@ -67,12 +68,16 @@ class RecordResultsCallback(MetricsCallback):
     def after_evaluation(self, logs: Logs) -> None:
         super().after_evaluation(logs)
         checkpoint = self._view.evaluated.checkpoint
+        self._so_far = {key: logs[key] for key in TARGET_RESULTS if key in logs}
         if checkpoint is not None and logs:
             self._record(checkpoint)
 
     def _record(self, checkpoint: Checkpoint) -> Any:
         seconds = time.perf_counter() - self._started
-        return self.results.add(checkpoint, metrics=self.metrics, evaluation_seconds=seconds)
+        more = {"so_far": self._so_far} if self._so_far and self.results.selects else {}
+        return self.results.add(
+            checkpoint, metrics=self.metrics, evaluation_seconds=seconds, **more
+        )
 
 
 class RecordUsersLoopCallback(RecordResultsCallback):

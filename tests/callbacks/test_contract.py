@@ -13,7 +13,6 @@ from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
 from fitrig.callbacks.outfeed.base import QueueCallback
 from fitrig.callbacks.run.replay import ReplayCallback  # It has tests of its own.
 from fitrig.callbacks.scores.sweeps import Request
-from fitrig.callbacks.sinks.mlflow_sink import MlflowCallback  # So has this.
 from fitrig.callbacks.validation.recording import (
     MetricsCallback,
     RecordResultsCallback,
@@ -80,7 +79,6 @@ def test_no_callback_is_left_out():
     tested = {type(callback) for name in (*CALLBACKS, RUN) for callback in make(name)}
     assert {kind for kind in own if not inspect.isabstract(kind)} == {
         *tested,
-        MlflowCallback,
         ReplayCallback,
         Controller,
         QueueCallback,

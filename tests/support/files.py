@@ -18,6 +18,12 @@ def read_rows(path):
     return [json.loads(line, parse_constant=_refuse) for line in lines]
 
 
+def read_values(path):
+    """Returns the rows of metrics.jsonl as a sink gets them, without their kind and time."""
+    own = ("kind", "unix_seconds")
+    return [{key: row[key] for key in row if key not in own} for row in read_rows(path)]
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

@@ -40,7 +40,7 @@ from ..evaluation.folders import (
     until_the_run_ends,
 )
 from ..evaluation.held_out import HeldOut
-from ..evaluation.results import publish, publish_test
+from ..evaluation.results import publish, publish_summary
 from ..evaluation.validator import CheckpointValidator
 from ..fields.overrides import ConfigLayer, explain
 from ..loop.requirements import check_count, check_model
@@ -171,7 +171,7 @@ def validate(
         validator = CheckpointValidator(directory, evaluator, data, config, sweep, callbacks)
         if only is not None:
             rows = [row] if (row := validator.validate_one(only)) else []
-            cluster.from_chief(lambda: publish_test(directory))
+            cluster.from_chief(lambda: publish_summary(directory))
             return _results(validator, rows)
         if follow:
             until_the_run_ends(directory, validator.catch_up, validator.validate_new, cluster)
@@ -221,7 +221,7 @@ def _publish(validator: CheckpointValidator, rows: list[dict[str, Any]], artifac
     if validator.results.selects:
         publish(validator.directory, rows, artifact)
     else:
-        publish_test(validator.directory)
+        publish_summary(validator.directory)
 
 
 def _results(validator: CheckpointValidator, rows: list[dict[str, Any]]) -> ValidationResults:

@@ -162,15 +162,37 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file that shows a run, several runs side by side, or a sweep."""
-    from ...callbacks.core.errors import BadInputError
-    from ..fields.overrides import split_arguments
     from ..reporting.page.report import write_report
-    from ..run.resuming import storage_options_in
+    from ..run.resuming import runs_and_storage_options
 
-    sources, flags = split_arguments(runs)
-    for key in (key for key, _ in flags if not key.replace("-", "_").startswith("storage_options")):
-        raise BadInputError(f"fitrig report has no flag --{key}.")
-    print(write_report(sources, output, storage_options_in(flags)))
+    sources, options = runs_and_storage_options(runs, "report")
+    print(write_report(sources, output, options))
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def sync(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="RUN", help="A run directory, or a run's URL.")
+    ] = None,
+    wandb: Annotated[bool, typer.Option("--wandb", help="Send to Weights & Biases.")] = False,
+    mlflow: Annotated[bool, typer.Option("--mlflow", help="Send to MLflow.")] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Write event files in the run.")
+    ] = False,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Also save a laid-out W&B workspace.")
+    ] = False,
+) -> None:
+    """Send a run's rows to dashboards that lack them. By default, to those of its config.
+
+    \b
+    fitrig sync runs/mine --wandb
+    fitrig sync s3://my-bucket/runs/mine --mlflow --tensorboard
+    """
+    from .syncing import sync_run
+
+    asked = {"wandb": wandb or dashboard, "mlflow": mlflow, "tensorboard": tensorboard}
+    sync_run(arguments or [], [name for name in asked if asked[name]], dashboard)
 
 
 @app.command(context_settings=_FREE_FLAGS)

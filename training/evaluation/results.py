@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...callbacks.core.datasets import VALIDATION, prefix_of
@@ -10,13 +10,13 @@ from ...callbacks.core.directions import infer_mode
 from ...callbacks.core.messages import logger
 from ...callbacks.core.settings import is_wandb_trial
 from ...callbacks.core.targets import best_first
+from ...callbacks.dashboards import wandb_runs
+from ...callbacks.dashboards.summaries import results_in
 from ...callbacks.scores.ledger import ValidationRow
 from ...callbacks.scores.results import scored, value_of
-from ...callbacks.sinks import wandb_runs
+from ...callbacks.storage.json_files import number_in
 from ...callbacks.storage.run_directory import RunDirectory
 from .config import ValidationConfig
-
-_RESULTS = ("epoch_to_target", "steps_to_target", "time_to_target", "optimization_metric")
 
 
 def reason_to_stop(rows: Sequence[ValidationRow], config: ValidationConfig) -> str | None:
@@ -38,7 +38,7 @@ def publish(directory: RunDirectory, rows: Sequence[ValidationRow], with_artifac
     if run is None:
         return
     summary = directory.read_summary()
-    wandb_runs.set_summary(_summary_values(summary))
+    wandb_runs.set_summary(results_in(summary))
     if is_wandb_trial():  # W&B ranks trials by the summary, which would hold the last value.
         wandb_runs.set_summary(_best_values(rows))
     try:
@@ -55,26 +55,9 @@ def publish(directory: RunDirectory, rows: Sequence[ValidationRow], with_artifac
         logger.warning("fitrig: could not send the checkpoints to W&B: %s", error)
 
 
-def publish_test(directory: RunDirectory) -> None:
-    """Send the best checkpoint's scores on the test set, if it has any."""
-    wandb_runs.set_summary(_test_values(directory.read_summary()))
-
-
-def _test_values(summary: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"test_{name}": _number(value) for name, value in (summary.get("test") or {}).items()}
-
-
-def _summary_values(summary: Mapping[str, Any]) -> dict[str, Any]:
-    best = summary["best"] or {}
-    prefix = prefix_of(best.get("dataset", VALIDATION))
-    values = {
-        **{f"best_{key}": best.get(key) for key in ("checkpoint", "step", "epoch")},
-        **{f"best_{prefix}{name}": _number(v) for name, v in best.get("metrics", {}).items()},
-        **_test_values(summary),
-        "target": summary["judged_by"]["target"],
-        **{key: summary.get(key) for key in (*_RESULTS, "stopped_early")},
-    }
-    return {key: value for key, value in values.items() if value is not None}
+def publish_summary(directory: RunDirectory) -> None:
+    """Send only the summary's results, which a sweep on the test set adds to."""
+    wandb_runs.set_summary(results_in(directory.read_summary()))
 
 
 def _best_values(rows: Sequence[ValidationRow]) -> dict[str, float]:
@@ -95,14 +78,10 @@ def _table(rows: Sequence[ValidationRow], best: ValidationRow | None) -> dict[st
         "data": [
             [
                 *(row.get(key) for key in place),
-                *(_number(row.get("metrics", {}).get(name)) for name in names),
+                *(number_in(row.get("metrics", {}).get(name)) for name in names),
                 row == best,
                 row.get("error"),
             ]
             for row in rows
         ],
     }
-
-
-def _number(value: Any) -> Any:
-    return float(value) if isinstance(value, str) else value  # As strict JSON spells "NaN".

@@ -40,7 +40,6 @@ class CheckpointValidator:
     Where workers evaluate together, all make the same calls. The chief decides, and writes.
 
     Args:
-        repeats_others: Whether dashboards are also given what other processes evaluate.
         warm_up_steps: Checkpoints up to this step, such as half-pruned ones, do not compete.
     """
 
@@ -52,12 +51,11 @@ class CheckpointValidator:
         config: ValidationConfig,
         sweep: Sweep,
         callbacks: Iterable[Any] = (),
-        repeats_others: bool = False,
         warm_up_steps: int = 0,
     ) -> None:
         self.directory = directory
         self.config = config
-        self.callbacks = ValidationList(callbacks, config.criterion, data.samples)
+        self.callbacks = ValidationList(callbacks, directory, config.criterion, data.samples)
         self._ledger = ledger = Ledger(directory)
         self._reader = reader = CheckpointReader(directory, evaluator)
         self._earlier = EarlierScores(directory, ledger, reader, evaluator, data, self.callbacks)
@@ -66,8 +64,6 @@ class CheckpointValidator:
         self._evaluator = evaluator
         self._cluster = evaluator.cluster
         self._data = data
-        self._repeats_others = repeats_others
-        self._rows_at_start = {_key(row) for e in ledger.groups() for row in e.rows.values()}
         self._reported: set[_Key] = set()
         self._failed: set[tuple[Path, str]] = set()
         self._notices = Notices()
@@ -245,8 +241,7 @@ class CheckpointValidator:
             key = _key(row)
             if key not in self._reported and row["checkpoint"] not in outdated:
                 self._reported.add(key)
-                is_new = self._repeats_others and key not in self._rows_at_start
-                self.callbacks.remember(row, for_dashboards=is_new)
+                self.callbacks.remember(row)
 
     def _summarize(self) -> dict[str, Any]:
         return self._cluster.from_chief(lambda: self._checked(self.results.write_summary()))

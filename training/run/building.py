@@ -69,12 +69,8 @@ def make_validator(
     evaluator: SharedEvaluator,
     directory: RunDirectory,
     console: Console,
-    is_trainer: bool = False,
 ) -> CheckpointValidator:
     settings = _settings(config, directory)
-    if not is_trainer and directory.is_live:
-        # The trainer passes on what is evaluated here: a W&B run takes one writer at a time.
-        settings = dataclasses.replace(settings, wandb=False, tensorboard=False)
     callbacks = observers(settings, directory, _recorded(config), console=not is_live(console))
     model = config.model.model_dump(exclude=set(HOW_IT_RUNS))
     identity = f"{model} {config.precision} {config.data.normalize}"
@@ -86,7 +82,6 @@ def make_validator(
         config.validation,
         Sweep(data.id, digest(data.fingerprint, identity, *evaluator.metrics)),
         callbacks,
-        is_trainer,
         _steps_to_full_sparsity(config, evaluator.data),
     )
 

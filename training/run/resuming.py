@@ -29,6 +29,7 @@ from ...callbacks.storage.run_directory import RunDirectory, is_url
 from ..config.loading import DEFAULT_RECIPE, load_config
 from ..config.schema import Config
 from ..data.splits import Splits
+from ..fields.overrides import split_arguments
 from ..models.architectures.config import HOW_IT_RUNS
 
 # These change what is logged or judged, or how fast, but not the weights. The data is compared by
@@ -90,6 +91,16 @@ def storage_options_in(flags: Iterable[tuple[str, Any]]) -> dict[str, Any] | Non
     """Return the `storage_options` that flags give. They are needed to read a run's config."""
     own = [flag for flag in flags if flag[0].replace("-", "_").startswith("storage_options")]
     return load_config(DEFAULT_RECIPE, own).storage_options if own else None
+
+
+def runs_and_storage_options(
+    arguments: Sequence[str], command: str
+) -> tuple[list[str], dict[str, Any] | None]:
+    """Read the arguments of a command whose only free flags are those of `storage_options`."""
+    runs, flags = split_arguments(arguments)
+    for key in (key for key, _ in flags if not key.replace("-", "_").startswith("storage_options")):
+        raise BadInputError(f"fitrig {command} has no flag --{key}.")
+    return runs, storage_options_in(flags)
 
 
 def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) -> Path | None:

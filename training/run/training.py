@@ -15,8 +15,8 @@ from rich.console import Console
 
 from ...callbacks.backends.clusters import cluster_of_strategy
 from ...callbacks.compat.inputs.by_step import BatchesByStep
+from ...callbacks.dashboards import wandb_runs
 from ...callbacks.run.replay import ReplayCallback
-from ...callbacks.sinks import wandb_runs
 from ...callbacks.spikes.incidents import read_incidents
 from ...callbacks.storage.files import write_text
 from ...callbacks.storage.run_directory import RunDirectory
@@ -62,7 +62,7 @@ def train(
     """
     cluster = cluster_of_strategy(strategy)
     evaluator = make_evaluator(config, data, cluster)
-    validator = make_validator(config, evaluator, directory, console, is_trainer=True)
+    validator = make_validator(config, evaluator, directory, console)
     # The weights that the run began with may be gone by now.
     needs_weights = config.initial_checkpoint or getattr(config.model, "pretrained", False)
     resumed_from = checkpoint if needs_weights else None

@@ -235,6 +235,8 @@ OPTIONAL = {
     "_get_replication_factor _opt _outfeed_mode",
     "Keras 3, as a keyword of `evaluate`": "_use_cached_eval_dataset",
     "Hugging Face's streams, which test_inputs.py resumes": "_ex_iterable _starting_state_dict",
+    "W&B's media and MLflow, which the tests of dashboards use": "_path _caption "
+    "_active_experiment_id",
     "a distributed Dataset": "_original_dataset",
     "PyTorch on Apple's GPUs": "_get_default_mps_generator",
 }

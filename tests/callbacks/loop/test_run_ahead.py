@@ -31,7 +31,7 @@ from tests.support.models import (
 pytestmark = keras_3_only
 
 FUSED = [1] if BACKEND == "torch" else [1, 3]
-MEASURED = ("throughput", "Time", "memory", "_share", "eta_seconds", "memory_mb")
+MEASURED = ("unix_seconds", "throughput", "Time", "memory", "_share", "eta_seconds", "memory_mb")
 
 
 class Reports(Callback):

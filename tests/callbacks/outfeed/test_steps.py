@@ -8,7 +8,7 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 from tests.support.custom_models import OwnLoss, OwnTracker, Subclassed, two_outputs
-from tests.support.files import read_rows
+from tests.support.files import read_rows, read_values
 from tests.support.models import (
     JIT,
     Raiser,
@@ -141,9 +141,9 @@ def test_wandb_and_tensorboard_get_every_step():
 
     callbacks = recording(log_every=1, wandb=True, tensorboard=True)
     fit(constant_model(4), [1, 1, 100, 1, 2], callbacks, validation_data=losses([7]))
-    rows = read_rows("run/metrics.jsonl")
+    rows = read_values("run/metrics.jsonl")
     assert [row.get("loss") for row in rows] == [1, 1, 100, 1, 2, None]
-    assert finished_run().history == rows
+    assert [row for row in finished_run().history if "steps/loss" not in row] == rows
     events = EventAccumulator("run/tensorboard")
     events.Reload()
     for key in {key for row in rows for key in row} - {"step"}:

@@ -208,21 +208,15 @@ def test_another_model_is_refused_and_the_run_is_left_alone():
     assert snapshot("run") == before
 
 
-def test_wandb_continues_the_run_and_tensorboard_forgets_the_lost_steps():
-    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
-
-    settings = {"wandb": True, "tensorboard": True, "log_every": 2}
-    train(die_after=3, epochs=2, **settings)
-    wandb.finish()
-    train(epochs=2, **settings)
-    wandb.finish()
+def test_offline_wandb_continues_the_run_and_repeats_no_row():
+    for die_after in (3, None):
+        train(die_after=die_after, epochs=2, wandb=True, log_every=2)
+        wandb.finish()
     wandb.teardown()
     runs = offline_runs()
     assert len({run.run.run_id for run in runs}) == 1
-    assert runs[-1].column("step")[-3:] == [6, 8, 8]
-    events = EventAccumulator("run/tensorboard")
-    events.Reload()
-    assert [event.step for event in events.Tensors("loss")] == [2, 4, 6, 8]
+    rows = [row for run in runs for row in run.history if "loss" in row]
+    assert [row["step"] for row in rows] == [2, 4, 6, 8]
 
 
 def test_resume_needs_a_run_dir():

@@ -6,7 +6,7 @@ import yaml
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.version import BACKEND, WEIGHTS_SUFFIX, keras
 from fitrig.callbacks.storage.run_directory import RunDirectory
-from tests.support.files import read_json, read_rows, snapshot
+from tests.support.files import read_json, read_rows, read_values, snapshot
 from tests.support.models import Raiser, constant_model, fit, losses
 from tests.support.processes import run_python
 from tests.support.resuming import as_a_new_process
@@ -111,7 +111,7 @@ def test_what_a_callback_adds_at_an_epochs_end_is_logged_once(validated):
     for epochs in (1, 2):
         callbacks = [adding("bleu", 0.5), *callbacks_for(resume=True), adding("rouge", 0.25)]
         fit(constant_model(), [1], callbacks, epochs=epochs, **data)
-    rows = [row for row in read_rows("run/metrics.jsonl") if "loss" not in row]
+    rows = [row for row in read_values("run/metrics.jsonl") if "loss" not in row]
     assert [{k: v for k, v in row.items() if k != "val_throughput"} for row in rows] == [
         {"step": step, "epoch": step, **values}
         for step in (1, 2)

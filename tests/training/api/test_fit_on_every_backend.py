@@ -12,7 +12,7 @@ from fitrig.training import fit
 from tests.callbacks.run.test_resume import only_from_epoch_ends  # noqa: F401
 from tests.callbacks.test_extension import Kept
 from tests.support import inputs
-from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
+from tests.support.files import list_checkpoints, read_json, read_rows, read_values, step_in_name
 from tests.support.inputs import X, Y
 from tests.support.models import constant_model, losses, weights_of
 from tests.support.processes import run_python
@@ -139,7 +139,7 @@ def test_a_model_whose_own_fit_takes_only_arrays():
 def test_a_users_sink_joins_the_runs_own():
     sink = Kept(2)
     fit(constant_model(), *losses([1, 3]), batch_size=1, callbacks=[sink], run_dir="run", verbose=0)
-    assert sink.rows == read_rows("run/metrics.jsonl")
+    assert sink.rows == read_values("run/metrics.jsonl")
 
 
 class Doubling(keras.Sequential):

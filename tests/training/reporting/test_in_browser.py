@@ -68,11 +68,16 @@ def test_a_real_run_of_the_harness(browser, tiny_config):
 
 def test_a_real_fit(browser):
     from tests.support import models
+    from tests.support.media import HOSTILE, LogsMedia
 
     callbacks = CallbackFactory.from_hyperparams({"run_dir": "run", "checkpoint_every": "2ep"})
     validation = {"validation_data": models.losses([7]), "epochs": 3}
-    models.fit(models.constant_model(), [1, 4], callbacks, **validation)
+    models.fit(models.constant_model(), [1, 4], [LogsMedia(), *callbacks], **validation)
     page = show(browser, "run")
+    assert browser.evaluate("[...document.images].map((image) => image.naturalWidth)") == [4] * 3
+    assert browser.texts("figcaption") == [f"step {step}: {HOSTILE}" for step in (2, 4, 6)]
+    assert HOSTILE in browser.texts("td")
+    assert page.trace("weights", "step 6") == ([0, 0.5, 1], [1, 2, 0])
     assert page.trace("Loss", None)[1] == [1, 4] * 3
     assert page.trace("val_loss", None) == ([1, 2, 3], [7, 7, 7])
     assert page.tiles["Last loss"][0] == "2.5"

@@ -12,6 +12,7 @@ from .formats import DOT, counted, figure, metric, moment, setting, shortened
 from .headlines import run_notices, run_tiles, runs_table
 from .incidents import incidents_card
 from .markup import Html, badge, card, document, header, joined, pairs, part, swatch, table, tag
+from .media import media_cards
 from .runs import Run, numbers_in, section
 from .time_spent import time_card
 from .validation import checkpoints_card, validation_parts
@@ -35,6 +36,7 @@ def run_page(run: Run) -> str:
         *run_notices(run),
         run_tiles(run),
         *_charts([run]),
+        part("Images, tables and histograms", *media_cards(run.directory)),
         part(
             "Details",
             checkpoints_card(run),

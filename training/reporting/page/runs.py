@@ -46,6 +46,7 @@ class Incident:
 
 @dataclass(frozen=True)
 class Run:
+    directory: RunDirectory
     name: str
     status: str  # The summary's, or `killed`.
     summary: dict[str, Any]
@@ -103,6 +104,7 @@ def read_run(directory: RunDirectory, name: str) -> Run:
     criterion = criterion_of(summary, config or {}, evaluations)
     checkpointed_at = (finite(row.get("seconds")) for row in rows)
     return Run(
+        directory=directory,
         name=name,
         status="killed" if status == "running" and not was_live else status,
         summary=summary,

@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from ....callbacks.core.rows import KIND, TIME
+
 Floats = NDArray[np.float64]
 
 _BYTES_AT_ONCE = 2**18
@@ -52,7 +54,7 @@ def read_series(path: Path) -> dict[str, Series]:
         has_step &= np.isfinite(steps)
         # Rows come in a few shapes, so it is quicker to find those than to visit every key.
         for key in dict.fromkeys(key for keys in dict.fromkeys(map(tuple, rows)) for key in keys):
-            if key != "step":
+            if key not in ("step", KIND, TIME):
                 values, present = _column(rows, key)
                 part = Series(steps, values)
                 present &= has_step

@@ -1,0 +1,82 @@
+"""What a run remembers of its dashboards, in .fitrig/dashboards.json."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from typing import Any
+
+from ..core.script_process import is_running, this_process
+from ..storage import json_files
+from ..storage.files import read_if_present, write_text
+from ..storage.locks import taking_turns
+from ..storage.run_directory import RunDirectory
+
+
+class DashboardRecord:
+    """The file has the run's `id`, the `place` where it was last trained, and who is `sending`.
+
+    Under a dashboard's name it has where that dashboard keeps the run, such as W&B's project.
+    """
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self.directory = directory
+
+    def read(self) -> dict[str, Any]:
+        return json_files.parse_row(read_if_present(self.directory.dashboards) or b"") or {}
+
+    def update(self, **fields: Any) -> None:
+        """Change some fields. A run that cannot be written to is sent all the same."""
+        directory = self.directory
+        with contextlib.suppress(OSError):
+            directory.check_ownership()
+            directory.private.mkdir(parents=True, exist_ok=True)
+            with taking_turns(directory.private / "dashboards_lock"):
+                before = self.read()
+                if {**before, **fields} != before:
+                    write_text(directory.dashboards, json_files.dumps({**before, **fields}))
+
+    def identify(self, is_trainer: bool) -> str:
+        """Return the run's id on its dashboards. A copy that is trained on gets one of its own."""
+        directory, known = self.directory, self.read()
+        run_id = (directory.surviving_summary() or {}).get("run_id")
+        is_a_copy = is_trainer and self._is_still_at(known.get("place"), run_id)
+        if is_a_copy:
+            directory.wandb_id.unlink(missing_ok=True)
+        found = None if is_a_copy else known.get("id") or run_id
+        fields = {"id": found or uuid.uuid4().hex}
+        if is_trainer or "place" not in known:
+            fields["place"] = directory.identity
+        self.update(**fields)
+        return str(fields["id"])
+
+    def note_sending(self, names: list[str]) -> None:
+        """Tell other processes which dashboards this trainer keeps up to date."""
+        self.update(sending={"to": names, "process": this_process(), "resumes": self._resumes()})
+
+    def is_sent_by_another(self, name: str, between_calls: bool) -> bool:
+        """Return whether a trainer in another process is sending to a dashboard.
+
+        Args:
+            name: The dashboard.
+            between_calls: Whether a script counts whose call to `fit` has ended.
+        """
+        sending = self.read().get("sending") or {}
+        if name not in sending.get("to", ()) or sending["resumes"] != self._resumes():
+            return False
+        is_another = sending["process"]["pid"] != this_process()["pid"]
+        is_at_work = between_calls and is_another and is_running(sending["process"])
+        return self.directory.has_another_trainer or is_at_work
+
+    def _resumes(self) -> int:
+        return len((self.directory.surviving_summary() or {}).get("resumes") or ())
+
+    def _is_still_at(self, place: str | None, run_id: str | None) -> bool:
+        """Return whether the run has been copied from the place of its training, and not moved."""
+        if place in (None, self.directory.identity):
+            return False
+        with contextlib.suppress(OSError, ValueError):
+            original = self.directory.beside(str(place))
+            is_the_same_run = original.read_summary().get("run_id") == run_id
+            return is_the_same_run and not original.path.samefile(self.directory.path)
+        return False

@@ -1,0 +1,47 @@
+"""What `fitrig sync` does with its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.dashboards.sync import sync
+from ...callbacks.storage import json_files
+from ...callbacks.storage.run_directory import RunDirectory
+from ..evaluation.folders import open_folder
+from ..fields.overrides import the_only
+from ..fields.yaml_files import read_yaml
+from ..run.resuming import runs_and_storage_options
+
+
+def sync_run(arguments: Sequence[str], names: Sequence[str], workspace: bool) -> None:
+    plain, options = runs_and_storage_options(arguments, "sync")
+    path = the_only(plain, "run directory")
+    if path is None:
+        raise BadInputError("Name a run directory, as in `fitrig sync runs/mine --wandb`.")
+    directory = open_folder(path, storage_options=options)
+    if not directory.evaluations.exists():
+        directory.read_summary()  # It refuses a folder that has no rows.
+    config = _config_of(directory)
+    names = names or [name for name in ("wandb", "mlflow", "tensorboard") if config.get(name)]
+    if not names:
+        raise BadInputError(
+            f"{directory.name} was trained with no dashboard. Pass --wandb, --mlflow or "
+            "--tensorboard."
+        )
+    for line in sync(directory, names, config, workspace):
+        print(line, flush=True)
+
+
+def _config_of(directory: RunDirectory) -> dict[str, Any]:
+    """Return the run's config. That of `fitrig train` has the dashboards' keys in a section."""
+    config = json_files.plain(read_yaml(directory.config)[0]) if directory.config.exists() else {}
+    section = config.get("callbacks")
+    keys = ("wandb", "mlflow", "tensorboard", "wandb_params", "mlflow_params")
+    own = (
+        {key: section[key] for key in keys if key in section}
+        if isinstance(section, Mapping)
+        else {}
+    )
+    return {**own, **config}
