@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="3",
     AWS_EC2_METADATA_DISABLED="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
     WANDB_MODE="offline",
     WANDB_SILENT="true",
     WANDB_CONSOLE="off",

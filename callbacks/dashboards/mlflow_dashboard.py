@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import sys
 import time
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -57,13 +56,13 @@ class MlflowDashboard(Dashboard):
 
     def open(self, is_trainer: bool) -> bool:
         """Take what the script has told MLflow. Its active run is this thread's alone."""
-        mlflow, given = sys.modules.get("mlflow"), self._settings.get("tracking_uri")
-        own = os.environ.get("MLFLOW_TRACKING_URI")
-        if mlflow and mlflow.is_tracking_uri_set():
-            own = mlflow.get_tracking_uri()
+        import mlflow  # Two threads that import large packages at once may see half of one.
+
+        given = self._settings.get("tracking_uri")
+        own = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
         uri = str(given or own or self._record.read().get(self.name, {}).get("tracking_uri") or "")
         active = None
-        if mlflow and uri in ("", mlflow.get_tracking_uri()):
+        if uri in ("", mlflow.get_tracking_uri()):
             active, self._active_experiment = mlflow.active_run(), active_mlflow_experiment()
         active_run = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
         if (uri, active_run) != (self._uri, self._active_run):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import socket
 import struct
@@ -33,6 +34,10 @@ class TensorBoardDashboard(Dashboard):
         self._file: Path | None = None
         self._cursor: Cursor = {}
         self._known_files: dict[Path, int] | None = None
+
+    def open(self, is_trainer: bool) -> bool:
+        """Two threads that import large packages at once may see half of one, so import it now."""
+        return bool(importlib.import_module("tensorboard.summary.writer.record_writer"))
 
     def cursor(self) -> Cursor:
         files = self._sizes()

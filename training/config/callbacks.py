@@ -18,7 +18,7 @@ class WandbParams(Section):
     entity: str | None = None
     """The user or the team."""
     run_name: str | None = None
-    """By default, W&B makes one up."""
+    """By default, the run directory's name."""
     tags: Names | None = None
     """The run's tags."""
     group: str | None = None
@@ -33,7 +33,7 @@ class MlflowParams(Section):
     experiment: str | None = None
     """Its name. It is made if need be."""
     run_name: str | None = None
-    """By default, MLflow makes one up."""
+    """By default, the run directory's name."""
     tags: dict[str, Any] | None = None
     """The run's tags, by name."""
 
