@@ -1,6 +1,6 @@
 """What it costs to record every step, on the back end that KERAS_BACKEND names.
 
-python benchmarks/every_step.py [mlp] [transformer] [wandb] [memory]
+python benchmarks/every_step.py [mlp] [transformer] [wandb] [dashboard] [memory]
 python benchmarks/every_step.py large    # A transformer of 110 million parameters, for a GPU.
 """
 
@@ -72,15 +72,18 @@ def train(model: keras.Model, data: Any, batch: int, callbacks: list[Any], **mor
 
 
 def cases_of(
-    recipe: Recipe, fused: int, callbacks: Mapping[str, Callable[[], list[Any]]]
+    recipe: Recipe,
+    fused: int,
+    callbacks: Mapping[str, Callable[[], list[Any]]],
+    seconds: float = EPOCH_SECONDS,
 ) -> dict[str, Callable[[], float]]:
-    """Return functions that each train an epoch of about a second, and give its time a step.
+    """Return functions that each train an epoch of about that long, and give its time a step.
 
     They share one model, so that its place in memory favours none of them.
     """
     model, trial = compiled(recipe, fused), recipe.samples(2 * FUSED)
     per_step = train(model, trial, recipe.batch, [], epochs=2) / (2 * FUSED)
-    steps = FUSED * max(round(EPOCH_SECONDS / per_step / FUSED), 2)
+    steps = FUSED * max(round(seconds / per_step / FUSED), 2)
     data = recipe.samples(steps)
 
     def case(name: str) -> Callable[[], float]:
@@ -131,6 +134,15 @@ def bench_wandb() -> None:
     )
 
 
+def bench_dashboard() -> None:
+    """Time fitrig with W&B over no fitrig, in epochs in which rows are sent several times."""
+    ours = {"A row every 50 steps": recording, "A row every step": lambda: recording(1)}
+    fused = 1 if keras.backend.backend() == "torch" else FUSED
+    times = interleaved(cases_of(MODELS["mlp"], fused, {"bare": list, **ours}, seconds=4), ROUNDS)
+    rows = [(name, ratio(times[name], times["bare"])) for name in ours]
+    print_table(("With W&B, over no fitrig", "Ratio (quartiles)"), rows)
+
+
 def bench_memory() -> None:
     recipe, resident = MODELS["mlp"], {}
 
@@ -150,7 +162,7 @@ def bench_memory() -> None:
 
 
 if __name__ == "__main__":
-    others = {"wandb": bench_wandb, "memory": bench_memory}
+    others = {"wandb": bench_wandb, "dashboard": bench_dashboard, "memory": bench_memory}
     print(f"Keras {keras.__version__} on {keras.backend.backend()}, W&B: {wandb is not None}\n")
     with scratch_folder(), contextlib.nullcontext() if wandb is None else wandb.init():
         for name in sys.argv[1:] or ("mlp", "transformer"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ssl
 import time
 import urllib.error
 import urllib.request
@@ -44,5 +43,5 @@ def answers(url: str, body: bytes | None = None) -> bool:
     except urllib.error.HTTPError as error:
         return error.code < 500
     except Exception as error:  # The client may trust certificates that Python does not.
-        return isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
+        return "CERTIFICATE_VERIFY_FAILED" in str(error)
     return True

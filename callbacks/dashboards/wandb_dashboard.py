@@ -128,9 +128,8 @@ class WandbDashboard(Dashboard):
                 run_id, cursor = json.loads(read_if_present(self._offline_cursor) or b"")
                 return dict(cursor) if run_id == run.id else {}
             return {}
-        if not run.starting_step:  # Version 0.18.0 never sets `resumed`.
-            return {}
-        # The last row may be the script's own. Some clients send the summary only now and then.
+        # The last row may be the script's own. Some clients send the summary only now and then,
+        # and version 0.18.0 does not say whether it has resumed a run.
         text = _last_row_of(run).get(CURSOR_KEY) or run.summary.get(CURSOR_KEY)
         if text:
             return dict(json.loads(text))

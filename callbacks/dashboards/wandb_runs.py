@@ -77,9 +77,9 @@ class SharedRun:
         if self.is_ours and not self.run.sweep_id:  # Its values are those of an earlier process.
             known = set()
         new = {k: v for k, v in config.items() if k not in known and (k not in own or own[k] != v)}
-        own.update(new)
         if new:
             present.update(new, allow_val_change=True)
+        own.update(new)
 
     def log(self, step: int | None, epoch: float | None, values: Mapping[str, Any]) -> None:
         place = {"step": step, "epoch": epoch}

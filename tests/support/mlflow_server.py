@@ -24,6 +24,7 @@ class MlflowServer:
             cwd=self._folder.name,
             env={**os.environ, **quiet},
             stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
         while self._process.poll() is None:
