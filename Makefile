@@ -10,7 +10,7 @@ NEWEST_KERAS := 3.16.0
 ON_NEWEST_KERAS := PYTHONPATH="$(CURDIR)/.venv/newest-keras"
 ON_EVERY_BACKEND := tests/callbacks tests/training/api/test_fit_on_every_backend.py \
 	tests/training/api/test_validate.py tests/training/api/test_data_sets.py \
-	tests/training/api/test_replay.py \
+	tests/training/api/test_replay.py tests/training/api/test_load_run.py \
 	tests/training/search/test_script.py tests/test_examples.py tests/test_scripts.py
 # The older Keras shuffles arrays and a PyDataset in another way, so their resumes run on it too.
 INPUTS := tests/callbacks/compat/test_inputs.py

@@ -43,7 +43,9 @@ from tests.support.wandb_server import WandbServer, variables_for
 def listed(folder: str) -> list[Any]:
     settings = {"run_dir": folder, "resume": True, "checkpoint_every": PERIOD, "log_every": 10}
     dashboards = {"wandb": True, "mlflow": True, "tensorboard": True}
-    slowly = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.005))
+    slowly = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: time.sleep(0.005)
+    )
     params = {"mlflow_params": {"experiment": folder}, "keep_last": 2}
     return [slowly, *CallbackFactory.from_hyperparams({**settings, **dashboards, **params})]
 

@@ -42,8 +42,10 @@ from .outfeed.mean import OutFeedQueueCallback
 from .outfeed.queue import Queue
 from .outfeed.step_values import StepValuesCallback
 from .recording.taps import LOSS_SCALE
+from .run.fork import Fork
 from .run.identity import Identity
 from .run.record import RunRecord
+from .run.requests import Requests
 from .run.resume import Resumer
 from .run.run import Run
 from .run.saver import RunSaver
@@ -304,12 +306,13 @@ def new_run(
     sets = ValidationSets() if sets is None else sets
     retention = Retention(settings.keep_last, settings.keep_best)
     scorer = Scorer(directory, Monitor(settings, list(sets.data)), retention, validator is not None)
-    guard = Guard(settings, directory)
+    guard, requests = Guard(settings, directory), Requests(directory)
+    fork = Fork(settings.fork_from, settings.storage_options) if settings.fork_from else None
     saver = RunSaver(
         schedule,
         directory,
         settings.checkpoint_format,
-        on_written=record.note_checkpoint,
+        on_written=[record.note_checkpoint, requests.note_checkpoint],
         scorer=scorer,
         on_divergence=guard.note_bad_weights,
     )
@@ -318,12 +321,13 @@ def new_run(
         record=record,
         workers=Workers(directory, settings.worker_timeout_seconds),
         signals=StopSignals(directory),
+        requests=requests,
         guard=guard,
         schedule=schedule,
         saver=saver,
         scorer=scorer,
         sets=sets,
-        resumer=Resumer(directory, allowed, verified) if settings.resume else None,
+        resumer=Resumer(directory, allowed, verified, fork) if settings.resume else None,
         validator=validator,
     )
 

@@ -109,6 +109,17 @@ def test_buckets_and_mlflow():
     assert names["callbacks"][-1].dashboards.names == ["mlflow"]
 
 
+def test_many_runs():
+    trunk = fitrig.callbacks.CallbackFactory.from_hyperparams({"run_dir": "runs/trunk"})
+    model, arguments = learning_model(), {"validation_data": (X, Y), "verbose": 0}
+    model.fit(X, Y, callbacks=trunk, **arguments)
+    names = run_page(
+        "many-runs.md", {"@4000": "@last", "epochs=12": "epochs=2, validation_data=(x, y)"}
+    )
+    assert names["run"].summary["parent"]["run"] == "runs/trunk"
+    assert names["best"].count_params() == model.count_params()
+
+
 def test_models():
     edited = run_page("models.md", {"=splits": "=splits, pipeline_devices=['CPU:0'] * 2"})["edited"]
     assert sum(isinstance(layer, keras.layers.Dropout) for layer in edited.layers) == 1

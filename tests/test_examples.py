@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from fitrig.callbacks.compat.version import WRAPS_IN_DDP
+from fitrig.training import load_run
 from tests.support.files import list_checkpoints, read_json, read_rows
 from tests.support.models import jax_only, tensorflow_only
 from tests.support.network import loopback_only
@@ -87,3 +88,15 @@ def test_the_gan():
     assert (last["lr/generator"], last["lr/discriminator"]) == pytest.approx((1e-3, 5e-4))
     assert last["grad_norm/generator"] > 0
     assert Image.open("run/digits.png").size == (100, 100)
+
+
+@jax_only
+def test_the_cool_downs():
+    result = run(example("cool_downs.py", "--folder=runs"))
+    assert result.returncode == 0, result.stderr
+    trunk = load_run("runs/trunk")
+    for epoch in (4, 8, 12):
+        fork, step = load_run(f"runs/from_epoch_{epoch}"), 50 * epoch
+        assert fork.steps[:step] == trunk.steps[:step]
+        assert (len(fork.steps), fork.steps[-1]["lr"]) == (step * 1.25, pytest.approx(0, abs=1e-4))
+        assert fork.validation[-1]["val_loss"] < trunk.validation[epoch - 1]["val_loss"]

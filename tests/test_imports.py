@@ -35,7 +35,7 @@ ORDER = {
         "run",
         "config",
         "compression explaining reporting distributed",
-        "serving",
+        "runs serving",
         "evaluation",
         "loop",
         "models",

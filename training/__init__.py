@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from .api.export import Export as Export
     from .api.export import export as export
     from .api.fit import fit as fit
+    from .api.loaded_run import LoadedRun as LoadedRun
+    from .api.loaded_run import load_run as load_run
     from .api.loading import load_predictor as load_predictor
     from .api.replay import replay as replay
     from .api.validate import ValidationResults as ValidationResults

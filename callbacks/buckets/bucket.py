@@ -65,7 +65,7 @@ class Bucket:
             raise BadInputError(f"{self.name} names no bucket.")
 
     def list(self, folder: str) -> dict[str, int]:
-        """Return the size of each object under a folder."""
+        """Return the size of each object under a folder, or with "" of all objects."""
 
         def find(store: Any) -> dict[str, int]:
             store.invalidate_cache()
@@ -217,7 +217,7 @@ def _lists_a_prefix_at_once(store: Any) -> bool:
 
 def _is_under(folder: str, key: str) -> bool:
     """Consoles of object stores mark a folder with an object whose key ends in a slash."""
-    return key.startswith(f"{folder}/") and not key.endswith("/")
+    return (not folder or key.startswith(f"{folder}/")) and not key.endswith("/")
 
 
 def _entries(store: Any, folder: str) -> list[dict[str, Any]]:

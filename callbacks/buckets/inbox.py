@@ -1,7 +1,8 @@
-"""How a validator adds its results to a run that it does not own.
+"""How a validator adds its results to a run that it does not own, and a user makes a request.
 
-It leaves a message in `inbox/`, with rows of validation.jsonl and fields of the summary. Readers
-lay the messages over the manifest's state. A trainer takes them into its files, and deletes them.
+Each leaves a message in `inbox/`, with rows of validation.jsonl and fields of the summary, or with
+a `request`. Readers lay the messages over the manifest's state. A trainer takes them into its
+files, and deletes them.
 """
 
 from __future__ import annotations
@@ -22,9 +23,11 @@ _KEY = re.compile(rf"{_FOLLOWER}|inbox/\d{{20}}-[0-9a-f]{{8}}\.json")
 _SECONDS_UNTIL_A_FOLLOWER_IS_GONE = 900.0
 
 
-def post(bucket: Bucket, rows: str, summary: Mapping[str, Any]) -> None:
+def post(bucket: Bucket, rows: str, summary: Mapping[str, Any], request: Any = None) -> str:
+    """Leave a message, and return its key."""
     key = f"inbox/{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.json"
-    bucket.write(key, json.dumps({"rows": rows, "summary": summary}).encode())
+    bucket.write(key, json.dumps({"rows": rows, "summary": summary, "request": request}).encode())
+    return key
 
 
 def say_following(bucket: Bucket, is_following: bool) -> None:

@@ -9,8 +9,8 @@ import time
 from typing import Any, Callable, Iterator
 
 from ..core.messages import Notices, console, logger, show
-from ..storage.files import read_if_present
-from ..storage.json_files import append_text, parse_row
+from ..storage.files import read_if_present, write_text
+from ..storage.json_files import append_text, dumps, parse_row
 from ..storage.locks import FileLock, taking_turns
 from ..storage.run_directory import RunDirectory
 from .backlog import Backlog
@@ -158,6 +158,9 @@ class Mirror:
                     append_text(self._run.validation, message["rows"], mend=True)
             if message["summary"] and self._run.holds_run:
                 self._run.update_summary(**message["summary"])
+            if message.get("request"):
+                self._run.requests.mkdir(exist_ok=True)
+                write_text(self._run.requests / key.rpartition("/")[2], dumps(message["request"]))
             self._taken.append(key)
 
     def _finish(self, is_urgent: Callable[[], bool]) -> None:
@@ -269,13 +272,8 @@ class Mirror:
 
     def _send_small_files(self) -> None:
         run, series = self._run, f"{self.manifest.trainer}f"
-        for path in (
-            run.config,
-            run.config_copy,
-            run.wandb_id,
-            run.dashboards,
-            *files_in(run.assets),
-        ):
+        private = run.config_copy, run.wandb_id, run.dashboards, run.model_definition
+        for path in (run.config, *private, *files_in(run.assets)):
             name, version = path.relative_to(run.path).as_posix(), version_of(path)
             if version is not None and version != self._versions.get(name):
                 upload = plan_upload(path, name, series, self._small_count + 1)

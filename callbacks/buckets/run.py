@@ -58,22 +58,23 @@ class BucketRun(RunDirectory):
     """
 
     seconds_between_looks = 1.0
+    storage_options: Mapping[str, Any]
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._connect(url, options)
         self.place = url
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.place, self._options)
+        return type(self), (self.place, self.storage_options)
 
     def fill_in(self, experiment: str) -> None:
         place = self.place
         if "{id}" in place and place.replace("{id}", experiment) != self._url:
-            self._connect(place.replace("{id}", experiment), self._options)
+            self._connect(place.replace("{id}", experiment), self.storage_options)
             self.place = place
 
     def _connect(self, url: str, options: Mapping[str, Any]) -> None:
-        self._bucket, self._options = Bucket(url, options), options
+        self._bucket, self.storage_options = Bucket(url, options), options
         label = re.sub(r"[^\w.-]+", "_", self._bucket.name.rpartition("/")[2])[-40:]
         digest = hashlib.sha256(self._bucket.name.encode()).hexdigest()[:8]
         root = Path(os.environ.get("FITRIG_WORK_DIR") or "runs/.buckets").expanduser().absolute()
@@ -102,11 +103,27 @@ class BucketRun(RunDirectory):
     def is_live(self) -> bool:
         return self._mirror is not None or self._is_live
 
+    @contextlib.contextmanager
+    def asking(self, request: Mapping[str, Any]) -> Iterator[None]:
+        with self._refusing("write to"):
+            key = inbox.post(self._bucket, "", {}, request)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                self._bucket.delete([key])
+
     def for_a_validator(self) -> RunDirectory:
-        return BucketRun(self._url, self._options)
+        return BucketRun(self._url, self.storage_options)
 
     def beside(self, identity: str) -> RunDirectory:
-        return run_directory(identity, self._options)
+        return run_directory(identity, self.storage_options)
+
+    def bytes_of(self, checkpoint: Path) -> int:
+        upload = self._uploads.get(self._name_of(checkpoint))
+        if upload is None:
+            return super().bytes_of(checkpoint)
+        return sum(self._bucket.list("/".join(upload.prefix.split("/")[:2])).values())
 
     def read_product(self, name: str) -> bytes:
         is_here = (self.path / name).exists() and not is_placeholder(self.path / name)

@@ -107,7 +107,7 @@ class WorkingCopy:
                 listed(sorted(path.name for path in strays)),
             )
         own = [run.config, run.config_copy, run.assets, run.validation, *run.logs]
-        own += [run.wandb_id, run.dashboards, run.evaluations]
+        own += [run.wandb_id, run.dashboards, run.evaluations, run.model_definition]
         for path in (*copies, *own, *(run.path / product for product in PRODUCTS), run.summary):
             remove(path)
 

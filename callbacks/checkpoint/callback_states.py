@@ -17,12 +17,13 @@ from ..callback import Controller, Sink, is_idle, window_of
 from ..compat import stock_callbacks
 from ..core.continuation import Description
 from ..core.rows import Window
+from ..storage.history import DESCRIPTION
 from ..storage.json_files import LineLog, parse_row, read_lines
 from ..storage.run_directory import RunDirectory
 from .format import decode, encode
 
-# Two keys of the history log that are no callback's. No class can have such a name.
-_DESCRIPTION, LISTS = "the description", "the lists"
+# A key of the history log that is no callback's. No class can have such a name.
+LISTS = "the lists"
 
 
 def callback_states(callbacks: Sequence[Any]) -> dict[str, Any]:
@@ -134,7 +135,7 @@ class HistoryLog:
             records = stock_callbacks.records_of(callback, self._lengths.get(name, {}), plain_value)
             if records is not None and (name not in self._lengths or _has_content(records)):
                 added[name] = records
-        described = {} if self._describe is None else {_DESCRIPTION: [self._describe()]}
+        described = {} if self._describe is None else {DESCRIPTION: [self._describe()]}
         row = {"step": step, "fit": self._fit, "added": encode({**added, **described}, [])}
         self._log.add(f"{json.dumps(row)}\n")
         self._describe = None
@@ -187,7 +188,7 @@ def read_calls(path: Path, step: int, size: int) -> tuple[dict[int, SavedCall], 
             call = calls.setdefault(row["fit"], SavedCall(records={LISTS: lists}))
             added = decode(row["added"], [].__getitem__)
             _extend(lists, added.pop(LISTS, {}))
-            for parts in added.pop(_DESCRIPTION, ()):  # A part that is left out is as it was.
+            for parts in added.pop(DESCRIPTION, ()):  # A part that is left out is as it was.
                 call.description = description = {**description, **parts}
             call.step = row["step"]
             _extend(call.records, added)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 from ..core.by_value import by_value, code_of_methods, is_a_setting, is_users_function
 from ..core.plain_data import plain_data
@@ -23,9 +23,7 @@ _WIRING = ("inbound_nodes", "input_layers", "output_layers")
 def describe_layers(model: Any) -> list[dict[str, Any]]:
     """Return the class and the settings of the model and of each layer in it, without any name."""
     layers = all_layers(model)
-    with Patches() as patches, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Keras warns that a lambda cannot be loaded safely.
-        _keep_tensorflow_out(patches)
+    with serializing() as patches:
         for layer in layers:  # Each layer is described once, and not again inside its model.
             patches.set(layer, "get_config", dict)
         return list(map(_describe_layer, layers))
@@ -110,8 +108,13 @@ def _stable(value: Any, key: str = "") -> Any:
     return plain_data(value)
 
 
-def _keep_tensorflow_out(patches: Patches) -> None:
-    """To serialize an initializer, Keras would import TensorFlow wherever that is installed."""
-    lazy = getattr(sys.modules.get("keras.src.utils.module_utils"), "tensorflow", None)
-    if lazy is not None and "tensorflow" not in sys.modules:
-        patches.set(lazy, "_available", False)
+@contextlib.contextmanager
+def serializing() -> Iterator[Patches]:
+    """Let configs be taken with no warning, and with no import of TensorFlow."""
+    with Patches() as patches, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Keras warns that a lambda cannot be loaded safely.
+        # To serialize an initializer, Keras would import TensorFlow wherever that is installed.
+        lazy = getattr(sys.modules.get("keras.src.utils.module_utils"), "tensorflow", None)
+        if lazy is not None and "tensorflow" not in sys.modules:
+            patches.set(lazy, "_available", False)
+        yield patches

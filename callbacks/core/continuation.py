@@ -27,6 +27,8 @@ _PARTS = {
     "hyperparams": (None, True),
 }
 _OF_ONE_WORKER = ("data", "validation_data", "batch_size")
+# What a fork may change without being asked to, beside any adjustment.
+_FREE_IN_A_FORK = ("data", "loss", "batch_size")
 _MOST_LINES = 12
 
 
@@ -100,6 +102,39 @@ def check_continuation(
     return found
 
 
+def check_fork(
+    point: str, before: Description, now: Description, standing: Standing, allowed: Collection[str]
+) -> list[Difference]:
+    """Return the differences with which a call may go on from another run's checkpoint, or raise.
+
+    Args:
+        point: The run and the step, as in `runs/a@4000`.
+        before: The description that the parent has of this call.
+        now: The description of the call.
+        standing: Where the parent stood at that step.
+        allowed: The names in `allow_changes`.
+    """
+    found = [*differences_between(before, now), *_in_epochs(before, now, standing)]
+    has_ended = standing.is_finished or standing.has_later_call
+    if has_ended:  # A new value would take no effect in this call, but it may be for a later one.
+        without = {part: values for part, values in now.items() if part != "hyperparams"}
+        refused = [*differences_between(before, without), *_in_epochs(before, now, standing)]
+    else:
+        refused = [e for e in found if not (e.is_adjustment or e.name in _FREE_IN_A_FORK)]
+    refused = [each for each in refused if not _is_allowed(each, allowed)]
+    if not refused:
+        return found
+    if any(each.name == "epochs" for each in refused) or (has_ended and standing.is_finished):
+        advice = "`epochs` counts the parent's epochs too, and leaves none to train. Raise it."
+    elif has_ended:
+        advice = "This call to `fit` had ended by then. Make the change in a later call."
+    else:
+        names = sorted({each.name for each in refused})
+        advice = f"To fork all the same, set allow_changes to {names}."
+    lines = [f"  {each}" for each in refused[:_MOST_LINES]]
+    raise BadInputError("\n".join([f"Cannot fork from {point}:", *lines, advice]))
+
+
 def differences_between(before: Description, now: Description) -> Iterator[Difference]:
     old_call, new_call = before.get("call", {}), now.get("call", {})
     other = {key for key in old_call.keys() & new_call.keys() if old_call[key] != new_call[key]}
@@ -107,6 +142,8 @@ def differences_between(before: Description, now: Description) -> Iterator[Diffe
         if part not in before or part not in now or ("workers" in other and part in _OF_ONE_WORKER):
             continue
         old, new = before[part], now[part]
+        if part == "optimizer_settings":
+            old, new = _folded(old, new), _folded(new, old)
         keys = list({**old, **new})
         if part == "model" and "built" in other:  # Building adds layers.
             keys = ["model.class"]
@@ -118,6 +155,18 @@ def differences_between(before: Description, now: Description) -> Iterator[Diffe
                 continue
             if repr(pair[0]) != repr(pair[1]) and pair[0] != pair[1] and HIDDEN not in repr(pair):
                 yield Difference(name or key, key, *pair, is_adjustment)
+
+
+def _folded(settings: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings in which an object, such as a schedule, is one value if it is a new one."""
+    folded = dict(settings)
+    for key in (key for key in settings if key.endswith(".class") and key not in others):
+        name = key[: -len("class")]
+        own = {k[len(name) :]: folded.pop(k) for k in list(folded) if k.startswith(name)}
+        if "class" in own:  # Else it is part of an object that has been folded.
+            kind = own.pop("class")
+            folded[name[:-1]] = f"{kind}({', '.join(f'{k}={v!r}' for k, v in own.items())})"
+    return folded
 
 
 def _in_epochs(before: Description, now: Description, standing: Standing) -> Iterator[Difference]:
@@ -149,7 +198,8 @@ def _refusal(run: str, refused: list[Difference], standing: Standing) -> str:
             f"Cannot resume {run}: {why}.",
             *(f"  {line}" for line in shown),
             "The run has not been changed. To train this as a new experiment, choose another "
-            "run_dir, or put {id} in run_dir to give each experiment a folder of its own. To go on "
+            "run_dir, or put {id} in run_dir to give each experiment a folder of its own. To "
+            "branch it off one of the run's checkpoints, also set fork_from. To go on "
             f"with the run all the same, set allow_changes to {names}"
             + (", and raise epochs." if standing.is_finished and "epochs" not in names else "."),
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from .periods import Period, Trigger
 from .progress import Progress
@@ -13,11 +13,12 @@ _ROLLING_SECONDS, _SECONDS_TO_WRITE = 600.0, 60.0
 
 
 class Due(NamedTuple):
-    """What has come due and has not been done yet: a checkpoint, a rolling one, a validation."""
+    """What has yet to be done: a checkpoint, a rolling one, a validation, a requested stop."""
 
     save: bool = False
     roll: bool = False
     validate: bool = False
+    stop: bool = False
 
 
 class Schedule:
@@ -98,7 +99,7 @@ class Schedule:
         if self._counted_step in (None, self._progress.step):
             return
         self._counted_step = self._progress.step
-        save, roll, validate = self.due
+        save, roll, validate, stop = self.due
         save |= self._reached(self._saves)
         if self._reached(self._validations):
             save, validate = save or self._saves_validations, self._can_act_inside_epochs
@@ -106,11 +107,15 @@ class Schedule:
             now = self._clock()
             next_chance, self._counted_at = now + (now - self._counted_at), now
             roll |= next_chance - self._saved_at > _ROLLING_SECONDS - _SECONDS_TO_WRITE
-        self.due = Due(save, roll, validate)
+        self.due = Due(save, roll, validate, stop)
 
     def count_epoch(self) -> None:
         self.note_validation()  # Keras has just validated.
         self.due = self.due._replace(save=self._reached(self._saves) or self.due.save)
+
+    def request(self, actions: Iterable[str]) -> None:
+        """Make `save`, `validate` or `stop` due, whatever the periods say."""
+        self.due = self.due._replace(**dict.fromkeys(actions, True))
 
     def note_save(self) -> None:
         self.due = self.due._replace(save=False, roll=False)

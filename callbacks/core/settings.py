@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Callable, Mapping, Sequence
 
@@ -13,6 +14,7 @@ from .errors import BadInputError, did_you_mean
 from .messages import logger
 from .periods import Period
 from .plain_data import fields_of
+from .secrets import without_secrets
 from .targets import check_mode
 
 DEFAULT_PER_STEP = ("loss", "lr")
@@ -107,6 +109,16 @@ def _one_of(*choices: str) -> Callable[[Any, str], str]:
     return read
 
 
+def split_fork_point(value: Any, key: str = "fork_from") -> tuple[str, int | str]:
+    """Return the run of `RUN@STEP`, and the step, "best" or "last"."""
+    run, _, point = str(value).rpartition("@")
+    digits = re.sub("[,_]", "", point)
+    if not (isinstance(value, str) and run and (digits.isdecimal() or point in ("best", "last"))):
+        shown = without_secrets(str(value))
+        raise BadInputError(f"{key} must be RUN@STEP, RUN@best or RUN@last, not {shown!r}.")
+    return run, int(digits) if digits.isdecimal() else point
+
+
 def _mode(value: Any, key: str) -> str | None:
     return None if value == "auto" else check_mode(value)
 
@@ -114,6 +126,7 @@ def _mode(value: Any, key: str) -> str | None:
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     "action": _one_of("warn", "skip", "stop", "ignore"),
     "count": _count,
+    "fork": lambda value, key: split_fork_point(value, key) and value,
     "format": _one_of("h5", "orbax"),
     "mapping": _mapping,
     "mode": _mode,
@@ -168,6 +181,7 @@ class RunSettings(Switches):
 
     run_dir: str | os.PathLike[str] | None = _key("path")
     storage_options: Mapping[str, Any] | None = _key("mapping")
+    fork_from: str | None = _key("fork")
     log_every: Period = _key(
         "period",
         "1ep",
@@ -233,6 +247,7 @@ class RunSettings(Switches):
             raise BadInputError("resume needs a run_dir, to know which run is meant.")
         if values["peak_flops"] and not values["flops_per_sample"]:
             raise BadInputError("peak_flops needs flops_per_sample, to work out the MFU.")
+        values["resume"] |= values["fork_from"] is not None  # A fork begins as a resume.
         return cls(**{**values, "wandb": values["wandb"] or is_wandb_trial()})
 
 

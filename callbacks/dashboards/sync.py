@@ -64,8 +64,7 @@ def _sync_one(dashboards: Dashboards, name: str, workspace: bool) -> Iterator[st
 
 def _send(dashboards: Dashboards, name: str) -> str:
     directory, title = dashboards.directory, _TITLES[name]
-    status = directory.read_summary().get("status") if directory.holds_run else "finished"
-    status = "running" if directory.is_live else "killed" if status == "running" else status
+    status = directory.status_and_summary()[0] if directory.holds_run else "finished"
     dashboards.open(is_trainer=False, between_calls=False)
     follower = dashboards.followers.get(name)
     if follower is None or not follower.dashboard.is_shared:

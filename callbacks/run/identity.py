@@ -9,6 +9,7 @@ from ..backends.saved_state import sync
 from ..checkpoint.callback_states import named
 from ..compat.optimizer_settings import variable_names
 from ..core.continuation import Description, differences_between
+from ..core.secrets import without_secrets
 from ..loop.loop import Loop
 from ..storage.run_directory import RunDirectory
 from .calls import Calls, calls_of, first_weights_in, numbered
@@ -50,7 +51,7 @@ class Identity:
         self._sets = validation_sets
         self.description: CallDescription | None = None
         self.is_new_list = False
-        self._directory, self._hyperparams, self._resumes = directory, hyperparams, resumes
+        self._directory, self.hyperparams, self._resumes = directory, hyperparams, resumes
         self._run_dir = directory.place
         self._is_accepted = False
         self._last_call: tuple[Calls, int] | None = None
@@ -124,7 +125,7 @@ class Identity:
 
     def _identify(self, known: Calls | None) -> tuple[str, str]:
         """Return what kind of call this is, and what stands for `{id}`."""
-        description = CallDescription(self._loop, self._hyperparams, self._sets.data)
+        description = CallDescription(self._loop, self.hyperparams, self._sets.data)
         self.description = description
         if known is not None:
             self._directory.fill_in(known.id)
@@ -137,7 +138,11 @@ class Identity:
             return _AGAIN if is_the_same else _NEXT, known.id
         self.calls.first_weights = first_weights_of(self._loop.model)
         has_id = "{id}" in self._run_dir
-        return _NEW, numbered(self.calls, id_of(description.whole())) if has_id else ""
+        if not has_id:
+            return _NEW, ""
+        fork_from = without_secrets(self.hyperparams.get("fork_from"))
+        origin = {"parent": {"fork_from": fork_from}} if fork_from else {}
+        return _NEW, numbered(self.calls, id_of({**description.whole(), **origin}))
 
     def _is_as_left(self, known: Calls) -> bool:
         """Return whether nobody has deleted or trained the run since the model's last call."""

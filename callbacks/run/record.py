@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from ..backends.environment import describe_environment
+from ..checkpoint.model_definition import definition_of
 from ..compat.inputs.by_step import batches_by_step_in
+from ..compat.layers import all_layers
 from ..compat.stock_callbacks import why_stopped
 from ..compat.version import IS_KERAS_2
 from ..core.errors import DivergedError
 from ..core.messages import console, logger, show
 from ..core.script_process import this_process
-from ..core.secrets import without_secrets
 from ..loop.loop import Loop
-from ..storage import json_files
-from ..storage.files import write_text
+from ..storage.files import read_if_present, write_bytes
 from ..storage.run_directory import RunDirectory, is_url, trainer_of
 from .description import brief
 from .identity import Identity
@@ -51,7 +51,7 @@ class RunRecord:
         self.config = config
         self.says_where = True
         self._resume = resume
-        self._is_open = False
+        self._is_open = self._lacks_model = False
         self._updated_at = 0.0
         self._earlier_seconds: Mapping[str, float] = {}
 
@@ -78,13 +78,18 @@ class RunRecord:
             self._earlier_seconds = {"steps": self._loop.progress.seconds}
         if self._is_open and self.config is not None:
             self.directory.write_config(self.config)
-            write_text(self.directory.config_copy, json_files.dumps(without_secrets(self.config)))
+            self.directory.write_config_copy(self.config)
+            self._lacks_model = not IS_KERAS_2
+            if self._lacks_model and all(layer.built for layer in all_layers(self._loop.model)):
+                self._record_model()
         if self._is_open and not self._calls.has_source:
             self._calls.has_source = True
             self._add_source(record_source(self.directory))
 
     def update(self) -> None:
         """Write the steps and the seconds so far, every few seconds."""
+        if self._lacks_model and not self._loop.is_behind:  # The first step has built it.
+            self._record_model()
         if self._is_open and time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES:
             self.directory.update_summary(**self._progress())
             self._updated_at = time.monotonic()
@@ -140,6 +145,14 @@ class RunRecord:
         )
         self._updated_at = time.monotonic()
         return str(self.directory.path), trainer_of(self.directory.path)
+
+    def _record_model(self) -> None:
+        self._lacks_model, path = False, self.directory.model_definition
+        with self._loop.paused():
+            content = definition_of(self._loop.synced_model)
+        if content != read_if_present(path):
+            self.directory.check_ownership()
+            write_bytes(path, content)
 
     def _add_source(self, source: Mapping[str, Any]) -> None:
         """The summary keeps the first start's source. A resume's row gets any other."""

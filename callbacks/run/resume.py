@@ -15,11 +15,13 @@ from ..checkpoint.restorer import Changes, Restorer
 from ..checkpoint.script_state import ScriptState
 from ..compat.optimizer_settings import NewSettings
 from ..compat.random_state import stateful_random_operations
+from ..core.cluster import ALONE
 from ..core.continuation import (
     Description,
     Difference,
     Standing,
     check_continuation,
+    check_fork,
     differences_between,
 )
 from ..core.errors import BadInputError
@@ -34,6 +36,7 @@ from ..storage.set_aside import SetAside
 from .calls import first_weights_in
 from .early_stops import EarlyStops
 from .exactness import ExactnessCheck
+from .fork import Fork, is_at_its_fork
 from .identity import Identity
 from .rewind import rewind, start_again
 from .saved_run import SavedRun
@@ -75,11 +78,17 @@ class Resumer:
         directory: The run.
         allowed: The names in `allow_changes`; None if the caller has compared the run itself.
         verified: A checkpoint that the caller has just verified, and that is not verified again.
+        fork: What the run starts from, if the folder does not hold it yet.
     """
 
     def __init__(
-        self, directory: RunDirectory, allowed: Collection[str] | None, verified: Path | None = None
+        self,
+        directory: RunDirectory,
+        allowed: Collection[str] | None,
+        verified: Path | None = None,
+        fork: Fork | None = None,
     ) -> None:
+        self._fork = fork
         self._directory, self._allowed, self._verified = directory, allowed, verified
         self._restorer: Restorer | None = None
         self._lost_random_state: str | None = None
@@ -143,13 +152,15 @@ class Resumer:
     def _check_under_the_lock(self) -> _Verdict:
         directory = self._directory
         if self._allowed is None:
-            return self._compare()
+            return self._compare(self._saved, directory.name)
         directory.refresh()
+        directory.will_resume(resume=True)
+        self._start_the_fork()
         if not directory.will_resume(resume=True):
             return _Verdict()
         directory.lock()
         try:
-            return self._compare()
+            return self._compare(self._saved, directory.name)
         except BaseException:
             directory.unlock()
             # A `CSVLogger` that stands before the run has emptied its file already.
@@ -158,9 +169,22 @@ class Resumer:
             )
             raise
 
-    def _compare(self) -> _Verdict:
-        saved, number = self._saved, self._number
-        metadata = saved.newest().metadata
+    def _start_the_fork(self) -> None:
+        point = self._fork.find(self._directory) if self._fork and not self._calls.count else None
+        if self._fork is None or point is None:
+            return
+        of_parent, step = SavedRun(point.checkpoint, point.metadata["step"]), point.metadata["step"]
+        of_parent.begin_call(point.parent, ALONE, self._data.why_unsupported is None)
+        name = f"{point.parent.name}@{step}"
+        if of_parent.newest().checkpoint != point.checkpoint:
+            raise BadInputError(
+                f"Cannot fork from {name}: this loop begins only at an epoch's end."
+            )
+        self._compare(of_parent, name, is_parent=True)  # A refusal comes before any write.
+        self._fork.start(self._directory, point, self._identity.hyperparams)
+
+    def _compare(self, saved: SavedRun, name: str, is_parent: bool = False) -> _Verdict:
+        number, metadata = self._number, saved.newest().metadata
         if not metadata:
             return _Verdict()
         position, call = Position(**metadata["position"]), saved.call(number)
@@ -170,7 +194,9 @@ class Resumer:
         stays_stopped = is_stopped and self._stops.would_stop(metadata, call.history)
         is_trained = position.closed and epochs_begun >= (now["call"]["epochs"] or epochs_begun + 1)
         first_weights = first_weights_in.get(metadata.get("run_id") or "")
-        is_new_model = first_weights is not None and self._calls.count == 0
+        origin = None if is_parent else self._origin(metadata["step"])
+        is_fork = is_parent or origin is not None
+        is_new_model = first_weights is not None and self._calls.count == 0 and not is_fork
         standing = Standing(
             epochs_begun=0 if has_later_call else epochs_begun,
             is_finished=not has_later_call and (stays_stopped or is_trained),
@@ -187,9 +213,17 @@ class Resumer:
                 "now gets that one's results. If it is a new trial, put {id} in run_dir."
             )
         before = saved.description_of(number, now)
-        found = self._check_continuation(before, now, standing, also)
+        if is_fork and self._allowed is not None:
+            found = check_fork(origin or name, before, now, standing, self._allowed)
+        else:
+            found = self._check_continuation(before, now, standing, also)
         names = before.get("optimizer_variables", {}).get("names", [])
         return _Verdict(standing.is_finished, is_stopped and not stays_stopped, found, names)
+
+    def _origin(self, step: int) -> str | None:
+        """Return `RUN@STEP` if the run is a fork, and has this checkpoint from its parent."""
+        summary = self._directory.surviving_summary() or {}
+        return f"{summary['parent']['run']}@{step}" if is_at_its_fork(summary, step) else None
 
     def _check_continuation(
         self, before: Description, now: Description, standing: Standing, also: list[Difference]
@@ -227,6 +261,8 @@ class Resumer:
                 f"Nothing is trained: this call to fit has already ended, at {path.name} of "
                 f"{directory.name}"
             )
+        elif origin := self._origin(metadata["step"]):
+            self._say(f"Forking from {origin}")
         else:
             self._say(f"Resuming from {path.name}")
         for each in found:

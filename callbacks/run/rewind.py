@@ -34,10 +34,10 @@ def rewind(
     Ledger(directory).set_aside_after(step, aside)
     reached = max(_last_step_in(log) for log in (directory.steps, directory.metrics))
     for log in directory.logs:
-        size = metadata.get("log_sizes", {}).get(log.name, 0)
-        # A batch that was skipped just before the checkpoint has the number of the next step.
-        kept, last_step = _cut(log, step + (log == directory.incidents), size, aside)
-        if kept < size and log != directory.history:
+        kept, last_step = length_at(directory, log, metadata)
+        if log.exists() and kept < log.stat().st_size:
+            aside.take_end(log, kept)
+        if kept < metadata.get("log_sizes", {}).get(log.name, 0) and log != directory.history:
             _warn_of_a_gap(log, last_step, step)
     summary = directory.read_summary()
     now = datetime.now().astimezone().isoformat(timespec="seconds")
@@ -47,6 +47,7 @@ def rewind(
         "lost_steps": max(reached, summary.get("steps") or 0, step) - step,
         "exact": None,
     }
+    is_forks_start = summary.get("parent") and not summary.get("source")
     is_best_gone = ((summary.get("best") or {}).get("step") or 0) > step
     # A change at this step or a later one has trained nothing that the run keeps.
     kept_changes = [each for each in summary.get("changes") or () if each["step"] < step]
@@ -55,7 +56,7 @@ def rewind(
         changes=[*kept_changes, *new],
         steps=step,
         seconds=metadata["seconds"],
-        resumes=[*summary.get("resumes", []), resume],
+        resumes=[] if is_forks_start else [*summary.get("resumes", []), resume],
         run_id=summary.get("run_id") or metadata.get("run_id") or directory.new_run_id(),
         **({"best": None, "test": None} if is_best_gone else {}),
     )
@@ -109,24 +110,22 @@ def _last_step_in(log: Path) -> int:
         return next((step for step in steps if isinstance(step, int)), 0)
 
 
-def _cut(log: Path, step: int, size: int, aside: SetAside) -> tuple[int, int]:
-    """Set aside the rows that followed a checkpoint. Return the bytes and the last step that stay.
+def length_at(directory: RunDirectory, log: Path, metadata: Metadata) -> tuple[int, int]:
+    """Return how many bytes of a log came before a checkpoint, and the last step in them.
 
     Steps decide, and not the size that the log had, so that a log that has been cut or edited
     still holds each step once. The size tells apart the rows of the checkpoint's own step.
     """
-    if not log.exists():
-        return 0, 0
-    kept = last_step = 0
-    with log.open("rb") as file:
-        for start, line in lines_backwards(file):
-            at = (parse_row(line) or {}).get("step") if line.endswith(b"\n") else None
-            if isinstance(at, int) and (at < step or (at == step and start < size)):
-                kept, last_step = start + len(line), at
-                break
-    if kept < log.stat().st_size:
-        aside.take_end(log, kept)
-    return kept, last_step
+    # A batch that was skipped just before the checkpoint has the number of the next step.
+    step = metadata["step"] + (log == directory.incidents)
+    size = metadata.get("log_sizes", {}).get(log.name, 0)
+    if log.exists():
+        with log.open("rb") as file:
+            for start, line in lines_backwards(file):
+                at = (parse_row(line) or {}).get("step") if line.endswith(b"\n") else None
+                if isinstance(at, int) and (at < step or (at == step and start < size)):
+                    return start + len(line), at
+    return 0, 0
 
 
 def _warn_of_a_gap(log: Path, last_step: int, step: int) -> None:

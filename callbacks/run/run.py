@@ -12,6 +12,7 @@ from ..checkpoint.callback_states import HistoryLog
 from ..checkpoint.script_state import ScriptState
 from ..compat.fit_loop import is_validated
 from ..core.closing import close_all
+from ..core.datasets import split_key
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
@@ -25,6 +26,7 @@ from ..validation.recording import name_evaluated_data
 from .early_stops import EarlyStops
 from .identity import Identity
 from .record import RunRecord
+from .requests import STOPPED, Requests
 from .resume import Resumer
 from .saver import RunSaver
 from .signals import StopSignals
@@ -45,6 +47,7 @@ class Run(Controller):
         record: Opens the run directory, keeps its summary, and closes it.
         workers: Makes the workers agree on what to do.
         signals: Notes a stop signal.
+        requests: Takes and answers what `fitrig request` asks for.
         guard: Acts on a loss that spikes or is not finite.
         schedule: Says when a checkpoint or a validation is due.
         saver: Writes the checkpoints, and passes each to `scorer`.
@@ -60,6 +63,7 @@ class Run(Controller):
         record: RunRecord,
         workers: Workers,
         signals: StopSignals,
+        requests: Requests,
         guard: Guard,
         schedule: Schedule,
         saver: RunSaver,
@@ -72,9 +76,9 @@ class Run(Controller):
         self._identity, self.record, self.saver = identity, record, saver
         self._workers, self._signals, self._guard = workers, signals, guard
         self._schedule, self._scorer, self._sets = schedule, scorer, sets
-        self._resumer, self._validator = resumer, validator
+        self._resumer, self._validator, self._requests = resumer, validator, requests
         self._data: Any = None
-        self._is_saving = False
+        self._is_saving = self._must_validate = False
         self._agreed_signal: int | None = None
 
     def before_begin(self, loop: Loop) -> None:
@@ -136,6 +140,8 @@ class Run(Controller):
         if self._guard.divergence.has_ended_training:
             return
         self._schedule.count_execution()
+        if self._view.cluster.is_chief and (actions := self._requests.take(loop.progress.step)):
+            self._schedule.request(actions)
         self._agree()
         if loop.is_behind:  # The model is at a later step. `can_wait` ends that soon.
             return
@@ -159,6 +165,8 @@ class Run(Controller):
         self._data.after_epoch()
         if self._guard.divergence.has_ended_training:
             return
+        if self._schedule.due.validate:
+            self._answer_validation(logs)
         self._schedule.count_epoch()
         self._scorer.check_epoch(logs)
         self._save_if_among_the_best(logs)
@@ -185,6 +193,7 @@ class Run(Controller):
                 error,
                 self._signals.raise_if_received,
                 self._let_go_of_the_call,
+                lambda error: self._requests.end(),
                 self._close_the_record,
                 self._remember_the_call,
                 self._workers.leave,
@@ -217,8 +226,11 @@ class Run(Controller):
             raise BadInputError(
                 "validate_every is set, but `fit` has neither validation_data nor validation_split."
             )
-        if schedule.validates and reason is None:
+        if reason is None:
             self._data.validation.is_due = lambda: schedule.due.validate
+        has_data = loop.call.has_validation_data is not False or self._sets
+        cannot = reason if has_data else "`fit` has no validation data"
+        self._requests.begin({"validate": cannot if self._validator is None else None})
         lost = []
         if self._resumes_only_between_epochs and self._view.is_first_fit:
             lost.append("this run can resume only from an epoch's end, where it now always saves")
@@ -258,15 +270,25 @@ class Run(Controller):
             schedule.due, self._agreed_signal = agreed
 
     def _validate_if_due(self) -> bool:
-        state = self._loop.state
+        state, schedule = self._loop.state, self._schedule
+        if schedule.due.validate and self._validator is not None:  # It scores checkpoints.
+            schedule.due, self._must_validate = (
+                schedule.due._replace(save=True, validate=False),
+                True,
+            )
         # At an epoch's last step, and after `stop_training`, Keras itself validates next.
         if not self._schedule.due.validate or state.epoch_is_trained or state.is_stopped:
             return False
         logs = validate_inside_epoch(self._loop, self._data.validation, self._validate_sets)
         self._scorer.monitor.check_validation(logs)
         self._schedule.note_validation()
+        self._answer_validation(logs)
         self._save_if_among_the_best(logs)
         return True
+
+    def _answer_validation(self, logs: Logs) -> None:
+        results = {k: v for k, v in logs.items() if split_key(k, self._sets.data)[0] is not None}
+        self._requests.done("validate", self._loop.progress.step, results=results)
 
     def _validate_sets_at_epoch_end(self, logs: Logs) -> None:
         """Add the other sets' results to an epoch's logs, where every callback finds them."""
@@ -306,7 +328,10 @@ class Run(Controller):
 
     def _validate_checkpoints(self) -> None:
         loop, validator = self._loop, self._validator
-        if validator is None or not validator.pauses_training or loop.pacer is None:
+        is_asked_for, self._must_validate = self._must_validate, False
+        if validator is None or loop.pacer is None:
+            return
+        if not (validator.pauses_training or is_asked_for):
             return
         pause = Pause(
             steps_left=loop.params["steps"] * loop.params["epochs"] - loop.progress.step,
@@ -317,6 +342,7 @@ class Run(Controller):
         )
         with loop.paused(), loop.time_spent.on("sweep"):
             loop.pacer.is_halted = validator.validate_new(pause)
+        self._requests.done("validate", loop.progress.step)
 
     def _stop_if_alone_and_signalled(self) -> None:
         """Stop in the middle of long work, where other workers could not follow."""
@@ -326,18 +352,21 @@ class Run(Controller):
     def _stop_if_signalled(self) -> None:
         """Save, and raise `KeyboardInterrupt` or `SystemExit`, so the run does not look finished.
 
-        A signal that came after the workers last agreed must wait until they agree again.
+        A request to stop counts as a signal. One that came after the workers last agreed must wait
+        until they agree again.
         """
         cluster = self._view.cluster
         number = self._signals.received if cluster.size == 1 else self._agreed_signal
-        if number is None:
+        if number is None and not self._schedule.due.stop:
             return
         self._signals.take_over()
+        step = self._loop.progress.step
         if cluster.is_chief:
-            name, step = signal.Signals(number).name, self._loop.progress.step
+            name = "a request to stop" if number is None else signal.Signals(number).name
             logger.warning("fitrig: %s received. Saving step %d, then stopping.", name, step)
         cluster.on_all(self.saver.save_and_wait)
-        cluster.raise_together(error_for(number))
+        self._requests.done("stop", step)
+        cluster.raise_together(SystemExit(STOPPED) if number is None else error_for(number))
 
     def _let_go_of_the_call(self, error: BaseException | None) -> None:
         if self._resumer is not None:

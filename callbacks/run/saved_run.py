@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 from typing import Any, Callable, Mapping
@@ -35,6 +36,7 @@ class SavedRun:
 
     Args:
         verified: A checkpoint that has just been verified, and is not verified again.
+        last_step: Checkpoints after this step are not considered.
 
     Attributes:
         is_whole: Whether the history log has all the rows that the newest checkpoint counts.
@@ -45,7 +47,8 @@ class SavedRun:
         check: Compares the steps that are trained again. They may belong to a later call.
     """
 
-    def __init__(self, verified: Path | None) -> None:
+    def __init__(self, verified: Path | None, last_step: float = math.inf) -> None:
+        self._last_step = last_step
         self.is_whole = True
         self.has_another_model = self.has_warned = False
         self.loaded: str | None = None
@@ -75,7 +78,11 @@ class SavedRun:
         """Return the checkpoint from which the run goes on. This is for the chief."""
         if self._choice is None:
             self._choice = choose_checkpoint(
-                self._directory, _other_stack, inside_epochs=self._inside_epochs, check=self._verify
+                self._directory,
+                _other_stack,
+                inside_epochs=self._inside_epochs,
+                before_step=self._last_step + 1,
+                check=self._verify,
             )
         return self._choice
 

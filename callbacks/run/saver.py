@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from ..backends import variables
 from ..checkpoint.callback_states import HistoryLog, callback_states
@@ -45,7 +45,7 @@ class RunSaver(Saver):
         schedule: Is told of each save.
         directory: The run.
         format: "h5" or "orbax".
-        on_written: Is given each new checkpoint's metadata, on the background thread.
+        on_written: Each is given each new checkpoint's metadata, on the background thread.
         scorer: Is then given the checkpoint and its metadata, unless it is the rolling checkpoint.
         on_divergence: Is given the error of a checkpoint that is not finite, and may raise it.
     """
@@ -55,7 +55,7 @@ class RunSaver(Saver):
         schedule: Schedule,
         directory: RunDirectory,
         format: str,
-        on_written: Callable[[Logs], None],
+        on_written: Sequence[Callable[[Logs], None]],
         scorer: Scorer,
         on_divergence: Callable[[DivergedError], None],
     ) -> None:
@@ -228,7 +228,8 @@ class RunSaver(Saver):
             return
         if metadata["resumable"]:
             self._replace_rolling(path, is_rolling)
-            self._on_written(metadata)
+            for tell in self._on_written:
+                tell(metadata)
             if not is_rolling:
                 self._scorer.judge(path, metadata)
         self._directory.on_checkpoint(path)

@@ -14,6 +14,10 @@ from ..storage.files import remove
 from ..storage.run_directory import RunDirectory
 from .ledger import Group, Ledger, ValidationRow
 
+# Retention keeps the last checkpoint of this many calls to `fit` before the present call. It keeps
+# as many best checkpoints on validation data that earlier calls had, and the present call has not.
+EARLIER_CALLS_KEPT = 3
+
 
 @dataclass(frozen=True)
 class Retention:
@@ -97,9 +101,12 @@ class CheckpointPruner:
 def own_checkpoints(directory: RunDirectory, folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield each readable checkpoint in a folder that the run wrote itself, with its metadata.
 
+    Those that a fork has copied from its parent count too.
+
     Call it on the training thread. A data loader's worker that was forked while another thread
     was inside h5py would wait for ever for h5py's lock.
     """
+    forked_at = ((directory.surviving_summary() or {}).get("parent") or {}).get("step", 0)
     for path in list_checkpoints(folder):
         if is_placeholder(path):  # Only its name is at hand. That tells enough for retention.
             ends_epoch = not (epoch_in_name(path) or 0) % 1
@@ -111,7 +118,9 @@ def own_checkpoints(directory: RunDirectory, folder: Path) -> Iterator[tuple[Pat
             is_named_so = metadata.get("step") == step_in_name(path) and not path.is_symlink()
         except (OSError, ValueError):
             continue
-        if is_named_so and metadata.get("run_id") == directory.run_id:
+        if not is_named_so:
+            continue
+        if metadata.get("run_id") == directory.run_id or metadata["step"] <= forked_at:
             yield path, metadata
 
 

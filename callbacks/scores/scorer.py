@@ -16,12 +16,8 @@ from ..storage.run_directory import RunDirectory
 from .ledger import Ledger, Scoring, ValidationRow, in_order
 from .monitor import Monitor
 from .results import Checkpoint, Results
-from .retention import CheckpointPruner, Retention, own_checkpoints
+from .retention import EARLIER_CALLS_KEPT, CheckpointPruner, Retention, own_checkpoints
 from .selection import claim, selected_sweep, stated_selection
-
-# Retention keeps the last checkpoint of this many calls to `fit` before the present call. It keeps
-# as many best checkpoints on validation data that earlier calls had, and the present call has not.
-EARLIER_CALLS_KEPT = 3
 
 # The id of each data set that `fit` validates on, by the set's name.
 DataIds = Mapping[str, str]

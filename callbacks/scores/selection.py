@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, Mapping, NamedTuple
 
 from ..core.datasets import VALIDATION
+from ..core.targets import Criterion, best_first
 from ..storage.run_directory import RunDirectory
-from .ledger import Group, Ledger, Scoring
+from .ledger import Group, Ledger, Scoring, ValidationRow, in_order, scoring_of
 
 
 class Selection(NamedTuple):
@@ -67,3 +68,23 @@ def selected_sweep(summary: Mapping[str, Any], ledger: Ledger) -> Group | None:
     if selection is None or not selection.sweep:
         return None
     return ledger.group_of(Scoring(selection.dataset, selection.data, selection.sweep))
+
+
+def criterion_in(summary: Mapping[str, Any]) -> Criterion | None:
+    """Return what has picked a run's best checkpoint; None if the run has no best."""
+    best, stated = summary.get("best"), summary.get("judged_by")
+    if not (isinstance(best, dict) and isinstance(stated, dict)):
+        return None
+    metric = str(stated.get("metric"))
+    part = "training" if metric in best.get("training", ()) else "metrics"
+    return Criterion(metric, str(stated.get("mode")), None, part)
+
+
+def ranked_rows(summary: Mapping[str, Any], ledger: Ledger) -> list[ValidationRow]:
+    """Return the rows that the run's best was picked from, best first, without any average."""
+    by = criterion_in(summary)
+    if by is None:
+        return []
+    rows = in_order(ledger.group_of(scoring_of(summary["best"])).rows.values())
+    rows = [row for row in rows if "averaged" not in row and by.value_in(row) is not None]
+    return [rows[at] for at in best_first((by.value_in(row) or 0.0 for row in rows), by.mode)]

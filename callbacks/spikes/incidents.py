@@ -17,8 +17,12 @@ _PARTS = ("x", "y", "sample_weight")
 
 
 def read_incidents(directory: RunDirectory) -> list[dict[str, Any]]:
+    return incidents_in(json_files.read_lines(directory.incidents))
+
+
+def incidents_in(lines: Sequence[bytes]) -> list[dict[str, Any]]:
     """Return the rows that are whole."""
-    rows = map(json_files.parse_row, json_files.read_lines(directory.incidents))
+    rows = map(json_files.parse_row, lines)
     return [row for row in rows if row and isinstance(row.get("step"), int)]
 
 

@@ -34,6 +34,7 @@ _EMPTY_SUMMARY = {
     "description": None,
     "changes": [],
     "source": None,
+    "parent": None,
     "error": None,
     "stopped_early": None,
     "diverged_at": None,
@@ -83,6 +84,7 @@ class RunDirectory:
 
     rows_outlive_checkpoints = True
     seconds_between_looks = 0.2
+    storage_options: Mapping[str, Any] | None = None
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.is_named = path is not None
@@ -130,6 +132,8 @@ class RunDirectory:
         self.private = self.path / ".fitrig"
         self.wandb_id = self.private / "wandb_id"
         self.dashboards = self.private / "dashboards.json"
+        self.model_definition = self.private / "model.zip"
+        self.requests = self.private / "requests"
         self.config_copy = self.private / "config.json"
         self.follower = FileLock(self.private / "follower_lock")
         self.history = self.private / "history.jsonl"
@@ -227,6 +231,13 @@ class RunDirectory:
         held = self._claim.lock.is_held()
         return self.read_summary().get("status") == "running" if held is None else held
 
+    def status_and_summary(self) -> tuple[str, dict[str, Any]]:
+        """Return the summary with its `status`, or with `killed` if its trainer has died."""
+        # Asked first: a trainer writes its last status and then lets go, so no other order is safe.
+        was_live, summary = self.is_live, self.read_summary()
+        status = str(summary.get("status"))
+        return "killed" if status == "running" and not was_live else status, summary
+
     @property
     def has_another_trainer(self) -> bool:
         return not self._claim.is_taken and self.holds_run and self.is_live
@@ -274,6 +285,10 @@ class RunDirectory:
         if text.encode() != read_if_present(self.config):
             self.check_ownership()
             write_text(self.config, text)
+
+    def write_config_copy(self, config: Mapping[str, Any]) -> None:
+        """Record the config that is being trained with, as JSON."""
+        write_text(self.config_copy, json_files.dumps(without_secrets(config)))
 
     def reopen(self, step: int, left: Mapping[str, Any]) -> None:
         """Lock the folder again, to carry on from a step with the run whose summary was `left`."""
@@ -374,6 +389,17 @@ class RunDirectory:
         finally:
             self.follower.release()
 
+    @contextlib.contextmanager
+    def asking(self, request: Mapping[str, Any]) -> Iterator[None]:
+        """Leave a request for the trainer, and withdraw it after the block unless it was taken."""
+        path = self.requests / f"{request['id']}.json"
+        self.requests.mkdir(exist_ok=True)
+        write_text(path, json_files.dumps(request))
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
     def for_a_validator(self) -> RunDirectory:
         """Return the run for a validator, which adds results to the run and does not own it."""
         return self
@@ -390,6 +416,11 @@ class RunDirectory:
     def fetch(self, path: Path) -> Path:
         """Return the path of one of the run's checkpoints, once its bytes are there."""
         return path
+
+    def bytes_of(self, checkpoint: Path) -> int:
+        """Return how much room a checkpoint takes in the run."""
+        files = [checkpoint, *checkpoint.rglob("*")] if checkpoint.is_dir() else [checkpoint]
+        return sum(file.stat().st_size for file in files if file.is_file())
 
     def read_product(self, name: str) -> bytes:
         """Return the content of a file such as `media/<name>`."""

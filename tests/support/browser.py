@@ -70,7 +70,8 @@ class Browser:
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self._call("Emulation.setDeviceMetricsOverride", **size)
         self._events.clear()
-        self._call("Page.navigate", url=Path(path).absolute().as_uri())
+        url = path if str(path).startswith("http://127.0.0.1:") else Path(path).absolute().as_uri()
+        self._call("Page.navigate", url=url)
         while not self._seen("Page.loadEventFired"):
             self._events.append(self._receive())
         self.evaluate(_UNTIL_DRAWN)
@@ -85,6 +86,13 @@ class Browser:
     def texts(self, selector):
         found = f"document.querySelectorAll({json.dumps(selector)})"
         return self.evaluate(f"[...{found}].map((element) => element.textContent)")
+
+    def drag(self, start, end):
+        """Drags the mouse from one point of the window to another."""
+        moves = [("mouseMoved", start), ("mousePressed", start), ("mouseMoved", end)]
+        for kind, (x, y) in [*moves, ("mouseReleased", end)]:
+            buttons = {"button": "left", "buttons": 1, "clickCount": 1}
+            self._call("Input.dispatchMouseEvent", type=kind, x=x, y=y, **buttons)
 
     def screenshot(self, path):
         Path(path).write_bytes(base64.b64decode(self._call("Page.captureScreenshot")["data"]))

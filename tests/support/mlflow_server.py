@@ -18,7 +18,11 @@ class MlflowServer:
             self.port = free.getsockname()[1]
         self.url, self._folder = f"http://127.0.0.1:{self.port}", tempfile.TemporaryDirectory()
         command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", "--workers=1"]
-        quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_LOGGING_LEVEL": "ERROR", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        quiet = {
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_LOGGING_LEVEL": "ERROR",
+            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        }
         self._process = subprocess.Popen(
             [*command, f"--port={self.port}", "--backend-store-uri=sqlite:///runs.db"],
             cwd=self._folder.name,

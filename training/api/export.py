@@ -16,7 +16,7 @@ from ...callbacks.storage import json_files
 from ...callbacks.storage.files import sync, write_text
 from ...callbacks.storage.locks import taking_turns
 from ...callbacks.storage.ownership import EXPORT_MANIFEST
-from ...callbacks.storage.run_directory import is_url
+from ...callbacks.storage.run_directory import RunDirectory, is_url
 from ..data.signature import Signature
 from ..evaluation.folders import checkpoint_named
 from ..process.imports import start_tensorflow
@@ -24,6 +24,7 @@ from ..run.resuming import config_of_run, data_of_run, storage_options_in
 from ..serving.comparison import check, measure
 from ..serving.formats import format_named, library, require_writers
 from ..serving.post_training import quantized
+from .loaded_run import LoadedRun
 from .loading import FORMAT_VERSION, load_export, network_of, served
 
 _WITH_INT8 = ("openvino", "onnx")
@@ -35,7 +36,7 @@ class Export(os.PathLike[str]):
 
     Attributes:
         original: The Keras model's validation `accuracy` and `loss`, the `bytes` of its weights,
-            and its `latency_ms` for one sample.
+            and its `latency_ms` for one sample. Of a script's run, only the `bytes` are known.
         exported: The same for the export, in its own runtime.
     """
 
@@ -62,7 +63,7 @@ def export(
         export("runs/mine", "openvino", int8=True, max_drop=0.005)
 
     Args:
-        run_dir: A run of `fitrig train`.
+        run_dir: A run of `fitrig train`; or of your own script, for the format `keras` alone.
         format: `keras`, `saved_model`, `onnx` or `openvino`. By default `keras`, or `openvino` for
             `int8`.
         checkpoint: `best`, `last`, or a file's name.
@@ -77,6 +78,8 @@ def export(
     """
     format = format or ("openvino" if int8 else "keras")
     directory = run_directory(run_dir, storage_options_in(keys.items()))
+    if directory.model_definition.exists() and not directory.class_names.exists():
+        return _export_of_a_script(directory, format, checkpoint, int8 or max_drop is not None)
     config = config_of_run(directory, keys.items()).with_its_secrets("data", "model")
     path = directory.fetch(checkpoint_named(directory, checkpoint))
     is_rounded = config.compression.quantization is not None
@@ -107,6 +110,36 @@ def export(
         write_text(
             folder / EXPORT_MANIFEST, json_files.dumps({**manifest, **results}, indent=2) + "\n"
         )
+    return _published(directory, target, path, results)
+
+
+def _export_of_a_script(directory: RunDirectory, format: str, name: str, int8: bool) -> Export:
+    """The run has no data, so the check is that the file gives every weight back."""
+    if format != "keras" or int8:
+        raise BadInputError(
+            f"{directory.name} is a script's run, which is exported only as keras. For another "
+            f"format, call fitrig.training.load_run({directory.name!r}).load_model().export(...)."
+        )
+    name = "last" if name == "best" and not directory.read_summary().get("best") else name
+    path, target = checkpoint_named(directory, name), directory.export / format
+    directory.check_may_replace(target)
+    model = LoadedRun(directory).load_model(str(path), compile=False)
+    import keras
+
+    with replacing_folder(target, directory.private) as folder:
+        model.save(file := folder / "model.keras")
+        weights, loaded = model.get_weights(), keras.saving.load_model(file).get_weights()
+        if [each.tobytes() for each in weights] != [each.tobytes() for each in loaded]:
+            raise OSError(f"{file.name} does not give the model's weights back.")
+        sizes = {"original": sum(each.nbytes for each in weights), "exported": file.stat().st_size}
+        results: dict[str, Any] = {which: {"bytes": size} for which, size in sizes.items()}
+        manifest = {"format_version": FORMAT_VERSION, "format": format, "checkpoint": path.name}
+        manifest = {**manifest, "of_a_script": True, **results}
+        write_text(folder / EXPORT_MANIFEST, json_files.dumps(manifest, indent=2) + "\n")
+    return _published(directory, target, path, results)
+
+
+def _published(directory: RunDirectory, target: Path, path: Path, results: Any) -> Export:
     directory.publish()
     if is_url(directory.location):
         return Export(directory.for_the_user(target), directory.for_the_user(path), **results)

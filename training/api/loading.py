@@ -84,6 +84,11 @@ def load_export(folder: Path) -> Loaded:
         raise BadInputError(f"Cannot read {folder / EXPORT_MANIFEST}: {error}.") from None
     if version > FORMAT_VERSION:
         raise BadInputError(f"{folder} has export format {version}. Upgrade fitrig.")
+    if manifest.get("of_a_script"):
+        raise BadInputError(
+            f"{folder} is a script's model, of whose inputs and classes nothing is known. Load its "
+            "model.keras with keras.saving.load_model."
+        )
     if name in ("keras", "saved_model"):
         start_tensorflow()
     return Loaded(format_named(name).load(folder), Signature.read(folder))

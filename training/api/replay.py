@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from ...callbacks.backends import device
 from ...callbacks.buckets.run import run_directory
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.run.replay import ReplayCallback
+from ..evaluation.folders import RunName, place_of
 from ..explaining.inspection import explain
 from ..explaining.result import Replay
 from ..loop.requirements import check_count, check_model
@@ -22,7 +22,7 @@ from .fit import training_loop
 
 def replay(
     model: keras.Model,
-    run_dir: str | os.PathLike[str],
+    run_dir: RunName,
     step: int,
     x: Any,
     y: Any = None,
@@ -42,7 +42,7 @@ def replay(
     Args:
         model: The run's model, compiled. If no checkpoint precedes the step, it must be new, and
             be built from the same seed.
-        run_dir: A run of `model.fit` or of `fitrig.training.fit`.
+        run_dir: A run of `model.fit` or of `fitrig.training.fit`, or its list of callbacks.
         step: The step, counted from 1.
         x: The input that `fit` had.
         y: The targets that it had.
@@ -61,7 +61,7 @@ def replay(
     check_count("step", step)
     if device.replicas(model) > 1:
         raise BadInputError("replay runs on one device. Build the model outside the strategy.")
-    directory = run_directory(run_dir, storage_options)
+    directory = run_directory(*place_of(run_dir, storage_options))
     batching = dict(directory.read_summary().get("batching") or {})
     replaying = ReplayCallback(directory, step, attempt, functools.partial(explain, model, step))
     is_by_step = batching.pop("own_loop", replaying.read_batches_by_step)

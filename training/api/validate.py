@@ -33,9 +33,11 @@ from ..evaluation.evaluator import Evaluator
 from ..evaluation.folders import (
     CheckpointFiles,
     PlainFolder,
+    RunName,
     checkpoint_named,
     following,
     open_folder,
+    place_of,
     prepare_for_results,
     until_the_run_ends,
 )
@@ -68,7 +70,7 @@ class ValidationResults:
 
 def validate(
     model: keras.Model,
-    folder: str | os.PathLike[str],
+    folder: RunName,
     x: Any,
     y: Any = None,
     *,
@@ -131,6 +133,7 @@ def validate(
         )
     if follow and results_dir is not None:
         raise BadInputError("follow keeps its results in the run, so it takes no results_dir.")
+    folder, storage_options = place_of(folder, storage_options)
     with contextlib.ExitStack() as stack:
         cluster = cluster_of(model)
         if follow:

@@ -163,7 +163,8 @@ def export(arguments: Sequence[str], format: str | None, **options: Any) -> None
     for heading in ("original", result.path.name):
         table.add_column(heading, justify="right")
     for name, shown in _ROWS.items():
-        table.add_row(name, shown(result.original), shown(result.exported))
+        if name == "size" or "accuracy" in result.original:
+            table.add_row(name, shown(result.original), shown(result.exported))
     console = open_console()
     console.print(table, soft_wrap=False)
     print_labelled(console, {"Checkpoint": result.checkpoint.name, "Export": result.path})

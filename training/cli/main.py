@@ -10,6 +10,7 @@ from ...callbacks.core.installation import installed_version
 from ..process.exits import exiting
 
 _FREE_FLAGS = {"ignore_unknown_options": True}
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Checkpoint = Annotated[
     str | None, typer.Option(metavar="NAME", help="Of a run: best (the default), last or a file.")
 ]
@@ -155,7 +156,7 @@ def sweep(
 @app.command(context_settings=_FREE_FLAGS)
 def report(
     runs: Annotated[
-        list[str], typer.Argument(metavar="RUN ...", help="Run directories, or a sweep's folder.")
+        list[str], typer.Argument(metavar="RUN ...", help="Runs, a folder of runs, or a sweep.")
     ],
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write it.")
@@ -163,10 +164,102 @@ def report(
 ) -> None:
     """Write one HTML file that shows a run, several runs side by side, or a sweep."""
     from ..reporting.page.report import write_report
-    from ..run.resuming import runs_and_storage_options
+    from .arguments import runs_and_storage_options
 
     sources, options = runs_and_storage_options(runs, "report")
     print(write_report(sources, output, options))
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def ls(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FOLDER ...]", help="Folders or URLs. By default, runs."),
+    ] = None,
+    sort: Annotated[
+        str,
+        typer.Option(
+            metavar="KEY",
+            help="run, status, progress, best, age, size, parent or a hyperparameter.",
+        ),
+    ] = "run",
+    reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order around.")] = False,
+    json: _Json = False,
+) -> None:
+    """List the runs and sweeps under a folder, with the hyperparameters that differ.
+
+    \b
+    fitrig ls runs --sort best
+    """
+    from .listing import list_runs
+
+    list_runs(arguments, sort, reverse, json)
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def diff(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="A B", help="Two runs.")] = None,
+    json: _Json = False,
+) -> None:
+    """Show what differs between two runs, and the first step at which their values do."""
+    from .run_commands import diff
+
+    diff(arguments, json)
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def watch(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUN ...]", help="Runs, or folders of runs. By default, runs."),
+    ] = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="On 127.0.0.1. By default, a free one.")
+    ] = 0,
+) -> None:
+    """Serve the report of live runs on this machine, and keep it current."""
+    from .run_commands import watch
+
+    watch(arguments, port)
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def request(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RUN save|validate|stop", help="A live run, and what it is to do."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for an answer.")
+    ] = 120,
+) -> None:
+    """Ask a live run to save, validate or stop now, and say what it has done."""
+    from .run_commands import request
+
+    request(arguments, timeout)
+
+
+@app.command(context_settings=_FREE_FLAGS)
+def prune(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="RUN ...", help="Runs.")] = None,
+    keep_last: Annotated[
+        int | None,
+        typer.Option("--keep-last", "--keep_last", min=1, metavar="N", help="Keep the N newest."),
+    ] = None,
+    keep_best: Annotated[
+        int | None,
+        typer.Option("--keep-best", "--keep_best", min=1, metavar="N", help="Keep the N best."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete them.")] = False,
+) -> None:
+    """Show the checkpoints that a run no longer needs, and with --yes delete them.
+
+    \b
+    fitrig prune runs/mine --keep-last 1 --keep-best 2
+    """
+    from .run_commands import prune
+
+    prune(arguments, keep_last, keep_best, yes)
 
 
 @app.command(context_settings=_FREE_FLAGS)

@@ -7,12 +7,11 @@ from typing import Any
 
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.dashboards.sync import sync
-from ...callbacks.storage import json_files
 from ...callbacks.storage.run_directory import RunDirectory
 from ..evaluation.folders import open_folder
 from ..fields.overrides import the_only
-from ..fields.yaml_files import read_yaml
-from ..run.resuming import runs_and_storage_options
+from ..runs.finding import recorded_config
+from .arguments import runs_and_storage_options
 
 
 def sync_run(arguments: Sequence[str], names: Sequence[str], workspace: bool) -> None:
@@ -36,7 +35,7 @@ def sync_run(arguments: Sequence[str], names: Sequence[str], workspace: bool) ->
 
 def _config_of(directory: RunDirectory) -> dict[str, Any]:
     """Return the run's config. That of `fitrig train` has the dashboards' keys in a section."""
-    config = json_files.plain(read_yaml(directory.config)[0]) if directory.config.exists() else {}
+    config = recorded_config(directory) or {}
     section = config.get("callbacks")
     keys = ("wandb", "mlflow", "tensorboard", "wandb_params", "mlflow_params")
     own = (

@@ -5,12 +5,20 @@ from __future__ import annotations
 import contextlib
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
 
 from ...callbacks.checkpoint.choice import resume_points
 from ...callbacks.core.differences import flattened
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.secrets import HIDDEN
+from ...callbacks.core.settings import split_fork_point
 from ...callbacks.storage.run_directory import RunDirectory
 from ..compression.config import CompressionConfig, compression_section
 from ..data.config import DataConfig
@@ -25,6 +33,8 @@ from ..optimizers.config import LossScale, OptimizerConfig, Precision, ScheduleC
 from .callbacks import CallbacksConfig
 
 MAX_STEPS_PER_EXECUTION = 100_000
+
+ForkFrom = Annotated[str, AfterValidator(lambda text: split_fork_point(text, "it") and text)]
 
 SHARED_KEYS = {
     "data": tuple(DataConfig.model_fields),
@@ -42,6 +52,9 @@ class Config(Section):
     """For a `run_dir` that is a URL, what fsspec needs to open it. It is never recorded."""
     initial_checkpoint: FullPath | None = None
     """A file, or a run for its best checkpoint, whose weights to start from."""
+    fork_from: ForkFrom | None = None
+    """`RUN@STEP`, `RUN@best` or `RUN@last`: the checkpoint from which this run
+    [branches off](many-runs.md#forking-a-run)."""
     seed: Seed = 0
     """Decides the first weights, dropout, the validation split and the order of batches."""
     epochs: Count = 10

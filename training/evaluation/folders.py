@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ...callbacks.storage.files import write_text
 from ...callbacks.storage.run_directory import FORMAT_VERSION, RunDirectory, is_url
 
 PathLike = str | os.PathLike[str]
+RunName = PathLike | Sequence[Any]
 Options = Mapping[str, Any] | None
 # The step, if it is known, and the epoch, if it is known.
 Place = tuple[int | None, float | None]
@@ -66,6 +67,22 @@ def prepare_for_results(directory: RunDirectory) -> None:
         directory.prepare()
     else:
         directory.check_writable(ADVICE_IF_READ_ONLY)
+
+
+def place_of(run: RunName, storage_options: Options) -> tuple[PathLike, Options]:
+    """Return where a run is. A list from `from_hyperparams` stands for the run that it records."""
+    if isinstance(run, str | os.PathLike):
+        return run, storage_options
+    from ...callbacks.factory import run_in  # It imports Keras, as whoever made the list has.
+
+    found = run_in(run) if isinstance(run, Sequence) else None
+    if found is None:
+        raise BadInputError(
+            f"Name a run by its folder, its URL or its list from from_hyperparams, not {run!r:.80}."
+        )
+    directory = found.record.directory
+    place = directory.location if is_url(directory.location) else directory.path
+    return place, storage_options or directory.storage_options
 
 
 def open_folder(
@@ -128,20 +145,21 @@ class CheckpointFiles:
 
 
 def find_checkpoint(
-    folder: PathLike, checkpoint: str = "best", *, storage_options: Options = None
+    folder: RunName, checkpoint: str = "best", *, storage_options: Options = None
 ) -> Path:
     """Return the path of a checkpoint.
 
         model.load_weights(fitrig.training.find_checkpoint("runs/mine", "best"))
 
     Args:
-        folder: A run directory, or a folder of checkpoints.
+        folder: A run directory, its list from `from_hyperparams`, or a folder of checkpoints.
         checkpoint: `best`, `last`, or a file's name or path.
         storage_options: For a run at a URL, what fsspec needs. The checkpoint is downloaded.
 
     Raises:
         ValueError: If there is no such checkpoint.
     """
+    folder, storage_options = place_of(folder, storage_options)
     directory = open_folder(folder, storage_options=storage_options)
     return directory.for_the_user(checkpoint_named(directory, checkpoint))
 

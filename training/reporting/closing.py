@@ -15,9 +15,9 @@ from ...callbacks.core.messages import logger
 from ...callbacks.scores.ledger import ValidationRow
 from ...callbacks.storage.run_directory import RunDirectory
 from ..evaluation.config import ValidationConfig
-from .page.formats import figure
+from ..runs.formats import figure
+from ..runs.series import read_series
 from .page.report import write_report
-from .page.series import read_series
 from .page.time_spent import mean_throughput
 
 

@@ -12,24 +12,26 @@ from typing import Any
 
 from ...callbacks.buckets.run import run_directory
 from ...callbacks.checkpoint.choice import choose_checkpoint
+from ...callbacks.checkpoint.format import step_in_name
 from ...callbacks.core.by_value import digest_of
 from ...callbacks.core.continuation import (
     Description,
     Difference,
     Standing,
     check_continuation,
+    check_fork,
     differences_between,
 )
 from ...callbacks.core.differences import config_changes, flattened
 from ...callbacks.core.errors import BadInputError
 from ...callbacks.core.messages import logger
 from ...callbacks.core.secrets import without_secrets
-from ...callbacks.core.settings import is_wandb_trial, set_by_sweep
+from ...callbacks.core.settings import is_wandb_trial, set_by_sweep, split_fork_point
+from ...callbacks.run.fork import Fork, is_at_its_fork
 from ...callbacks.storage.run_directory import RunDirectory, is_url
 from ..config.loading import DEFAULT_RECIPE, load_config
 from ..config.schema import Config
 from ..data.splits import Splits
-from ..fields.overrides import split_arguments
 from ..models.architectures.config import HOW_IT_RUNS
 
 # These change what is logged or judged, or how fast, but not the weights. The data is compared by
@@ -49,6 +51,9 @@ _FREE_TO_CHANGE = (
     "data.encoding",
     *(f"model.{key}" for key in HOW_IT_RUNS),
 )
+# A checkpoint fits only these, or holds the random state that they have led to.
+_FIXED_IN_A_FORK = ("model.", "optimizer.name", "precision", "seed", "compression.")
+_RESUME = "callbacks.resume", "true"
 
 
 def find_run(
@@ -57,7 +62,7 @@ def find_run(
     """Return the config, and the directory of the run that it starts or resumes."""
     if trial := set_by_sweep():  # A sweep's script has called this.
         flags, resume = [*flags, ("run_dir", trial["run_dir"])], True
-    flags = [*flags, ("callbacks.resume", "true")] if resume else flags
+    flags = [*flags, _RESUME] if resume else flags
     options, named = storage_options_in(flags), None
     if source is None and resume:
         given = (os.fspath(text) for key, text in flags if key in ("run_dir", "run-dir"))
@@ -71,20 +76,42 @@ def find_run(
         source = str(named.config)
     elif named is not None:
         source = source or named.name
+    for text in (text for key, text in flags if key in ("fork_from", "fork-from") and not source):
+        parent = run_directory(split_fork_point(text)[0], options)
+        config_of_run(parent, in_a_script=f'set "fork_from" to {without_secrets(text)!r}.')
+        source = str(parent.config)
     config = load_config(source or DEFAULT_RECIPE, flags).with_its_secrets()
+    if config.fork_from is not None and not config.callbacks.resume:  # A fork begins as a resume.
+        directory = _named_by(config)
+        return load_config(source or DEFAULT_RECIPE, [*flags, _RESUME]), directory
     if named and is_url(named.location) and config.callbacks.resume and config.run_dir is None:
         return config, named
     if is_wandb_trial() and not any(key in ("run_dir", "run-dir") for key, _ in flags):
         return config, _trial_directory()
     if config.run_dir is not None or not config.callbacks.resume:
-        experiment = digest_of([_strict_keys(config), config.resolved()["data"]], digits=10)
-        run_dir = config.run_dir and config.run_dir.replace("{id}", experiment)
-        return config, run_directory(run_dir, config.storage_options)
+        return config, _named_by(config)
     if source is not None and Path(source).name == "config.yml":
         around = RunDirectory(Path(source).parent)
         if around.holds_any_run:
             return config, around
     return config, _newest_run_like(config) or RunDirectory()
+
+
+def start_the_fork(config: Config, directory: RunDirectory) -> None:
+    """If the config has `fork_from` and the folder is not that fork yet, make it so."""
+    fork = config.fork_from and Fork(config.fork_from, config.storage_options)
+    point = fork.find(directory) if fork else None
+    if not fork or point is None:
+        return
+    before, now = _strict_keys(config_of_run(point.parent)), _strict_keys(config)
+    fixed = [key for key in {**before, **now} if key.startswith(_FIXED_IN_A_FORK)]
+    old, new = ({"model": {key: each.get(key) for key in fixed}} for each in (before, now))
+    standing = Standing(epochs_begun=point.metadata["position"]["epoch"] + 1)
+    name = f"{point.parent.name}@{point.metadata['step']}"
+    allowed = config.callbacks.allow_changes
+    check_fork(name, old, {**new, "call": {"epochs": config.epochs}}, standing, allowed)
+    data_of_run(config.in_run(point.parent), point.parent)
+    fork.start(directory, point, config.resolved())
 
 
 def storage_options_in(flags: Iterable[tuple[str, Any]]) -> dict[str, Any] | None:
@@ -93,22 +120,12 @@ def storage_options_in(flags: Iterable[tuple[str, Any]]) -> dict[str, Any] | Non
     return load_config(DEFAULT_RECIPE, own).storage_options if own else None
 
 
-def runs_and_storage_options(
-    arguments: Sequence[str], command: str
-) -> tuple[list[str], dict[str, Any] | None]:
-    """Read the arguments of a command whose only free flags are those of `storage_options`."""
-    runs, flags = split_arguments(arguments)
-    for key in (key for key, _ in flags if not key.replace("-", "_").startswith("storage_options")):
-        raise BadInputError(f"fitrig {command} has no flag --{key}.")
-    return runs, storage_options_in(flags)
-
-
 def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) -> Path | None:
     """Return where the run goes on. Raise if this config or this data would not have led there."""
 
     chosen = choose_checkpoint(directory).checkpoint
-    if chosen is None:
-        return None
+    if chosen is None or is_at_its_fork(directory.surviving_summary(), step_in_name(chosen) or 0):
+        return chosen
     before: Description = {}
     now = {"hyperparams": _strict_keys(config), "data": {"data.fingerprint": data.fingerprint}}
     summary, also = directory.surviving_summary(), []
@@ -126,6 +143,12 @@ def checkpoint_to_resume(config: Config, data: Splits, directory: RunDirectory) 
     allowed = config.callbacks.allow_changes
     check_continuation(directory.name, before, now, Standing(is_strict=True), allowed, also)
     return chosen
+
+
+def _named_by(config: Config) -> RunDirectory:
+    experiment = digest_of([_strict_keys(config), config.resolved()["data"]], digits=10)
+    run_dir = config.run_dir and config.run_dir.replace("{id}", experiment)
+    return run_directory(run_dir, config.storage_options)
 
 
 def _trial_directory() -> RunDirectory:

@@ -19,7 +19,7 @@ from ..distributed.placement import Placement, find_placement, is_in_a_cluster
 from ..fields.overrides import split_arguments, the_only
 from ..process.imports import start_tensorflow
 from ..process.terminal import open_console
-from .resuming import checkpoint_to_resume, find_run
+from .resuming import checkpoint_to_resume, find_run, start_the_fork
 
 if TYPE_CHECKING:
     import keras
@@ -113,6 +113,7 @@ def train_as_a_worker(config: Config, directory: RunDirectory) -> None:
 def _claim(config: Config, directory: RunDirectory) -> None:
     if not directory.holds_any_run and any(directory.assets.glob("*")):
         raise not_ours(f"{directory.name}/assets")
+    start_the_fork(config, directory)
     # A run in a bucket has its working folder only once it is locked.
     if directory.will_resume(config.callbacks.resume) or is_url(directory.location):
         directory.lock()

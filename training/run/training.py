@@ -185,6 +185,7 @@ def _recording(
     with leaving_a_report(directory):
         try:
             directory.update_summary(data_fingerprint=data.fingerprint)
+            directory.write_config_copy(config.resolved())
             directory.assets.mkdir(exist_ok=True)
             config.data.save_assets(directory.assets)
             data.signature.save(directory.assets)

@@ -15,7 +15,7 @@ from ...callbacks.scores.results import scored, summarize, value_of
 from ...callbacks.storage import json_files
 from ...callbacks.storage.run_directory import RunDirectory
 from ..evaluation.config import ValidationConfig
-from ..reporting.page.runs import finite
+from ..runs.values import finite
 from .sweep_file import Metric
 
 _OF_THE_TARGET = {

@@ -29,12 +29,14 @@ from fitrig.callbacks.checkpoint.format import read_metadata
 from fitrig.callbacks.checkpoint.writer import FileImage
 from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.core.schedule import Schedule
+from fitrig.callbacks.run import requests
 from fitrig.callbacks.run.saver import RunSaver
 from tests.support.clocks import Clock, Takes
 from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
 from tests.support.models import Signaller, Spy, blobs, constant_model, fit, learning_model, losses
 from tests.support.processes import ROOT
 from tests.support.ranks import RANK, SIZE
+from tests.support.requests import Asks
 from tests.support.resuming import as_a_new_process, untimed
 
 IS_LAST = RANK == SIZE - 1
@@ -214,6 +216,20 @@ def a_run_of_release_0_2_resumes():
     resumed = train_on_halves(listed("released", resume=True))
     np.testing.assert_allclose(resumed, train_on_halves([]), atol=1e-4)
     assert [each["step"] for each in read_json("released/summary.json")["resumes"]] == [7]
+
+
+def all_workers_meet_a_request_at_one_step_and_a_fork_ends_as_its_parent():
+    distribute()
+    asks = [Asks(run_directory("asked"), 5, "stop")] * (RANK == 0)
+    with mock.patch.object(requests, "_SECONDS_BETWEEN_LOOKS", 0), pytest.raises(
+        SystemExit
+    ) as stop:
+        train([*asks, Spy(), *listed("asked")])
+    assert (stop.value.code, steps_saved("asked")) == (4, [5])
+    assert all(each.answer().startswith("Stopped at step 5") for each in asks)
+    meet()
+    as_a_new_process()
+    assert train(listed("branch", fork_from="asked@5")) == train(listed("trunk"))
 
 
 def stop_training_on_one_worker_stops_all():

@@ -36,7 +36,7 @@ def test_a_run_gains_its_report_and_nothing_else():
         ([], None, "needs a run directory"),
         (["a", "typo"], None, "typo does not exist"),
         (["a/summary.json"], None, "summary.json is a file"),
-        (["."], None, "is not a run"),
+        (["a/checkpoints"], None, "is not a run"),
         (["newer"], None, "Upgrade fitrig"),
         (["a", "sweep"], None, "sweep is a sweep"),
         (["a"], "a/steps.jsonl", "must end in .html"),
@@ -47,6 +47,7 @@ def test_a_run_gains_its_report_and_nothing_else():
 )
 def test_bad_input_is_named_and_changes_nothing(sources, output, message):
     write_run("a", steps=losses([1])), write_run("newer", format_version=99), write_sweep([])
+    Path("a/checkpoints").mkdir()
     before = snapshot(".")
     with pytest.raises(BadInputError, match=message):
         write_report(sources, output)

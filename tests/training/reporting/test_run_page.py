@@ -4,7 +4,7 @@ import math
 import pytest
 
 from fitrig.callbacks.storage.run_directory import RunDirectory
-from fitrig.training.reporting.page.formats import ABSENT, duration, figure
+from fitrig.training.runs.formats import ABSENT, duration, figure
 from tests.training.reporting.pages import ACCURACY, checkpoint, losses, page_of, write_run
 
 

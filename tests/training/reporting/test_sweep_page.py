@@ -1,7 +1,7 @@
 import pytest
 
-from fitrig.training.reporting.page.formats import ABSENT
 from fitrig.training.reporting.page.report import write_report
+from fitrig.training.runs.formats import ABSENT
 from tests.training.reporting.pages import Page, losses, page_of, trial, write_run, write_sweep
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ....callbacks.core.directions import infer_mode
-from .formats import is_share
+from ...runs.formats import is_share
 from .markup import Html, card, tag
 
 INK, MUTED, GOOD, BAD, WARNING = "#1c2430", "#7a8594", "#12805c", "#d1343b", "#d98a0b"
@@ -44,7 +44,7 @@ class Chart:
         self.x_axis: dict[str, Any] = {"title": {"text": literal(x_title)}}
         self.y_axis: dict[str, Any] = {}
         self.layout: dict[str, Any] = {"shapes": []}
-        self._key = key
+        self.key = key
 
     def add(self, x: Iterable[float], y: Iterable[float], hover: str, **style: Any) -> None:
         """Add points. In `hover`, `%{x}`, `%{y}` and `%{text}` stand for a point's own."""
@@ -78,10 +78,10 @@ class Chart:
         """Return the chart in its box, with a switch for a log axis. It is on if that suits."""
         values = [y for trace in self.traces for y in trace["y"] if y is not None]
         y_axis = dict(self.y_axis)
-        if is_share(self._key) and all(0 <= value <= 1 for value in values):
+        if is_share(self.key) and all(0 <= value <= 1 for value in values):
             y_axis |= {"tickformat": ".2~%", "hoverformat": ".2%"}
             may_log = False
-        may_log = may_log and infer_mode(self._key) != "max"  # Such as `acc`, or one in percent.
+        may_log = may_log and infer_mode(self.key) != "max"  # Such as `acc`, or one in percent.
         switch = None
         if may_log and min(values, default=0) >= 0 and spans_decades(filter(None, values), 2):
             is_log = "type" not in y_axis and spans_decades(values, 50)

@@ -1,4 +1,7 @@
-"""Charts of what was logged, step by step, for one run or several."""
+"""Charts of what was logged, step by step, for one run or several.
+
+A trace of logged values has their `key`, by which a live page asks for more of them.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ....callbacks.core.datasets import split_key
+from ...runs.formats import DOT, counted, figure
+from ...runs.series import Series, means, thinned
 from .charts import BAD, MUTED, Chart, color_of, literal, spans_decades
-from .formats import DOT, counted, figure
 from .incidents import mark_incidents
 from .markup import Html, card
 from .runs import Run
-from .series import Series, means, thinned
 
 # A few points for each pixel, shared among the runs, so that the file's size has a bound.
 _LOSS_POINTS, _CURVE_POINTS, _FEWEST_POINTS = 8000, 2000, 200
@@ -36,9 +39,10 @@ def loss_card(runs: Sequence[Run], size: str = "wide") -> Html | None:
     """Return every step's loss, faint under its trend, with the incidents marked."""
     chart, notes, alone = Chart("loss", "step"), [], len(runs) == 1
     most = max(_LOSS_POINTS // len(runs), _FEWEST_POINTS)
+    longest = max((len(run.per_step.get("loss", ())) for run in runs), default=0)
     for index, run, series in _having(runs, "loss"):
         color, hover = color_of(index), _hover(run, "loss", alone)
-        if "loss" in run.per_step and len(series) >= _TREND_FROM:
+        if "loss" in run.per_step and longest >= _TREND_FROM and len(series) > _DOTS_UP_TO:
             _add_with_trend(chart, index, series, most, hover, alone)
         else:
             _add_line(chart, index, thinned(series, most), hover)
@@ -131,6 +135,7 @@ def _add_line(chart: Chart, index: int, series: Series, hover: str) -> None:
         line={"color": color_of(index), "width": 2},
         marker={"size": 5},
         meta=index,
+        key=chart.key,
     )
 
 
@@ -139,9 +144,12 @@ def _add_with_trend(
 ) -> None:
     width = max(len(series) // _TREND_POINTS, _SHORTEST_TREND)
     shown, trend = thinned(series, most), means(series, width)
+    if 0 < len(series) % width < width / 2:  # The mean of so few steps would look like a turn.
+        trend = trend.at(np.arange(len(trend) - 1))
     faint, bold = ({"color": color_of(index), "width": pixels} for pixels in (1, 2))
     style = {"mode": "lines", "meta": index}
-    chart.add(shown.steps, shown.values, hover, line=faint, opacity=0.4 if alone else 0.2, **style)
+    opacity = 0.4 if alone else 0.2
+    chart.add(shown.steps, shown.values, hover, line=faint, opacity=opacity, key=chart.key, **style)
     if alone:
         style["name"] = f"mean of {width:,} steps"
     chart.add(trend.steps, trend.values, f"{hover} (mean of {width:,})", line=bold, **style)

@@ -4,13 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ...runs.formats import (
+    ABSENT,
+    DOT,
+    counted,
+    duration,
+    figure,
+    listed_setting,
+    metric,
+    progress,
+)
+from ...runs.listing import Entry
+from ...runs.values import finite, numbers_in, section
 from .charts import color_of
 from .curves import first_not_finite
-from .formats import ABSENT, DOT, counted, duration, figure, metric
-from .markup import Html, badge, card, joined, notice, swatch, table, tile, tiles
-from .runs import Run, finite, numbers_in, section
+from .markup import Html, badge, card, joined, notice, swatch, table, tag, tile, tiles
+from .runs import Run
 from .time_spent import mean_throughput
 from .validation import place_of
+
+_MOST_HYPERPARAMS = 12
 
 
 def run_tiles(run: Run) -> Html:
@@ -32,6 +45,11 @@ def run_notices(run: Run) -> Iterator[Html]:
         yield notice(f"This run was interrupted at step {step}.")
     elif run.status == "running":
         yield notice(f"This run is still going. The page shows it as it was at step {step}.")
+    if parent := section(run.summary, "parent"):
+        at = figure(finite(parent.get("step")))
+        yield notice(
+            f"This run is a fork of {parent.get('run')}, whose first {at} steps it shares."
+        )
     if reason := run.summary.get("stopped_early"):
         yield notice(f"Stopped early: {str(reason).rstrip('.')}.")
     if not (run.per_step or run.windows or run.evaluations):
@@ -55,6 +73,30 @@ def runs_table(runs: Sequence[Run]) -> Html:
     ]
     shown = table(("run", "status", *headings), rows, numeric=range(2, len(headings) + 2))
     return card("Results", shown, size="whole")
+
+
+def ranking_table(ranking: Sequence[Entry], drawn: Sequence[Run]) -> Html:
+    """Return a line for each run of a folder, the best first."""
+    keys = list(dict.fromkeys(key for entry in ranking for key in entry["hyperparams"]))
+    keys = keys[:_MOST_HYPERPARAMS]
+    swatches = {run.directory.name: swatch(color_of(at)) for at, run in enumerate(drawn)}
+    rows = [
+        (
+            ABSENT if entry["best"] is None else str(at + 1),
+            joined([swatches.get(entry["run"]), entry["run"]]),
+            badge(entry["status"]),
+            ""
+            if entry["best"] is None
+            else f"{entry['metric']} {metric(entry['metric'], entry['best'])}",
+            progress(entry),
+            entry["parent"] or "",
+            *(listed_setting(entry, key) for key in keys),
+        )
+        for at, entry in enumerate(ranking)
+    ]
+    shown = table(("rank", "run", "status", "best", "progress", "parent", *keys), rows, numeric=[0])
+    note = f"{len(drawn)} of them are drawn below" if len(drawn) < len(ranking) else ""
+    return card("Ranking", tag("div", shown, class_="lines"), note=note, size="whole")
 
 
 def _tiles(run: Run) -> Iterator[Html]:

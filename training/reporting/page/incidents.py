@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...runs.formats import ABSENT, counted, figure
 from .charts import BAD, WARNING, Chart, color_of, literal
-from .formats import ABSENT, counted, figure
 from .markup import Html, card, table
 from .runs import Incident, Run
 

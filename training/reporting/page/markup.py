@@ -10,9 +10,10 @@ import importlib.util
 import time
 from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
+from typing import NamedTuple
 
 from ....callbacks.core.installation import needs_extra
-from .formats import shortened
+from ...runs.formats import shortened
 
 _LONGEST_CELL = 2000
 _STATES = ("finished", "running", "stopped", "interrupted", "killed", "diverged", "failed")
@@ -95,30 +96,44 @@ def table(
     return tag("div", tag("table", head, tag("tbody", *body)), class_="scroll")
 
 
-def document(title: str, header: Html, *content: Html | None) -> str:
-    main = tag("main", header, *content, tag("footer", f"Written by fitrig on {_now()}."))
-    scripts, hashes = _scripts()
-    # Only these very scripts may run, and nothing may be fetched. Plotly sets inline styles, and
-    # saves a chart as a picture by way of a blob.
-    policy = (
-        f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; "
-        "img-src data: blob:; base-uri 'none'; form-action 'none'"
-    )
-    return "\n".join(
-        [
+class Document(NamedTuple):
+    """A page's title, and its `main` element."""
+
+    title: str
+    main: Html
+
+    def as_bytes(self, is_live: bool = False) -> bytes:
+        """Return the whole file. A live page also has the script that asks its server for news."""
+        scripts, hashes = _scripts(is_live)
+        # Only these very scripts may run, and nothing may be fetched. Plotly sets inline styles,
+        # and saves a chart as a picture by way of a blob.
+        policy = (
+            f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; "
+            "img-src data: blob:; base-uri 'none'; form-action 'none'"
+        ) + "; connect-src 'self'" * is_live
+        lines = [
             '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            tag("title", f"{title} \N{MIDDLE DOT} fitrig"),
+            tag("title", f"{self.title} \N{MIDDLE DOT} fitrig"),
             '<link rel="icon" href="data:,">',
             tag("style", _asset("page.css")),
             "</head>\n<body>",
             tag("noscript", "The charts need JavaScript."),
-            main,
+            self.main,
             scripts,
             "</body>\n</html>\n",
         ]
-    )
+        return encoded("\n".join(lines))
+
+
+def document(title: str, header: Html, *content: Html | None) -> Document:
+    footer = tag("footer", f"Written by fitrig on {_now()}.")
+    return Document(title, tag("main", header, *content, footer))
+
+
+def encoded(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")  # A folder's name need not be valid Unicode.
 
 
 def header(title: str, subtitle: str, badge: Html | None = None) -> Html:
@@ -126,13 +141,14 @@ def header(title: str, subtitle: str, badge: Html | None = None) -> Html:
 
 
 @functools.cache
-def _scripts() -> tuple[Html, str]:
+def _scripts(is_live: bool) -> tuple[Html, str]:
     """Return the script elements, and the hashes by which the policy knows them."""
     # Read as a file, since importing plotly's own figure classes takes longer than a whole report.
     if importlib.util.find_spec("plotly") is None:
         raise needs_extra("The report", "report")
     bundle = resources.files("plotly") / "package_data" / "plotly.min.js"
-    sources = (Html(bundle.read_text(encoding="utf-8")), _asset("page.js"))
+    own = ("page.js", "live.js") if is_live else ("page.js",)
+    sources = (Html(bundle.read_text(encoding="utf-8")), *map(_asset, own))
     digests = (base64.b64encode(hashlib.sha256(text.encode()).digest()) for text in sources)
     hashes = " ".join(f"'sha256-{digest.decode()}'" for digest in digests)
     return joined(tag("script", text) for text in sources), hashes

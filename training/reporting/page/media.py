@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....callbacks.storage import media
-from ....callbacks.storage.json_files import parse_row
 from ....callbacks.storage.run_directory import RunDirectory
+from ...runs.formats import counted, figure
 from .charts import Chart, color_of
-from .formats import counted, figure
 from .markup import Html, card, table, tag
+from .runs import Run
 
 _MOST_KEYS, _MOST_STEPS, _MOST_IMAGES, _MOST_ROWS = 12, 4, 8, 50
 _MOST_BYTES = 2**24  # Of all the images together.
@@ -28,25 +28,14 @@ class Logged:
     objects: Sequence[Mapping[str, Any]]
 
 
-def read_media(directory: RunDirectory) -> dict[str, list[Logged]]:
-    """Return the rows' media, by key."""
-    found: dict[str, list[Logged]] = {}
-    for log in (directory.metrics, directory.evaluations):
-        with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
-            for row in (parse_row(line) or {} for line in file if b'{"media": ' in line):
-                for key, value in row.items():
-                    objects = list(
-                        filter(media.is_media, value if type(value) is list else [value])
-                    )
-                    if objects:
-                        found.setdefault(key, []).append(Logged(row.get("step"), objects))
-    return found
-
-
-def media_cards(directory: RunDirectory) -> Iterator[Html]:
+def media_cards(run: Run) -> Iterator[Html]:
     """Yield a card for each key: a few steps of its images or histograms, or its last table."""
-    cards = _Cards(directory)
-    by_key = list(read_media(directory).items())
+    found: dict[str, list[Logged]] = {}
+    for row in run.rows_with_media:
+        for key, value in row.items():
+            if objects := list(filter(media.is_media, value if type(value) is list else [value])):
+                found.setdefault(key, []).append(Logged(row.get("step"), objects))
+    cards, by_key = _Cards(run.directory), list(found.items())
     for key, rows in by_key[:_MOST_KEYS]:
         kind = rows[-1].objects[0][media.MEDIA]
         make = {"Image": cards.images, "Table": cards.table, "Histogram": cards.histograms}.get(

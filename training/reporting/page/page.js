@@ -31,34 +31,70 @@ const config = {
   modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
 };
 
-function onToggle(button, act) {
-  button.addEventListener("click", () => {
-    const pressed = button.getAttribute("aria-pressed") !== "true";
-    button.setAttribute("aria-pressed", pressed);
-    act(pressed);
-  });
+// What the reader has chosen, which outlasts a redrawing. A trace's `meta` is its run's number.
+const hiddenRuns = new Set();
+const choices = new WeakMap(); // For each plot: the `type` of its y axis, and its zoom.
+
+function choiceFor(plot) {
+  if (!choices.has(plot)) choices.set(plot, {});
+  return choices.get(plot);
 }
 
-const plots = [...document.querySelectorAll(".plot")];
-const drawings = plots.map(async (plot) => {
+function drawPlot(plot) {
   const { data, layout } = JSON.parse(plot.previousElementSibling.textContent);
-  await Plotly.newPlot(plot, data, { ...layout, template }, config);
-});
-Promise.all(drawings).then(() => (document.body.dataset.drawn = plots.length));
-
-for (const button of document.querySelectorAll("button.scale")) {
-  const plot = button.parentElement.querySelector(".plot");
-  onToggle(button, (log) =>
-    Plotly.relayout(plot, { "yaxis.type": log ? "log" : "linear", "yaxis.autorange": true }));
+  const { type, xaxis, yaxis, points } = choiceFor(plot);
+  const names = [...document.querySelectorAll("button[data-run]")].map((e) => e.textContent);
+  data.forEach((trace, index) => {
+    if (hiddenRuns.has(names[trace.meta])) trace.visible = false;
+    Object.assign(trace, points?.[index]);
+  });
+  if (type) layout.yaxis.type = type;
+  if (xaxis) layout.xaxis = { ...layout.xaxis, range: [...xaxis], autorange: false };
+  if (yaxis) layout.yaxis = { ...layout.yaxis, range: [...yaxis], autorange: false };
+  return Plotly.react(plot, data, { ...layout, template }, config);
 }
 
-// A trace's `meta` is the number of its run.
-for (const button of document.querySelectorAll("button[data-run]")) {
-  const run = Number(button.dataset.run);
-  onToggle(button, (visible) => {
-    for (const plot of plots) {
-      const traces = plot.data.flatMap((trace, index) => (trace.meta === run ? [index] : []));
-      if (traces.length) Plotly.restyle(plot, { visible }, traces);
+function noteZoom(plot, change) {
+  for (const name of ["xaxis", "yaxis"]) {
+    if (Object.keys(change).some((key) => key.startsWith(`${name}.`))) {
+      const { autorange, range } = plot.layout[name];
+      choiceFor(plot)[name] = autorange ? undefined : [...range];
     }
+  }
+  plot.dispatchEvent(new Event("zoomed", { bubbles: true }));
+}
+
+function makeToggle(button, isPressed, act) {
+  button.setAttribute("aria-pressed", isPressed);
+  button.addEventListener("click", () => {
+    button.setAttribute("aria-pressed", (isPressed = !isPressed));
+    act(isPressed);
   });
 }
+
+async function drawPage() {
+  const plots = [...document.querySelectorAll(".plot")];
+  for (const button of document.querySelectorAll("button.scale")) {
+    const plot = button.parentElement.querySelector(".plot");
+    const choice = choiceFor(plot);
+    const isLog = choice.type ? choice.type === "log" : button.ariaPressed === "true";
+    makeToggle(button, isLog, (log) => {
+      Object.assign(choice, { type: log ? "log" : "linear", yaxis: undefined });
+      drawPlot(plot);
+    });
+  }
+  for (const button of document.querySelectorAll("button[data-run]")) {
+    makeToggle(button, !hiddenRuns.has(button.textContent), (visible) => {
+      hiddenRuns[visible ? "delete" : "add"](button.textContent);
+      plots.forEach(drawPlot);
+    });
+  }
+  await Promise.all(plots.map(async (plot) => {
+    const isNew = !plot.layout;
+    await drawPlot(plot);
+    if (isNew) plot.on("plotly_relayout", (change) => noteZoom(plot, change));
+  }));
+  document.body.dataset.drawn = plots.length;
+}
+
+drawPage();

@@ -6,14 +6,30 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ....callbacks.core.differences import differences, flattened
+from ...runs.formats import DOT, counted, figure, metric, moment, setting, shortened
+from ...runs.listing import Entry
+from ...runs.values import numbers_in, section
 from .charts import color_of
 from .curves import learning_rate_card, loss_card, machine_cards, other_cards
-from .formats import DOT, counted, figure, metric, moment, setting, shortened
-from .headlines import run_notices, run_tiles, runs_table
+from .families import without_shared_history
+from .headlines import ranking_table, run_notices, run_tiles, runs_table
 from .incidents import incidents_card
-from .markup import Html, badge, card, document, header, joined, pairs, part, swatch, table, tag
+from .markup import (
+    Document,
+    Html,
+    badge,
+    card,
+    document,
+    header,
+    joined,
+    pairs,
+    part,
+    swatch,
+    table,
+    tag,
+)
 from .media import media_cards
-from .runs import Run, numbers_in, section
+from .runs import Run
 from .time_spent import time_card
 from .validation import checkpoints_card, validation_parts
 
@@ -26,7 +42,7 @@ _IN_THE_SUBTITLE = {
 _UNREADABLE = "config.yml is missing or cannot be read"
 
 
-def run_page(run: Run) -> str:
+def run_page(run: Run) -> Document:
     config = run.config or {}
     words = (form.format(setting(config, k)) for k, form in _IN_THE_SUBTITLE.items() if k in config)
     subtitle = shortened(" ".join(words), 200) if "model.name" in config else ""
@@ -36,7 +52,7 @@ def run_page(run: Run) -> str:
         *run_notices(run),
         run_tiles(run),
         *_charts([run]),
-        part("Images, tables and histograms", *media_cards(run.directory)),
+        part("Images, tables and histograms", *media_cards(run)),
         part(
             "Details",
             checkpoints_card(run),
@@ -52,8 +68,9 @@ def run_page(run: Run) -> str:
     )
 
 
-def comparison_page(runs: Sequence[Run]) -> str:
-    title = counted(len(runs), "run")
+def comparison_page(runs: Sequence[Run], ranking: Sequence[Entry] = ()) -> Document:
+    """Return the page of several runs. A folder has a `ranking` of all, and the best are drawn."""
+    title = counted(len(ranking or runs), "run")
     unread = ", ".join(run.name for run in runs if run.config is None)
     read = [(index, run, run.config) for index, run in enumerate(runs) if run.config is not None]
     configs = [config for _, _, config in read]
@@ -63,18 +80,20 @@ def comparison_page(runs: Sequence[Run]) -> str:
     rows = [(key, *(setting(config, key) for config in configs)) for key in differing]
     names = [joined([swatch(color_of(index)), run.name]) for index, run, _ in read]
     notes = ("" if rows else "nothing", f"{_UNREADABLE} in {unread}" if unread else "")
+    differences_card = card(
+        "What differs between the configs",
+        table(("key", *names), rows) if rows else None,
+        note=DOT.join(filter(None, notes)),
+        size="whole",
+    )
     return document(
         title,
         header(title, shortened(", ".join(run.name for run in runs), 200)),
         tag(
             "div",
+            ranking_table(ranking, runs) if ranking else None,
             runs_table(runs),
-            card(
-                "What differs between the configs",
-                table(("key", *names), rows) if rows else None,
-                note=DOT.join(filter(None, notes)),
-                size="whole",
-            ),
+            None if ranking else differences_card,
             class_="cards",
         ),
         tag("div", legend(runs), *_charts(runs)),
@@ -91,11 +110,12 @@ def legend(runs: Sequence[Run]) -> Html:
     return tag("nav", *buttons, class_="legend", aria_label="Show or hide a run")
 
 
-def _charts(runs: Sequence[Run]) -> list[Html | None]:
+def _charts(whole_runs: Sequence[Run]) -> list[Html | None]:
+    runs = without_shared_history(whole_runs)
     return [
         part("Training", loss_card(runs), learning_rate_card(runs), incidents_card(runs)),
         *validation_parts(runs),
-        part("Speed and memory", *machine_cards(runs), time_card(runs)),
+        part("Speed and memory", *machine_cards(runs), time_card(whole_runs)),
         part("Also logged in training", *other_cards(runs)),
     ]
 

@@ -13,16 +13,16 @@ from ....callbacks.core.datasets import VALIDATION, prefix_of, split_key
 from ....callbacks.core.differences import flattened
 from ....callbacks.core.directions import infer_mode
 from ....callbacks.core.errors import BadInputError
-from ....callbacks.core.secrets import without_secrets
 from ....callbacks.core.settings import RunSettings
 from ....callbacks.core.targets import best_first
 from ....callbacks.scores.ledger import Ledger, ValidationRow
-from ....callbacks.spikes.incidents import read_incidents
+from ....callbacks.spikes.incidents import incidents_in
 from ....callbacks.spikes.rule import STEPS_BETWEEN_INCIDENTS, Baseline, Rule
-from ....callbacks.storage import json_files
+from ....callbacks.storage.log_tail import LogTail
 from ....callbacks.storage.run_directory import RunDirectory, is_url
-from ...fields.yaml_files import read_yaml
-from .series import Series, number, read_series
+from ...runs.finding import config_in
+from ...runs.series import LogReader, Series
+from ...runs.values import finite, number, numbers_in, section
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Run:
     config: dict[str, Any] | None  # By dotted key, with secrets hidden. None if it is unreadable.
     per_step: dict[str, Series]
     windows: dict[str, Series]
+    rows_with_media: list[dict[str, Any]]
     datasets: list[str]  # Those other than `validation`.
     evaluations: list[Evaluation]
     seconds: float | None
@@ -73,8 +74,59 @@ class Run:
         return float(max([finite(self.summary.get("steps")) or 0, *logged]))
 
 
-def read_runs(directories: Sequence[RunDirectory]) -> list[Run]:
-    """Return the runs, each named by as little of its path as tells them all apart."""
+class RunReader:
+    """Reads a run again and again, and of its logs only what they have gained."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self.directory = directory
+        self._ledger, self._incident_log = Ledger(directory), LogTail(directory.incidents)
+        self._incidents: list[Incident] = []
+        logs = directory.steps, directory.metrics, directory.evaluations
+        self._logs = [LogReader(log) for log in logs]
+
+    def read(self, name: str) -> Run:
+        directory, ledger = self.directory, self._ledger
+        status, summary = directory.status_and_summary()
+        try:
+            names = sorted({group.scoring.dataset for group in ledger.groups()} - {VALIDATION})
+            rows = [row for e in (VALIDATION, *names) for row in ledger.rows(e, any_data=True)]
+            incidents = self._read_incidents()
+            per_step, windows, _ = (log.refresh().series for log in self._logs)
+        except OSError as error:
+            raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        config = config_in(directory.config)  # The curves are worth showing without it too.
+        evaluations = gather(rows, windows, names)
+        criterion = criterion_of(summary, config or {}, evaluations)
+        saved_at = filter(None, (finite(row.get("seconds")) for row in rows))
+        return Run(
+            directory=directory,
+            name=name,
+            status=status,
+            summary=summary,
+            config=None if config is None else dict(flattened(config)),
+            per_step=per_step,
+            windows=windows,
+            rows_with_media=[row for log in self._logs for row in log.rows_with_media],
+            datasets=names,
+            evaluations=evaluations,
+            seconds=finite(summary.get("seconds")) or max(saved_at, default=None),
+            validation_seconds=sum(finite(row.get("evaluation_seconds")) or 0.0 for row in rows),
+            criterion=criterion,
+            best=best_of(summary, evaluations, criterion),
+            resumes=_resumes(summary.get("resumes")),
+            incidents=incidents if incidents or "batching" in summary else _spikes_of(per_step),
+        )
+
+    def _read_incidents(self) -> list[Incident]:
+        while any(found := self._incident_log.read()):
+            lines, is_void = found
+            new = map(_incident, incidents_in(lines))
+            self._incidents = [*([] if is_void else self._incidents), *new]
+        return self._incidents
+
+
+def short_names(directories: Sequence[RunDirectory]) -> list[str]:
+    """Return as little of each run's path as tells them all apart."""
     places = (
         each.name if is_url(each.name) else os.path.abspath(each.path) for each in directories
     )
@@ -83,43 +135,7 @@ def read_runs(directories: Sequence[RunDirectory]) -> list[Run]:
         names = [PurePath(*parts[-depth:]).as_posix() for parts in paths]
         if len(set(names)) == len(names):
             break
-    return [read_run(directory, name) for directory, name in zip(directories, names, strict=True)]
-
-
-def read_run(directory: RunDirectory, name: str) -> Run:
-    # Asked first: a trainer writes its last status and then lets go, so no other order is safe.
-    was_live = directory.is_live
-    summary = directory.read_summary()
-    status = str(summary.get("status"))
-    try:
-        ledger = Ledger(directory)
-        names = sorted({group.scoring.dataset for group in ledger.groups()} - {VALIDATION})
-        rows = [row for each in (VALIDATION, *names) for row in ledger.rows(each, any_data=True)]
-        incidents = list(map(_incident, read_incidents(directory)))
-        per_step, windows = read_series(directory.steps), read_series(directory.metrics)
-    except OSError as error:
-        raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    config = _read_config(directory.config)
-    evaluations = gather(rows, windows, names)
-    criterion = criterion_of(summary, config or {}, evaluations)
-    checkpointed_at = (finite(row.get("seconds")) for row in rows)
-    return Run(
-        directory=directory,
-        name=name,
-        status="killed" if status == "running" and not was_live else status,
-        summary=summary,
-        config=None if config is None else dict(flattened(config)),
-        per_step=per_step,
-        windows=windows,
-        datasets=names,
-        evaluations=evaluations,
-        seconds=finite(summary.get("seconds")) or max(filter(None, checkpointed_at), default=None),
-        validation_seconds=sum(finite(row.get("evaluation_seconds")) or 0.0 for row in rows),
-        criterion=criterion,
-        best=best_of(summary, evaluations, criterion),
-        resumes=_resumes(summary.get("resumes")),
-        incidents=incidents if incidents or "batching" in summary else _spikes_of(per_step),
-    )
+    return names
 
 
 def _incident(row: Mapping[str, Any]) -> Incident:
@@ -143,14 +159,6 @@ def _spikes_of(per_step: Mapping[str, Series]) -> list[Incident]:
         for before, e in zip([None, *spikes], spikes, strict=False)
         if before is None or e.at - before.at > STEPS_BETWEEN_INCIDENTS
     ]
-
-
-def _read_config(path: Path) -> dict[str, Any] | None:
-    try:
-        config, _ = read_yaml(path)
-    except BadInputError:
-        return None  # The curves are worth showing anyway. The parser's message may quote a secret.
-    return dict(without_secrets(json_files.plain(config)))
 
 
 def _resumes(listed: Any) -> list[Resume]:
@@ -179,21 +187,6 @@ class Criterion:
     metric: str
     mode: str
     target: float | None
-
-
-def section(mapping: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    """Return the mapping under a key. A user's own config may have anything there."""
-    value = mapping.get(key)
-    return value if isinstance(value, Mapping) else {}
-
-
-def numbers_in(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    return {prefix + key: n for key, value in mapping.items() if (n := number(value)) is not None}
-
-
-def finite(value: Any) -> float | None:
-    found = number(value)
-    return found if found is not None and math.isfinite(found) else None
 
 
 def from_row(row: Mapping[str, Any]) -> Evaluation:

@@ -14,10 +14,13 @@ from urllib.parse import quote
 
 from ....callbacks.core.errors import BadInputError
 from ....callbacks.storage.run_directory import RunDirectory
+from ...runs.formats import ABSENT, DOT, brief_setting, counted, figure, metric, setting, shortened
+from ...runs.sweeps import Sweep, Trial
+from ...runs.values import finite
 from .charts import BAD, GOOD, MUTED, Chart, color_of, literal, spans_decades
 from .curves import loss_card
-from .formats import ABSENT, DOT, brief_setting, counted, figure, metric, setting, shortened
 from .markup import (
+    Document,
     Html,
     badge,
     card,
@@ -32,8 +35,7 @@ from .markup import (
     tiles,
 )
 from .run_page import legend
-from .runs import Run, finite, read_run
-from .sweeps import Sweep, Trial
+from .runs import Run, RunReader
 from .validation import best_marker, validation_cards
 
 _BEST_FEW = 5
@@ -44,7 +46,7 @@ _MOST_TICKS = 7
 _GOLDEN_RATIO = 0.618034
 
 
-def sweep_page(sweep: Sweep, page_folder: Path) -> str:
+def sweep_page(sweep: Sweep, page_folder: Path) -> Document:
     """Return the page, whose links to the trials' own reports start from `page_folder`."""
     goal = "maximize" if sweep.maximize else "minimize"
     runs = _best_runs(sweep)
@@ -129,7 +131,7 @@ def _best_runs(sweep: Sweep) -> list[Run]:
     for trial in sweep.scored:
         if trial.folder is not None and len(runs) < _BEST_FEW:
             with contextlib.suppress(BadInputError):  # Another machine may have run it.
-                runs.append(read_run(RunDirectory(trial.folder), f"trial {trial.number}"))
+                runs.append(RunReader(RunDirectory(trial.folder)).read(f"trial {trial.number}"))
     return runs
 
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .formats import duration
+from ...runs.formats import duration
+from ...runs.series import Floats, Series
+from ...runs.values import finite, numbers_in, section
 from .markup import Html, card, joined, swatch, table, tag
-from .runs import Run, finite, numbers_in, section
-from .series import Floats, Series
+from .runs import Run
 
 _COLORS = {
     "training steps": "#2f6fde",

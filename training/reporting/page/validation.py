@@ -9,11 +9,11 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from ....callbacks.core.datasets import VALIDATION, split_key
+from ...runs.formats import DOT, counted, figure, metric
+from ...runs.series import Series, thinned
 from .charts import GOOD, INK, Chart, color_of, literal
-from .formats import DOT, counted, figure, metric
 from .markup import Html, card, part, table
 from .runs import Evaluation, Run
-from .series import Series, thinned
 
 _MOST_METRICS = 12
 _MOST_POINTS, _FEWEST_POINTS = 2000, 200

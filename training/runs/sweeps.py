@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ....callbacks.core.errors import BadInputError
-from ....callbacks.core.secrets import without_secrets
+from ...callbacks.core.errors import BadInputError
+from ...callbacks.core.secrets import without_secrets
+from .finding import SWEEP_FILE
 from .formats import setting
-from .runs import finite, section
+from .values import finite, section
 
 FORMAT_VERSION = 1
-_FILE = "sweep.json"
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,16 @@ class Sweep:
 
 
 def is_sweep(folder: Path) -> bool:
-    return os.path.exists(folder / _FILE)
+    return os.path.exists(folder / SWEEP_FILE)
 
 
 def read_sweep(folder: Path) -> Sweep:
-    path = folder / _FILE
+    path = folder / SWEEP_FILE
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise BadInputError(f"Cannot read {path}: {error}.") from error
-    foreign = BadInputError(f"{folder} is not a sweep: fitrig did not write its {_FILE}.")
+    foreign = BadInputError(f"{folder} is not a sweep: fitrig did not write its {SWEEP_FILE}.")
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         raise foreign
     if record["format_version"] > FORMAT_VERSION:

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fitrig.training.reporting.page.series import Series, means, read_series, thinned
+from fitrig.training.runs.series import Series, means, read_series, thinned
 
 
 def series(values):

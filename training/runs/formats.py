@@ -1,4 +1,4 @@
-"""How numbers and settings read on the page."""
+"""How numbers and settings read on the page and in the terminal."""
 
 from __future__ import annotations
 
@@ -41,6 +41,30 @@ def duration(seconds: float | None) -> str:
     return "{:,} h {} min".format(*divmod(round(seconds / 60), 60))
 
 
+def age(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    units = (("days", 86400), ("h", 3600), ("min", 60))
+    return next(
+        (f"{seconds / n:.0f} {u}" for u, n in units if seconds >= 2 * n), f"{seconds:.0f} s"
+    )
+
+
+def bytes_in_words(count: float) -> str:
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6))
+    unit, size = next(((u, n) for u, n in units if count >= n), ("kB", 1e3))
+    return f"{count / size:,.1f} {unit}"
+
+
+def progress(entry: Mapping[str, Any]) -> str:
+    """Return how far a run or a sweep of a listing has got."""
+    if "trials" in entry or entry["steps"] is None:
+        return counted(entry["trials"], "trial") if "trials" in entry else ""
+    epoch, epochs = entry["epoch"], entry["epochs"]
+    total = f"/{epochs}" if epochs and epoch is not None and epoch <= epochs else ""
+    return f"step {entry['steps']:,}" + ("" if epoch is None else f", epoch {figure(epoch)}{total}")
+
+
 def moment(iso_8601: str) -> str:
     try:
         when = datetime.fromisoformat(iso_8601.replace("Z", "+00:00"))
@@ -65,6 +89,12 @@ def brief_setting(config: Mapping[str, Any], key: str) -> str:
     """Like `setting`, but without the 17 digits of a number that was drawn at random."""
     value = config.get(key)
     return f"{value:.4g}" if isinstance(value, float) else setting(config, key)
+
+
+def listed_setting(entry: Mapping[str, Any], key: str) -> str:
+    """Return a hyperparameter of a listing's run, for a narrow column."""
+    values = entry["hyperparams"]
+    return "" if values.get(key) is None else shortened(brief_setting(values, key), 24)
 
 
 def shortened(text: str, most: int) -> str:

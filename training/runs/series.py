@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from ....callbacks.core.rows import KIND, TIME
+from ...callbacks.core.rows import KIND, TIME
+from ...callbacks.storage.log_tail import LogTail
+from .values import number
 
 Floats = NDArray[np.float64]
 
-_BYTES_AT_ONCE = 2**18
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_MEDIA = b'{"media": '
 
 
 @dataclass(frozen=True)
@@ -38,39 +39,58 @@ class Series:
         return self.at(np.isfinite(self.values))
 
 
-def number(value: Any) -> float | None:
-    """Return the number that a value in strict JSON stands for, or None if it is not one."""
-    if type(value) in (int, float) or value in _NOT_FINITE:
-        with contextlib.suppress(OverflowError):
-            return float(value)
-    return None
+class LogReader:
+    """Keeps a log's columns. Each `refresh` reads only what the log has gained.
+
+    Attributes:
+        series: Each key that has numbers. A log that does not exist has none.
+        rows_with_media: The rows that name an image, a table or a histogram.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.series: dict[str, Series] = {}
+        self.rows_with_media: list[dict[str, Any]] = []
+        self._tail = LogTail(path)
+
+    def refresh(self) -> LogReader:
+        parts: defaultdict[str, list[Series]] = defaultdict(list)
+        while any(found := self._tail.read()):
+            lines, is_void = found
+            if is_void:  # A resume has cut the log.
+                self.series, self.rows_with_media, parts = {}, [], defaultdict(list)
+            for key, part in _columns(_rows_in(lines)):
+                parts[key].append(part)
+            self.rows_with_media += _rows_in([line for line in lines if _MEDIA in line])
+        joined = dict(self.series)
+        for key, new in parts.items():
+            each = [joined[key], *new] if key in joined else new
+            joined[key] = Series(
+                *map(np.hstack, zip(*((p.steps, p.values) for p in each), strict=True))
+            )
+        self.series = joined
+        return self
 
 
 def read_series(path: Path) -> dict[str, Series]:
-    """Return each key of a log that has numbers. A log that does not exist has none."""
-    parts: defaultdict[str, list[Series]] = defaultdict(list)
-    for rows in _batches_of_rows(path):
-        steps, has_step = _column(rows, "step")
-        has_step &= np.isfinite(steps)
-        # Rows come in a few shapes, so it is quicker to find those than to visit every key.
-        for key in dict.fromkeys(key for keys in dict.fromkeys(map(tuple, rows)) for key in keys):
-            if key not in ("step", KIND, TIME):
-                values, present = _column(rows, key)
+    return LogReader(path).refresh().series
+
+
+def _columns(rows: list[dict[str, Any]]) -> Iterator[tuple[str, Series]]:
+    steps, has_step = _column(rows, "step")
+    has_step &= np.isfinite(steps)
+    # Rows come in a few shapes, so it is quicker to find those than to visit every key.
+    for key in dict.fromkeys(key for keys in dict.fromkeys(map(tuple, rows)) for key in keys):
+        if key not in ("step", KIND, TIME):
+            values, present = _column(rows, key)
+            present &= has_step
+            if present.any():
                 part = Series(steps, values)
-                present &= has_step
-                if present.any():
-                    parts[key].append(part if present.all() else part.at(present))
-    return {
-        key: Series(np.hstack([p.steps for p in each]), np.hstack([p.values for p in each]))
-        for key, each in parts.items()
-    }
+                yield key, part if present.all() else part.at(present)
 
 
-def _batches_of_rows(path: Path) -> Iterator[list[dict[str, Any]]]:
-    """Parse many lines in one call, pass over torn ones, and never hold a million dicts."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        while lines := file.readlines(_BYTES_AT_ONCE):
-            yield [row for row in _parsed(lines) if type(row) is dict]
+def _rows_in(lines: list[bytes]) -> list[dict[str, Any]]:
+    """Parse many lines in one call, and pass over torn ones."""
+    return [row for row in _parsed(lines) if type(row) is dict]
 
 
 def _parsed(lines: list[bytes]) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Finding, comparing, asking and pruning runs. Nothing here imports a framework."""
