@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import re
 import textwrap
@@ -33,7 +34,7 @@ EXTENSION = {
     "Sink": "__init__ write get_state set_state evaluation_prefix",
     "Row": "step epoch values training as_dict",
 }
-NOT_MADE_BY_USERS = ("CallbackFactory", "DivergedError", "Predictor")
+NOT_MADE_BY_USERS = ("LoadedRun", "CallbackFactory", "DivergedError", "Predictor")
 _FIRST = ("CallbackFactory", "Callback", "Sink", "Row", "fit", "validate", "replay")
 
 
@@ -70,9 +71,10 @@ def _entries(name: str, export: Any) -> Iterator[str]:
     yield from _described(name, export, not is_a_record and name not in NOT_MADE_BY_USERS)
     for member in public_members(export):
         value = getattr(export, member, None)
-        if member != "__init__" and (inspect.isroutine(value) or isinstance(value, property)):
+        is_property = isinstance(value, property | functools.cached_property)
+        if member != "__init__" and (inspect.isroutine(value) or is_property):
             yield f"#### {name}.{member}"
-            yield from _described(member, value, inspect.isroutine(value))
+            yield from _described(member, value, not is_property)
 
 
 def _described(name: str, value: Any, with_signature: bool) -> Iterator[str]:

@@ -161,14 +161,15 @@ def finish_own_run(error: BaseException | None = None, exit_code: int | None = N
 
 
 def note_stop(error: BaseException | None) -> None:
-    """Tell W&B if a signal has stopped the run. A sweep requeues only a run that is so marked."""
+    """Tell W&B of an exit. A sweep requeues only a run that a signal has marked as preempted."""
     run, code = active_run(), error.code if isinstance(error, SystemExit) else None
     if _shared is not None:
         _shared.is_stopped = isinstance(error, (KeyboardInterrupt, SystemExit))
-    if run is None or not isinstance(code, int) or code - 128 not in STOP_SIGNALS:
+    if run is None or not isinstance(code, int) or not code:
         return
     try:
-        run.mark_preempting()
+        if code - 128 in STOP_SIGNALS:
+            run.mark_preempting()
     except Exception as failure:
         logger.warning("fitrig: could not mark the W&B run as preempted: %s", failure)
     # The client learns the exit code only from `sys.exit`, and would call this run finished.

@@ -43,6 +43,7 @@ def test_optuna():
     assert statuses() == ["finished"] * 3 + ["interrupted"]
 
 
+@pytest.mark.slow
 def test_keras_tuner():
     keras_tuner = pytest.importorskip("keras_tuner")
 
