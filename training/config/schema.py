@@ -141,6 +141,7 @@ class Config(Section):
 
     def resolved(self) -> dict[str, Any]:
         """Return every key with its value, but not where and how this run was started."""
-        return self.model_dump(
-            exclude={"run_dir": True, "storage_options": True, "callbacks": {"resume"}}
-        )
+        left_out: Any = {"run_dir": True, "storage_options": True, "callbacks": {"resume"}}
+        if self.fork_from is None:  # A sweep's name is a hash of this, and stays as it was.
+            left_out["fork_from"] = True
+        return self.model_dump(exclude=left_out)
