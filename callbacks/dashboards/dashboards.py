@@ -63,21 +63,19 @@ class Dashboards:
             self if directory is self.directory else Dashboards(directory, self.names, self._config)
         )
 
-    def open(self, is_trainer: bool, between_calls: bool = True) -> None:
+    def open(self, is_trainer: bool, for_sync: bool = False) -> None:
         """Connect to each dashboard, unless the run's trainer sends to it from another process.
 
         Args:
             is_trainer: Whether this process is about to train the run.
-            between_calls: Whether W&B is also left to a script whose call to `fit` has ended. Such
-                a script keeps its W&B run open, and a run takes one writer at a time.
+            for_sync: Whether to take over from a trainer that is offline, or has ended its `fit`.
         """
         directory, self._is_trainer, self.followers = self.directory, is_trainer, {}
         if not self._known:
             directory.refresh(all_logs=True)
         run_id = self.record.identify(is_trainer)
         for name in self.names:
-            is_kept_open = between_calls and name == "wandb"
-            if not is_trainer and self.record.is_sent_by_another(name, is_kept_open):
+            if not is_trainer and self.record.is_sent_by_another(name, for_sync):
                 continue
             key = name, run_id, str(directory.path)
             if key not in self._known:
@@ -89,8 +87,7 @@ class Dashboards:
     def begin(self) -> None:
         """Send what the dashboards lack, and go on sending what the logs gain."""
         if self._is_trainer:
-            shared = [name for name, each in self.followers.items() if each.dashboard.is_shared]
-            self.record.note_sending(shared)
+            self.record.note_sending({k: e.dashboard.is_shared for k, e in self.followers.items()})
         followers = self.followers.items()
         self.followers = {name: each for name, each in followers if each.start(self._is_trainer)}
 

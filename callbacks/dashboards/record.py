@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from typing import Any
+from typing import Any, Mapping
 
 from ..core.script_process import is_running, this_process
 from ..storage import json_files
@@ -50,23 +50,28 @@ class DashboardRecord:
         self.update(**fields)
         return str(fields["id"])
 
-    def note_sending(self, names: list[str]) -> None:
-        """Tell other processes which dashboards this trainer keeps up to date."""
-        self.update(sending={"to": names, "process": this_process(), "resumes": self._resumes()})
+    def note_sending(self, are_shared: Mapping[str, bool]) -> None:
+        """Tell other processes which dashboards this trainer sends to, and if it is online."""
+        sending = {"to": dict(are_shared), "process": this_process(), "resumes": self._resumes()}
+        self.update(sending=sending)
 
-    def is_sent_by_another(self, name: str, between_calls: bool) -> bool:
+    def is_sent_by_another(self, name: str, for_sync: bool) -> bool:
         """Return whether a trainer in another process is sending to a dashboard.
+
+        A script keeps its W&B run open after `fit`, and such a run takes one writer at a time.
 
         Args:
             name: The dashboard.
-            between_calls: Whether a script counts whose call to `fit` has ended.
+            for_sync: Whether only a trainer counts that is online, and inside a call to `fit`.
         """
         sending = self.read().get("sending") or {}
         if name not in sending.get("to", ()) or sending["resumes"] != self._resumes():
             return False
+        if for_sync:
+            return bool(sending["to"][name]) and self.directory.has_another_trainer
         is_another = sending["process"]["pid"] != this_process()["pid"]
-        is_at_work = between_calls and is_another and is_running(sending["process"])
-        return self.directory.has_another_trainer or is_at_work
+        keeps_it_open = name == "wandb" and is_another and is_running(sending["process"])
+        return self.directory.has_another_trainer or keeps_it_open
 
     def _resumes(self) -> int:
         return len((self.directory.surviving_summary() or {}).get("resumes") or ())

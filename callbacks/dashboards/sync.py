@@ -54,7 +54,7 @@ def _sync_one(dashboards: Dashboards, name: str, workspace: bool) -> Iterator[st
     directory, title = dashboards.directory, _TITLES[name]
     if name == "wandb" and os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
         raise BadInputError(f"WANDB_MODE is {os.environ['WANDB_MODE']}. Unset it, to reach W&B.")
-    if dashboards.record.is_sent_by_another(name, between_calls=False):
+    if dashboards.record.is_sent_by_another(name, for_sync=True):
         yield f"{title}: the trainer of {directory.name} is sending the rows itself."
     else:
         yield f"{title}: {_send(dashboards, name)}"
@@ -65,7 +65,7 @@ def _sync_one(dashboards: Dashboards, name: str, workspace: bool) -> Iterator[st
 def _send(dashboards: Dashboards, name: str) -> str:
     directory, title = dashboards.directory, _TITLES[name]
     status = directory.status_and_summary()[0] if directory.holds_run else "finished"
-    dashboards.open(is_trainer=False, between_calls=False)
+    dashboards.open(is_trainer=False, for_sync=True)
     follower = dashboards.followers.get(name)
     if follower is None or not follower.dashboard.is_shared:
         wandb_runs.finish_own_run()

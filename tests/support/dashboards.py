@@ -1,9 +1,11 @@
 """A run whose every number is known, for the tests of dashboards."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 from fitrig.callbacks import CallbackFactory
+from fitrig.callbacks.compat.version import IS_KERAS_2, keras
 from tests.support.models import constant_model, fit, losses
 from tests.support.resuming import as_a_new_process
 
@@ -19,10 +21,16 @@ def listed(**settings):
     )
 
 
+def seeded_model():
+    """Other tests of this process may have set a seed, which a new process would not have."""
+    sys.modules["tensorflow"].random.set_seed(0) if IS_KERAS_2 else keras.utils.set_random_seed(0)
+    return constant_model()
+
+
 def train(*more, values=(1, 3, 5, 7), epochs=4, **settings):
     """Runs the script until it ends, or until one of the callbacks stops it."""
     as_a_new_process()
-    model = constant_model()
+    model = seeded_model()
     with contextlib.suppress(KeyboardInterrupt, SystemExit):
         callbacks = [*more, *listed(**settings)]
         fit(model, values, callbacks, epochs=epochs, validation_data=losses([9]))

@@ -9,6 +9,7 @@ import pytest
 
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.buckets import mirror
+from fitrig.callbacks.core import script_process
 from fitrig.training import export, find_checkpoint, load_predictor, validate
 from tests.support.buckets import at_step, wait_until
 from tests.support.command_line import run_here
@@ -36,7 +37,7 @@ def test_a_validators_results_reach_other_readers_and_the_next_trainer(bucket):
             model, bucket.url, ONES, [1.0] * ONES[0], average=2, callbacks=[spy], **options
         )
     assert [row["metrics"]["loss"] for row in results.rows] == [0.5, 0, 0.5, 1, 0.75]
-    assert len(spy.evaluations) == 4
+    assert len(spy.evaluations) == 6  # With the mean, and one that checks the earlier scores.
     shutil.rmtree("runs")
     model.load_weights(best := find_checkpoint(bucket.url, **options))
     assert (model.get_weights()[0], best) == (1, results.best_path)
@@ -48,11 +49,14 @@ def test_a_validators_results_reach_other_readers_and_the_next_trainer(bucket):
     CallbackFactory.set_validation_only_callbacks(callbacks, [last], False, "loss", 0)
     model.load_weights(last)
     model.evaluate(ONES, ONES[0], verbose=0, callbacks=callbacks)
-    assert bucket.read().read_summary()["best"]["checkpoint"] == f"checkpoints/{last.name}"
+    run = bucket.read()
+    added = [row["checkpoint"] for row in read_rows(run.validation)[5:]]
+    assert (added, run.read_summary()["best"]["step"]) == ([f"checkpoints/{last.name}"], 2)
 
 
 def test_following_a_trainer_that_keeps_only_the_last(bucket, monkeypatch):
     monkeypatch.setattr(mirror, "_SECONDS_BETWEEN_MANIFESTS", 0.1)
+    monkeypatch.setattr(script_process, "IDLE_SECONDS", 1)
     model, results, options = constant_model(), [], {"storage_options": bucket.server.options}
     follower = threading.Thread(
         target=lambda: results.append(

@@ -37,7 +37,7 @@ def wait(batch, logs):
         print("waiting", flush=True)
         sys.stdin.readline()
 
-model, more = constant_model(), keras.callbacks.LambdaCallback(on_train_batch_end=wait)
+model, more = seeded_model(), keras.callbacks.LambdaCallback(on_train_batch_end=wait)
 fit(model, [1, 3, 5, 7], [*listed(wandb=True), more], epochs=4, validation_data=losses([9]))
 """
 

@@ -77,5 +77,5 @@ def test_interrupt_a_cell_and_run_it_again(kernel):
     assert error_of(TRAIN.format(run_dir="b", epochs=1)) is None
     assert error_of("wandb.finish(); wandb.teardown()") is None
     resumed, new = offline_runs()
-    assert (resumed.column("step")[-1], resumed.exit_code) == (epochs * 50, 0)
-    assert new.column("step") == [50]
+    assert (max(resumed.column("step")), resumed.exit_code) == (epochs * 50, 0)
+    assert [row["step"] for row in new.history if "loss" in row] == [50]

@@ -72,8 +72,8 @@ def test_follow(tiny_config, fate):
     assert [step for step, _ in metrics_of("a")] == steps
     assert read_json("a/summary.json")["test"] is not None
     if fate == "finishes":
-        (dashboard,) = offline_runs()
-        assert dashboard.column("val_loss") == [metrics["loss"] for _, metrics in metrics_of("a")]
+        sent = [value for each in offline_runs() for value in each.column("val_loss")]
+        assert sent == [metrics["loss"] for _, metrics in metrics_of("a")]
 
 
 @pytest.mark.slow

@@ -43,7 +43,10 @@ def command(capsys):
 @pytest.fixture
 def three_runs():
     for name, rate, accuracy in (("a", 0.1, 0.5), ("deep/b", 0.02, 0.9), (HOSTILE, 0.3, 0.7)):
-        config, best = {"rate": rate, "depth": 2, "note": name}, checkpoint(1, accuracy)
+        config, best = (
+            {"rate": rate, "depth": 2, "note": name},
+            checkpoint(1, accuracy, fingerprint="0"),
+        )
         results = {"best": best, "judged_by": ACCURACY, "validation": [best]}
         status = "running" if name == "a" else "finished"
         write_run(f"runs/{name}", config, losses([3, 2, 1]), status=status, **results)
