@@ -42,11 +42,12 @@ class Requests:
         if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return []
         self._looked_at, taken = time.monotonic(), []
-        with contextlib.suppress(OSError):  # Its author has just withdrawn it.
+        with contextlib.suppress(OSError, TypeError):  # It has just been withdrawn, or is garbled.
             for path in sorted(self._directory.requests.glob("[!.]*.json")):
                 request = parse_row(path.read_bytes()) or {}
                 path.unlink()
-                taken += [request] * (request.get("expires", 0) > time.time())
+                is_whole = request.keys() >= {"id", "action", "expires"}
+                taken += [request] * (is_whole and request["expires"] > time.time())
         return [each["action"] for each in taken if self._accept(each, step)]
 
     def done(self, action: str, step: int, **more: Any) -> None:

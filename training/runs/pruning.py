@@ -48,6 +48,8 @@ def doomed_checkpoints(directory: RunDirectory, retention: Retention) -> list[Pa
             "the run, or pass only --keep-last."
         )
     kept = retention.kept(paths, {step: place for place, step in enumerate(ranked)}, "min")
+    if retention.keep_best and section(summary, "selection").get("sweep"):
+        kept.update(paths.keys() - set(ranked))  # The sweep has yet to score them.
     kept.add(section(summary, "best").get("step", -1))
     for inside_epochs in (True, False) if _is_of_keras_2(summary) else (True,):
         chosen = choose_checkpoint(directory, inside_epochs=inside_epochs).checkpoint

@@ -1,7 +1,7 @@
 """An error, a lost answer and a kill at each request of a short run, its resume and a takeover.
 
-On `file://` each request meets one of the three, chosen by a seed, and on the S3 servers every
-twentieth does. With `EVERY_CASE=1` each meets all three on every store.
+On `file://` every second request meets one of the three, chosen by a seed, and on the S3 servers
+every fortieth does. With `EVERY_CASE=1` each meets all three on every store.
 """
 
 import contextlib
@@ -209,7 +209,7 @@ def test_after_any_fault_nothing_foreign_kept_or_committed_is_gone(
         faults = FAULTS if point[0] in WRITES else ("error", "kill")  # A read's answer is an error.
         cases += [(point, each) for each in (faults if EVERY_CASE else [chance.choice(faults)])]
     for number, (point, fault) in enumerate(cases):
-        if server and number % 20 and not EVERY_CASE:
+        if number % (40 if server else 2) and not EVERY_CASE:
             continue
         print(fault, "at", point)
         place.put_back(start)

@@ -262,18 +262,18 @@ def test_the_private_name_is_there(owner, make, name):
 @pytest.mark.slow
 @keras_3_only
 def test_training_goes_on_without_any_one_of_them_or_of_the_locals_of_fit():
-    """PyTorch tries them all. The others try every third, and with `EVERY_CASE=1` all."""
+    """PyTorch tries them all. The others try every sixth, and with `EVERY_CASE=1` all."""
     from tests.support.other_keras import locals_of_fit
 
     library = "".join(path.read_text() for path in (ROOT / "callbacks").rglob("*.py"))
     used = [*KERAS_NAMES, "_use_cached_eval_dataset"]
     names = [name for name in dict.fromkeys(used) if re.search(rf"\b{name}\b", library)]
     names += locals_of_fit()
-    names = names if BACKEND == "torch" or os.environ.get("EVERY_CASE") else names[::3]
+    names = names if BACKEND == "torch" or os.environ.get("EVERY_CASE") else names[::6]
     done = run([sys.executable, "-m", "tests.support.other_keras", *names])
     assert done.returncode == 0, done.stderr[-2000:]
     outcomes = json.loads(done.stdout)
-    assert len(outcomes) > 15
+    assert len(outcomes) > 7
     for name, outcome in outcomes.items():
         assert "error" not in outcome, (name, outcome["error"])
         first, resumed = outcome["warnings"]

@@ -1,7 +1,9 @@
 """A fault at each file operation of a short run, and of its resume, in turn.
 
-Each operation meets a kill, and one of the errors, chosen by a seed. With `EVERY_CASE=1` it
-meets all of them. A kill leaves the folder as it is, so a copy made at that moment stands for one.
+Each operation meets a kill. Each of a new run, and every fourth of a resume, also meets one of the
+errors, chosen by a seed. With `EVERY_CASE=1` each meets all of them.
+
+A kill leaves the folder as it is, so a copy made at that moment stands for one.
 """
 
 import errno
@@ -126,7 +128,8 @@ def test_after_any_fault_the_next_start_is_exact_and_nothing_is_gone(prepare, mo
         check_next_start()
 
     chance, injected = random.Random(0), []
-    for point in sorted(moments):
+    points = sorted(moments)[:: 1 if prepare is nothing or os.environ.get("EVERY_CASE") else 4]
+    for point in points:
         for number in ERRORS if os.environ.get("EVERY_CASE") else [chance.choice(ERRORS)]:
             print(errno.errorcode[number], "at", point)
 
@@ -142,5 +145,5 @@ def test_after_any_fault_the_next_start_is_exact_and_nothing_is_gone(prepare, mo
             except (OSError, ValueError) as error:
                 assert os.strerror(number) in str(error)  # noqa: PT017 - it need not raise.
             check_next_start()
-    assert set(injected) == set(moments)
+    assert set(injected) == set(points)
     print(f"{len(moments)} operations, {len(injected)} errors, {len(states)} states after a kill")

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from fitrig.callbacks import CallbackFactory
+from fitrig.training import load_run, validate
 from tests.support.buckets import at_step, count_to
-from tests.support.climbing import climb, saved_steps, wanting
+from tests.support.climbing import climb, climbing_model, saved_steps, wanting
 from tests.support.command_line import run_here
 from tests.support.files import snapshot
 from tests.support.models import constant_model, fit
@@ -160,11 +161,19 @@ def test_prune_deletes_only_with_yes_and_never_what_is_needed(command):
     assert "nothing to delete" in command("prune", "run", "--keep_best=1", "--yes")
 
 
+def test_prune_keeps_what_may_yet_be_the_best(command):
+    climb(2)
+    assert "so any may be the best" in command("prune", "run", "--keep-best=1", code=2)
+    validate(climbing_model(), "run", *wanting(2))
+    as_a_new_process()
+    climb(4, resume=True)
+    command("prune", "run", "--keep-best=1", "--yes")
+    assert saved_steps() == [2, 3, 4]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("s3", ["moto"], indirect=True)
 def test_runs_in_a_bucket_are_listed_compared_reported_pruned_and_loaded(bucket, command):
-    from fitrig.training import load_run
-
     for name in ("a", "b"):
         count_to(4, bucket.listed(run_dir=f"{bucket.url}/{name}", note=name))
     flag = f"--storage_options={json.dumps(bucket.server.options)}"
