@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping
 
 from ..backends import variables
 from ..compat.metrics import reset_unbuilt_loss
-from ..compat.optimizer_settings import keras_optimizers
+from ..compat.optimizer_settings import NewSettings, keras_optimizers
 from ..compat.optimizers import torch_optimizers
 from ..compat.packing import unpack
 from ..compat.patches import Patches
@@ -87,14 +87,16 @@ def orbax_format() -> Any:
 
 
 def restore_variables(
-    model: Any, path: Path, metadata: Mapping[str, Any], cluster: Cluster
+    model: Any, path: Path, metadata: Mapping[str, Any], cluster: Cluster, settings: NewSettings
 ) -> None:
     """Load the values of all variables, and the state of PyTorch's own optimizers."""
     if path.suffix == FOLDER_SUFFIX:
         require_orbax()
-        orbax_format().restore(model, path, metadata, cluster)
+        orbax_format().restore(model, path, metadata, cluster, settings)
     else:
-        _restore_from_file(model, path, metadata)
+        with Patches() as patches:
+            settings.match_by_name(patches)
+            _restore_from_file(model, path, metadata)
     if metadata["position"]["closed"]:
         reset_unbuilt_loss(model)
     states = unpack(metadata.get("torch_optimizers", []))

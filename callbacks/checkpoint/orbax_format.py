@@ -13,6 +13,7 @@ from orbax.checkpoint import v1 as orbax
 
 from ..backends import variables
 from ..compat.layers import all_layers
+from ..compat.optimizer_settings import NewSettings
 from ..compat.optimizers import moving_averages
 from ..compat.version import BACKEND, keras
 from ..core.cluster import Cluster
@@ -80,11 +81,16 @@ class OrbaxSnapshots:
         return write
 
 
-def restore(model: Any, path: Path, metadata: Mapping[str, Any], cluster: Cluster) -> None:
+def restore(
+    model: Any, path: Path, metadata: Mapping[str, Any], cluster: Cluster, settings: NewSettings
+) -> None:
     """Load each variable into the layout that it has now, whatever mesh wrote it."""
     found = []
     for name, group in variables.state_variables(model).items():
-        if [list(each.shape) for each in group] == metadata["variables"].get(name):
+        places = metadata["places"].get(name, ())
+        if name == "optimizer" and (matched := settings.saved_places(len(places))):
+            found += [(variable, places[at]) for variable, at in matched if places[at] is not None]
+        elif [list(each.shape) for each in group] == metadata["variables"].get(name):
             found += [pair for pair in zip(group, metadata["places"][name]) if pair[1] is not None]
     _load(model, path, found, cluster, frees_first=True)
 

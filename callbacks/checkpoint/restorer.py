@@ -152,15 +152,15 @@ class Restorer:
         own = self._own_part(metadata, has_other_workers)
         self._saved_data = own.get("data")
         sync(model)
-        by_name = changes.settings.can_match_by_name and path.suffix != FOLDER_SUFFIX
+        by_name, saved = changes.settings.can_match_by_name, metadata["variables"]["optimizer"]
+        if path.suffix == FOLDER_SUFFIX:
+            by_name = by_name and bool(changes.settings.saved_places(len(saved)))
         self._make_variables(path, metadata, any_optimizer=by_name)
         position = self._go_to(metadata, changes, has_other_workers)
 
         def restore() -> None:
             sync(model)
-            with Patches() as patches:
-                changes.settings.match_by_name(patches)
-                restore_variables(model, path, metadata, cluster)
+            restore_variables(model, path, metadata, cluster, changes.settings)
             changes.settings.apply()
             for name, variable in own_variables(model).items() if own.get("variables") else ():
                 if name in own["variables"]:

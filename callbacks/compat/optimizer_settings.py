@@ -81,6 +81,21 @@ class NewSettings:
             if saved != present:
                 patches.set(optimizer, "load_own_variables", _loader(optimizer, saved, present))
 
+    def saved_places(self, count: int) -> list[tuple[Any, int]]:
+        """Return each variable that a checkpoint has too, with its place among the `count` there.
+
+        This is `match_by_name` for a format that Keras does not load. It is empty if the names do
+        not account for all of the checkpoint's variables.
+        """
+        saved = [(at, name) for at, names in enumerate(self._saved_names) for name in names]
+        places = {key: place for place, key in enumerate(saved)} if len(saved) == count else {}
+        return [
+            (variable, places[at, name])
+            for at, optimizer in enumerate(keras_optimizers(self._model) if places else ())
+            for name, variable in zip(_names_in(optimizer), optimizer.variables)
+            if (at, name) in places
+        ]
+
     def apply(self) -> None:
         """After a restore, give the optimizers the script's settings again."""
         for optimizer, name, value in self._kept:

@@ -55,6 +55,8 @@ def test_a_run_of_the_harness_and_its_export_score_what_they_did_and_it_trains_o
     assert run_here("train", "harness", "--resume", "--epochs=3") == 0
     steps = [row["step"] for row in read_rows("harness/steps.jsonl")]
     assert steps == list(range(1, before["steps"] * 3 // 2 + 1))
+    assert run_here("train", "--fork_from=harness@8", "--run_dir=fork") == 0
+    assert read_rows("fork/steps.jsonl") == read_rows("harness/steps.jsonl")
 
 
 @pytest.mark.slow

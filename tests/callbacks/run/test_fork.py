@@ -14,7 +14,7 @@ from tests.support import inputs
 from tests.support.buckets import on_another_machine
 from tests.support.climbing import climbing_model, wanting
 from tests.support.files import list_checkpoints, read_json, read_rows, snapshot, step_in_name
-from tests.support.models import constant_model, on_one_backend
+from tests.support.models import constant_model, jax_only, on_one_backend
 from tests.support.resuming import Script, as_a_new_process, killed_after, model_as_new, outcome
 
 keras_3 = pytest.mark.skipif(IS_KERAS_2, reason="it resumes only from an epoch's end")
@@ -97,6 +97,17 @@ def test_a_schedule_takes_the_place_of_a_rate_in_a_fork_of_a_live_run_and_of_a_f
     assert climb("{id}", 3, fork_from="cool@last") == 4.75
     (summary,) = (read_json(e) for e in Path().glob("*/summary.json") if len(e.parent.name) == 10)
     assert summary["parent"]["parent"]["run"] == "trunk"
+
+
+@jax_only
+@pytest.mark.parametrize("format", ["h5", "orbax"])
+def test_a_schedule_with_the_same_rate_keeps_the_optimizers_state(format):
+    def train(run_dir, rate, **settings):
+        model = constant_model(optimizer=keras.optimizers.SGD(rate, momentum=0.5))
+        return climb(run_dir, 2, model=model, checkpoint_format=format, **settings)
+
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([9], [1.0, 0.0])
+    assert train("trunk", 1.0) == train("fork", schedule, fork_from="trunk@2") == 6.125
 
 
 @on_one_backend
