@@ -38,6 +38,11 @@ class ForkPoint(NamedTuple):
     checkpoint: Path
     metadata: Metadata
 
+    @property
+    def name(self) -> str:
+        """`RUN@STEP`."""
+        return f"{self.parent.name}@{self.metadata['step']}"
+
 
 class Fork:
     """What `fork_from` asks for.

@@ -154,8 +154,8 @@ class Resumer:
         if self._allowed is None:
             return self._compare(self._saved, directory.name)
         directory.refresh()
-        directory.will_resume(resume=True)
-        self._start_the_fork()
+        if self._fork is not None and not self._calls.count:
+            self._start_the_fork(self._fork)
         if not directory.will_resume(resume=True):
             return _Verdict()
         directory.lock()
@@ -169,19 +169,19 @@ class Resumer:
             )
             raise
 
-    def _start_the_fork(self) -> None:
-        point = self._fork.find(self._directory) if self._fork and not self._calls.count else None
-        if self._fork is None or point is None:
+    def _start_the_fork(self, fork: Fork) -> None:
+        self._directory.will_resume(resume=True)  # It refuses a folder with a user's own files.
+        point = fork.find(self._directory)
+        if point is None:
             return
-        of_parent, step = SavedRun(point.checkpoint, point.metadata["step"]), point.metadata["step"]
+        of_parent = SavedRun(point.checkpoint, point.metadata["step"])
         of_parent.begin_call(point.parent, ALONE, self._data.why_unsupported is None)
-        name = f"{point.parent.name}@{step}"
         if of_parent.newest().checkpoint != point.checkpoint:
             raise BadInputError(
-                f"Cannot fork from {name}: this loop begins only at an epoch's end."
+                f"Cannot fork from {point.name}: this loop begins only at an epoch's end."
             )
-        self._compare(of_parent, name, is_parent=True)  # A refusal comes before any write.
-        self._fork.start(self._directory, point, self._identity.hyperparams)
+        self._compare(of_parent, point.name, is_parent=True)  # A refusal comes before any write.
+        fork.start(self._directory, point, self._identity.hyperparams)
 
     def _compare(self, saved: SavedRun, name: str, is_parent: bool = False) -> _Verdict:
         number, metadata = self._number, saved.newest().metadata

@@ -272,10 +272,8 @@ class Run(Controller):
     def _validate_if_due(self) -> bool:
         state, schedule = self._loop.state, self._schedule
         if schedule.due.validate and self._validator is not None:  # It scores checkpoints.
-            schedule.due, self._must_validate = (
-                schedule.due._replace(save=True, validate=False),
-                True,
-            )
+            schedule.due = schedule.due._replace(save=True, validate=False)
+            self._must_validate = True
         # At an epoch's last step, and after `stop_training`, Keras itself validates next.
         if not self._schedule.due.validate or state.epoch_is_trained or state.is_stopped:
             return False

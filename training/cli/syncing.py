@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...callbacks.core.errors import BadInputError
@@ -11,6 +11,7 @@ from ...callbacks.storage.run_directory import RunDirectory
 from ..evaluation.folders import open_folder
 from ..fields.overrides import the_only
 from ..runs.finding import recorded_config
+from ..runs.values import section
 from .arguments import runs_and_storage_options
 
 
@@ -36,11 +37,6 @@ def sync_run(arguments: Sequence[str], names: Sequence[str], workspace: bool) ->
 def _config_of(directory: RunDirectory) -> dict[str, Any]:
     """Return the run's config. That of `fitrig train` has the dashboards' keys in a section."""
     config = recorded_config(directory) or {}
-    section = config.get("callbacks")
+    callbacks = section(config, "callbacks")
     keys = ("wandb", "mlflow", "tensorboard", "wandb_params", "mlflow_params")
-    own = (
-        {key: section[key] for key in keys if key in section}
-        if isinstance(section, Mapping)
-        else {}
-    )
-    return {**own, **config}
+    return {**{key: callbacks[key] for key in keys if key in callbacks}, **config}

@@ -107,9 +107,8 @@ def start_the_fork(config: Config, directory: RunDirectory) -> None:
     fixed = [key for key in {**before, **now} if key.startswith(_FIXED_IN_A_FORK)]
     old, new = ({"model": {key: each.get(key) for key in fixed}} for each in (before, now))
     standing = Standing(epochs_begun=point.metadata["position"]["epoch"] + 1)
-    name = f"{point.parent.name}@{point.metadata['step']}"
     allowed = config.callbacks.allow_changes
-    check_fork(name, old, {**new, "call": {"epochs": config.epochs}}, standing, allowed)
+    check_fork(point.name, old, {**new, "call": {"epochs": config.epochs}}, standing, allowed)
     data_of_run(config.in_run(point.parent), point.parent)
     fork.start(directory, point, config.resolved())
 
