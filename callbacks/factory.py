@@ -32,6 +32,7 @@ from .measure.device_memory import DeviceMemoryCallback
 from .measure.epoch import EpochCalculationCallback
 from .measure.eta import EtaCallback
 from .measure.flops import FlopsCallback
+from .measure.layer_stats import LayerStatsCallback
 from .measure.learning_rate import LRLoggerCallback
 from .measure.loss_scale import LossScalingFactorLoggerCallback
 from .measure.throughput import ThroughputEstimatorCallback
@@ -44,6 +45,8 @@ from .outfeed.step_values import StepValuesCallback
 from .recording.taps import LOSS_SCALE
 from .run.fork import Fork
 from .run.identity import Identity
+from .run.notifier import Notifier
+from .run.profiler import Profiler
 from .run.record import RunRecord
 from .run.requests import Requests
 from .run.resume import Resumer
@@ -52,6 +55,7 @@ from .run.saver import RunSaver
 from .run.signals import StopSignals
 from .run.validation_sets import ValidationSets
 from .run.validator import Validator
+from .run.watchdog import Watchdog
 from .run.workers import Workers
 from .scores.monitor import Monitor
 from .scores.retention import Retention
@@ -307,6 +311,7 @@ def new_run(
     retention = Retention(settings.keep_last, settings.keep_best)
     scorer = Scorer(directory, Monitor(settings, list(sets.data)), retention, validator is not None)
     guard, requests = Guard(settings, directory), Requests(directory)
+    notifier = Notifier(settings.notify_url or (), settings.wandb, directory)
     fork = Fork(settings.fork_from, settings.storage_options) if settings.fork_from else None
     saver = RunSaver(
         schedule,
@@ -319,8 +324,11 @@ def new_run(
     return Run(
         identity=Identity(directory, record.config or {}, settings.resume, sets),
         record=record,
-        workers=Workers(directory, settings.worker_timeout_seconds),
+        workers=Workers(settings.worker_timeout_seconds),
         signals=StopSignals(directory),
+        watchdog=Watchdog(directory, settings.stall_timeout_seconds, notifier),
+        notifier=notifier,
+        profiler=Profiler(settings.profile_steps, directory, requests),
         requests=requests,
         guard=guard,
         schedule=schedule,
@@ -353,6 +361,8 @@ def observers(
     if not settings.accelerator_side_reduction:
         callbacks.append(AllReduceMetricsCallback())
     callbacks.append(StepValuesCallback(settings.per_step))
+    if settings.layer_stats_every:
+        callbacks.append(LayerStatsCallback(settings.layer_stats_every, directory))
     if settings.tokens_per_sample:
         callbacks.append(TokensCallback(settings.tokens_per_sample))
     callbacks += [each for each in extra if not isinstance(each, Sink)]

@@ -95,6 +95,7 @@ def main() -> None:
         "checkpoint_every": "1/10ep",
         "tokens_per_sample": LENGTH,
         "on_spike": "skip",
+        "layer_stats_every": 20,
     }
     callbacks = CallbackFactory.from_hyperparams(settings)
     model.fit(Passages(text[:cut], args.steps), epochs=1, verbose=0, callbacks=callbacks)

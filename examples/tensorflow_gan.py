@@ -69,6 +69,7 @@ def main() -> None:
         "log_every": "10ep",
         "checkpoint_every": "10ep",
         "per_step": ["d_loss", "g_loss", "lr", "grad_norm"],
+        "layer_stats_every": "1ep",
     }
     images = load_digits().data[:1792].astype("float32") / 16
     callbacks = CallbackFactory.from_hyperparams(settings)

@@ -39,6 +39,7 @@ def main() -> None:
     model.compile(keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["acc"])
 
     settings = {"run_dir": args.run_dir, "resume": True, "keep_last": 1, "keep_best": 1}
+    settings["layer_stats_every"] = 10
     model.fit(
         DataLoader(train, 32, sampler=sampler),
         validation_data=DataLoader(held_out, 32, sampler=DistributedSampler(held_out)),

@@ -43,7 +43,9 @@ def stop_after_a_checkpoint(command, **variables):
 def finish(command, run_dir, **variables):
     result = run([*command, f"--run-dir={run_dir}"], **variables)
     assert result.returncode == 0, result.stderr
-    assert read_json(f"{run_dir}/summary.json")["status"] == "finished"
+    summary = read_json(f"{run_dir}/summary.json")
+    assert (summary["status"], summary.get("layer_findings", [])) == ("finished", [])
+    assert read_rows(f"{run_dir}/layers.jsonl")[-1]["weight_norm"] > 0
     return result.stdout
 
 

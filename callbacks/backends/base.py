@@ -71,6 +71,18 @@ class Device(abc.ABC):
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         """Return the gradients' joint L2 norm, without changing how they are compiled."""
 
+    def dense(self, gradient: Tensor) -> Tensor:
+        """Return a gradient, which may be sparse, as an ordinary tensor."""
+        return keras.ops.convert_to_tensor(gradient, sparse=False)
+
+    @abc.abstractmethod
+    def stack_tensors(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Return tensors of one shape and type as one tensor, along a new first axis."""
+
+    def sum_over_replicas(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """Return the whole batch's gradients, if these are one replica's."""
+        return gradients
+
     @abc.abstractmethod
     def is_tensor(self, value: Any) -> bool: ...
 

@@ -69,6 +69,12 @@ class JaxDevice(Device):
         apart = jax.lax.optimization_barrier(list(gradients))
         return jnp.sqrt(sum(jnp.sum(jnp.square(g.astype("float32"))) for g in apart))
 
+    def stack_tensors(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not tensors[0].ndim:
+            return jnp.stack(tensors)
+        # `stack` would compile an operation for each tensor.
+        return jnp.concatenate(tensors).reshape(len(tensors), *tensors[0].shape)
+
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
 

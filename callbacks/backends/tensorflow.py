@@ -30,6 +30,12 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 _LOST = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.AbortedError)
 
 
+def is_compiling_with_xla() -> bool:
+    if tf.executing_eagerly():
+        return False
+    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
 class _Variable(Buffer):
     def __init__(self, shape: Sequence[int], dtype: str) -> None:
         # Not `tf.Variable`, which a strategy would mirror: each replica has a buffer of its own.
@@ -72,16 +78,30 @@ class TensorFlowDevice(Device):
         return tf.stack([self.detach(scalar, "float32") for scalar in scalars])
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        dense = [tf.convert_to_tensor(gradient) for gradient in gradients]
-        if not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
-            self.scope()
-        ):
+        dense = list(map(self.dense, gradients))
+        if is_compiling_with_xla():
             from tensorflow.compiler.tf2xla.python import xla
 
             # XLA would fuse a second reader of the gradients into the update, and round otherwise.
             if hasattr(xla, "optimization_barrier"):
                 dense = xla.optimization_barrier(*dense)
         return tf.sqrt(tf.add_n([2 * tf.nn.l2_loss(tf.cast(g, "float32")) for g in dense]))
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return tf.convert_to_tensor(gradient)
+
+    def stack_tensors(self, tensors: Sequence[Tensor]) -> Tensor:
+        return tf.stack(tensors)
+
+    def sum_over_replicas(self, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        inside, present = (
+            tf.distribute.get_replica_context(),
+            [g for g in gradients if g is not None],
+        )
+        if inside is None or inside.num_replicas_in_sync == 1 or not present:
+            return gradients
+        sums = iter(inside.all_reduce("SUM", list(map(self.dense, present))))
+        return [each if each is None else next(sums) for each in gradients]
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor)

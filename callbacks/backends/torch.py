@@ -65,6 +65,12 @@ class TorchDevice(Device):
         norms = [torch.linalg.vector_norm(each.detach().float()) for each in map(_dense, gradients)]
         return torch.linalg.vector_norm(torch.stack(norms))
 
+    def dense(self, gradient: Tensor) -> Tensor:
+        return gradient.to_dense()
+
+    def stack_tensors(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(tensors))
+
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 

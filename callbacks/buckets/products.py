@@ -16,7 +16,7 @@ from .uploads import files_in, is_inside_the_run, version_of
 
 SET_ASIDE = ("set_aside", "checkpoints/set_aside")
 # A file here keeps its name for good, so a new one must be given a name that is free.
-_WRITTEN_ONCE = (*SET_ASIDE, "incidents", "source", "media")
+_WRITTEN_ONCE = (*SET_ASIDE, "incidents", "source", "media", "profiles")
 # Any machine may write these anew, so a copy that an earlier process has left may be out of date.
 _REPLACED = ("report.html", "export")
 PRODUCTS = (*_WRITTEN_ONCE, "tensorboard", *_REPLACED)

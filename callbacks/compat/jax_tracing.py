@@ -61,9 +61,25 @@ def runs_once_a_step() -> bool:
 
 def wrap_keras_jit(wrap: Callable[[Any], Any], patches: Patches) -> None:
     """Pass each function that Keras's trainer compiles through `wrap`."""
-    trainer = sys.modules[keras.Model.make_train_function.__module__]
-    jit = trainer.jit
-    patches.set(trainer, "jit", lambda *arguments, **named: wrap(jit(*arguments, **named)))
+    jit = _trainer().jit
+    patches.set(_trainer(), "jit", lambda *arguments, **named: wrap(jit(*arguments, **named)))
+
+
+def add_to_keras_state(sharding: Any, patches: Patches) -> None:
+    """Have the functions that Keras's trainer compiles expect one more array after the metrics."""
+    jit = _trainer().jit
+
+    def jit_with_more(function: Any, **named: Any) -> Any:
+        if named.get("out_shardings") is not None:
+            logs, (*others, metrics) = named["out_shardings"]
+            named["out_shardings"] = logs, (*others, [*metrics, sharding])
+        return jit(function, **named)
+
+    patches.set(_trainer(), "jit", jit_with_more)
+
+
+def _trainer() -> Any:
+    return sys.modules[keras.Model.make_train_function.__module__]
 
 
 def _current_trace() -> Any:

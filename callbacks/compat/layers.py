@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from typing import Any, Callable, Iterable, Iterator
 
@@ -22,6 +23,28 @@ def all_layers(model: Any) -> list[Any]:
 def children_of(layer: Any) -> list[Any]:
     """Return the layers that a layer holds itself."""
     return _layers_of(layer, recursive=False)[1:]
+
+
+def named_layers_with_weights(model: Any) -> dict[str, list[Any]]:
+    """Return each layer's own trainable variables, by a path such as `block_1/dense`.
+
+    A layer or a variable that is shared counts where it is first found.
+    """
+    found: dict[str, list[Any]] = {}
+    seen: set[int] = set()
+
+    def visit(layer: Any, path: str) -> None:
+        seen.add(id(layer))
+        for child in children_of(layer):
+            if id(child) not in seen:
+                visit(child, child.name if layer is model else f"{path}/{child.name}")
+        if own := [each for each in layer.trainable_variables if id(each) not in seen]:
+            seen.update(map(id, own))
+            names = (f"{path}_{number}" if number else path for number in itertools.count())
+            found[next(name for name in names if name not in found)] = own
+
+    visit(model, model.name)
+    return found
 
 
 def _layers_of(layer: Any, recursive: bool) -> list[Any]:

@@ -56,6 +56,12 @@ def single(optimizer: Any) -> Any:
     return None if hasattr(inner, "optimizers") else inner
 
 
+def variables_trained_by(optimizer: Any) -> list[Any]:
+    """Return the variables that an optimizer has been built for."""
+    lost = "gradients cannot be told apart by layer"
+    return list(private(optimizer, "_trainable_variables", lost) or ())
+
+
 def schedule_variables(optimizer: Any) -> Iterator[Any]:
     """Yield the variables that an optimizer's learning rate schedules hold."""
     for each in parts_of(optimizer):

@@ -30,6 +30,10 @@ class WorkerLostError(OSError):
     """Another worker has died, is stuck or has failed. The command line exits with 1."""
 
 
+class StalledError(TimeoutError):
+    """No step has ended for `stall_timeout_seconds`. The process exits with 1."""
+
+
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return " Did you mean 'x'?" for the nearest known name, or "" if none is near."""
     near = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Container, Dict, Sequence
+from typing import Any, Container, Dict, Mapping, Sequence
 
+from .layer_stats import LayerStats
 from .readings import Reading
 
 Logs = Dict[str, Any]
@@ -24,8 +25,10 @@ class Execution:
         samples: The size of each batch, over all replicas; None where the model is not observed.
         seconds: Time since the execution before it, or since its epoch or evaluation began.
         compiled: Whether that time includes compilation.
+        profiled: Whether a profiler has slowed it.
         tracing_seconds: The part of the time that is known to be compilation.
         input_seconds: The part spent waiting for input; None where that is not measured.
+        layers: The statistics of the steps whose layers were measured, by their place from 0.
         readings: How each key of the logs enters a window. Other keys enter as they stand.
         recorded: Whether its steps are recorded one by one, so that windows are cut inside it.
     """
@@ -33,7 +36,9 @@ class Execution:
     __slots__ = (
         "compiled",
         "input_seconds",
+        "layers",
         "lengths",
+        "profiled",
         "readings",
         "recorded",
         "samples",
@@ -47,11 +52,17 @@ class Execution:
         self.lengths: Sequence[int] = (steps,)
         self.samples = samples
         self.seconds = 0.0
-        self.compiled = False
+        self.compiled = self.profiled = False
+        self.layers: Mapping[int, LayerStats] = {}
         self.tracing_seconds = 0.0
         self.input_seconds: float | None = None
         self.readings: dict[str, Reading] = {}
         self.recorded = False
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether its time shows the run's speed, with neither a compiler nor a profiler in it."""
+        return not (self.compiled or self.profiled)
 
     @property
     def ends(self) -> list[int]:

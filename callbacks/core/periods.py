@@ -126,6 +126,19 @@ class Trigger:
             step = self.next_step(progress)
         return steps
 
+    def steps_between(self, progress: Progress, after: int, last: int) -> list[int]:
+        """Return the steps after one and up to another at which a period in steps or epochs ends.
+
+        It may be asked about the same steps again, and does not go together with `reached`.
+        """
+        steps: list[int] = []
+        while True:
+            self._move_past(progress, steps[-1] if steps else after)
+            step = self.next_step(progress)
+            if step is None or not (steps[-1] if steps else after) < step <= last:
+                return steps
+            steps.append(step)
+
     def _move_past(self, progress: Progress, step: int) -> None:
         if not self.period:
             return

@@ -13,12 +13,13 @@ _ROLLING_SECONDS, _SECONDS_TO_WRITE = 600.0, 60.0
 
 
 class Due(NamedTuple):
-    """What has yet to be done: a checkpoint, a rolling one, a validation, a requested stop."""
+    """What has yet to be done: a checkpoint, a rolling one, a validation; a stop or a profile."""
 
     save: bool = False
     roll: bool = False
     validate: bool = False
     stop: bool = False
+    profile: bool = False
 
 
 class Schedule:
@@ -99,7 +100,7 @@ class Schedule:
         if self._counted_step in (None, self._progress.step):
             return
         self._counted_step = self._progress.step
-        save, roll, validate, stop = self.due
+        save, roll, validate, *requested = self.due
         save |= self._reached(self._saves)
         if self._reached(self._validations):
             save, validate = save or self._saves_validations, self._can_act_inside_epochs
@@ -107,14 +108,14 @@ class Schedule:
             now = self._clock()
             next_chance, self._counted_at = now + (now - self._counted_at), now
             roll |= next_chance - self._saved_at > _ROLLING_SECONDS - _SECONDS_TO_WRITE
-        self.due = Due(save, roll, validate, stop)
+        self.due = Due(save, roll, validate, *requested)
 
     def count_epoch(self) -> None:
         self.note_validation()  # Keras has just validated.
         self.due = self.due._replace(save=self._reached(self._saves) or self.due.save)
 
     def request(self, actions: Iterable[str]) -> None:
-        """Make `save`, `validate` or `stop` due, whatever the periods say."""
+        """Make `save`, `validate`, `profile` or `stop` due, whatever the periods say."""
         self.due = self.due._replace(**dict.fromkeys(actions, True))
 
     def note_save(self) -> None:

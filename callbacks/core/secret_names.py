@@ -33,6 +33,7 @@ _ABOUT = re.compile(
     r"(file|path|dir|env|var|name|type|method|mode|provider|column|col|field|length|len|size|dim"
     r"|count|pattern|sock|pid)s?"
 )
+_OWN_KEYS = re.compile("storage_options|notify_url")
 _AMBIGUOUS = {"key", "keys", "token", "tokens", "pass", "pw", "pat"}
 _NOT_A_CREDENTIAL = re.compile(r"true|false|none|null|yes|no|on|off|\W*", re.I)
 _NUMBER = re.compile(r"-?[\d_]{1,12}(\.\d*)?(e-?\d+|[kmbt])?", re.I)
@@ -55,7 +56,7 @@ def is_secret(name: Any, value: Any) -> bool:
         return False
     if isinstance(value, str) and _NOT_A_CREDENTIAL.fullmatch(value):
         return False
-    if "storage_options" in "_".join(words) or any(map(_ALWAYS.fullmatch, words)):
+    if _OWN_KEYS.search("_".join(words)) or any(map(_ALWAYS.fullmatch, words)):
         return not _is_a_setting(value) and value not in ([], {})
     if not _AMBIGUOUS.intersection(words):
         return False

@@ -99,6 +99,22 @@ def _count(value: Any, key: str) -> int:
     return int(number)
 
 
+def _window(value: Any, key: str) -> tuple[int, int]:
+    parts = value.strip("[]() ").split(",") if isinstance(value, str) else value
+    with contextlib.suppress(TypeError, ValueError):
+        first, last = (_count(part, key) for part in parts)
+        if first <= last:
+            return first, last
+    raise BadInputError(f"{key} must be [first, last], two steps counted from 1, not {value!r}.")
+
+
+def _urls(value: Any, key: str) -> tuple[str, ...]:
+    urls = [value] if isinstance(value, str) else value
+    if not isinstance(urls, Sequence) or not all(isinstance(url, str) for url in urls):
+        raise BadInputError(f"{key} must be a URL, or a list of URLs.")  # It may be a secret.
+    return tuple(filter(None, urls))
+
+
 def _one_of(*choices: str) -> Callable[[Any, str], str]:
     def read(value: Any, key: str) -> str:
         if value not in choices:
@@ -136,6 +152,8 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "period": Period.parse,
     "positive": _positive,
     "switch": _switch,
+    "urls": _urls,
+    "window": _window,
 }
 
 
@@ -230,6 +248,18 @@ class RunSettings(Switches):
     )
     spike_window: int = _key("count", 100, "Of how many steps that median and spread are taken.")
     spike_max_skips: int = _key("count", 10, "How many batches in a row `skip` may leave out.")
+    layer_stats_every: Period = _key(
+        "period", 0, "The period of each layer's gradient, weight and update norms."
+    )
+    profile_steps: tuple[int, int] | None = _key(
+        "window", help="`[first, last]`: the steps to trace into `profiles/`."
+    )
+    stall_timeout_seconds: float | None = _key(
+        "positive", help="After so long with no step, the run is marked as failed and exits."
+    )
+    notify_url: tuple[str, ...] | None = _key(
+        "urls", help="Where Apprise sends word of a stall, and of the run's end."
+    )
     flops_per_sample: float | None = _key(
         "positive", help="Forward and backward, to log `flops_per_second`."
     )

@@ -33,6 +33,7 @@ class Feed:
             "steps": (streams.StepStream, directory.steps),
             "incidents": (streams.IncidentStream, directory.incidents),
             "metrics": (streams.TrainingStream, directory.metrics),
+            "layers": (streams.LayerStream, directory.layers),
             "sweeps": (streams.SweepStream, directory.validation),
             "evaluations": (streams.EvaluationStream, directory.evaluations),
         }

@@ -11,6 +11,7 @@ import abc
 import datetime
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -18,6 +19,7 @@ import numpy as np
 
 from ..core.by_value import digest_of
 from ..core.datasets import prefix_of
+from ..core.layer_stats import NORMS, LayerStats, stats_in
 from ..core.rows import CUT_SHORT, KIND, TIME, TRAINING
 from ..scores.ledger import Fingerprint, row_in
 from ..storage.json_files import number_in, parse_row
@@ -31,6 +33,9 @@ Resumes = Sequence[Mapping[str, Any]]
 _NOT_VALUES = ("step", "epoch", KIND, TIME)
 # Of a long backlog of steps, so many are kept of each megabyte, and those are thinned again.
 _POINTS_OF_A_MEGABYTE = 1000
+_MOST_GROUPS_OF_LAYERS = 16
+# So a million steps with a period of 1 are under 2,000 messages.
+_LEAST_GROWTH_OF_STEP = 1.005
 
 
 class Stream(abc.ABC):
@@ -145,7 +150,7 @@ class IncidentStream(TrainingStream):
     """incidents.jsonl."""
 
     def _values(self, row: Row) -> Row:
-        keys = ("key", "value", "expected", "action")
+        keys = ("key", "value", "expected", "action", "layer")
         return {f"incident/{key}": row[key] for key in keys if row.get(key) is not None}
 
 
@@ -182,6 +187,39 @@ class StepStream(TrainingStream):
 
     def _values(self, row: Row) -> Row:
         return {f"steps/{key}": value for key, value in super()._values(row).items()}
+
+
+class LayerStream(TrainingStream):
+    """layers.jsonl: one message for a step, with a few groups of layers, and ever fewer steps."""
+
+    def _start_over(self) -> None:
+        super()._start_over()
+        self._waiting: list[Row] = []
+
+    def _messages(self, lines: list[bytes], resumes: Resumes, is_last: bool) -> Iterator[Message]:
+        rows = self._waiting + _rows_in(lines)
+        # The last step may have more rows to come, until a read finds nothing new.
+        self._waiting = [row for row in rows if lines and row["step"] == rows[-1]["step"]]
+        for step, stats in stats_in(rows[: len(rows) - len(self._waiting)]):
+            place = [step, 1, digest_of(stats.weight_norm.tolist(), digits=6), len(resumes)]
+            if not self._is_checked and not self._check(place, resumes):
+                return
+            is_wanted = self.place is None or step > self.place[0] * _LEAST_GROWTH_OF_STEP
+            if is_wanted or not self.axes:
+                message = self._message({"step": step}, _by_group(stats), True, place)
+            if is_wanted:
+                yield self._sent(message)
+
+
+def _by_group(stats: LayerStats) -> Row:
+    """Return keys such as `layer_grad_norm/block_1`. Dashboards make a section of each prefix."""
+    grouped = stats.grouped(_MOST_GROUPS_OF_LAYERS)
+    names = [re.sub(r"[^\w. -]", ".", name)[-100:] for name in grouped.names]
+    return {
+        f"layer_{kind}/{name}": float(norm)
+        for kind, norms in zip(NORMS, grouped[1:])
+        for name, norm in zip(names, norms)
+    }
 
 
 class EvaluationStream(Stream):

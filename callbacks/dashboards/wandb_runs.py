@@ -33,7 +33,7 @@ _HELLO = b'{"query": "query Viewer { viewer { id } }"}'
 _HOUSEKEEPING = {
     *("step", "epoch", "%CPU memory", "Compilation Time", "eta_seconds", "process_memory_mb"),
     *("callback_time_share", "input_wait_share", "slowest_worker", "tokens", "steps/lr"),
-    *("incident/key", "incident/action", "incident/expected"),
+    *("incident/key", "incident/action", "incident/expected", "incident/layer"),
 }
 
 
@@ -218,6 +218,16 @@ def set_summary(values: Mapping[str, Any], history: bool = False) -> None:
             run.summary.update(dict(values))
         except Exception as error:
             logger.warning("fitrig: could not send %s to W&B: %s", ", ".join(values), error)
+
+
+def alert(title: str, text: str, level: str) -> None:
+    """Give the active run, if there is one, an alert. W&B's own process sends it."""
+    run = active_run()
+    if run is not None:
+        try:
+            run.alert(title, text, level)
+        except Exception as error:
+            logger.warning("fitrig: could not send an alert to W&B: %s", error)
 
 
 def _start(

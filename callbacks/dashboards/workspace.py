@@ -1,4 +1,4 @@
-"""A saved W&B workspace, with sections for training, validation, speed and incidents."""
+"""A saved W&B workspace, with sections for training, validation, speed, incidents and layers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from typing import Mapping
 
 from ..core.installation import needs_extra
+from ..core.layer_stats import NORMS
 from .feed import Feed
 from .record import DashboardRecord
 
@@ -16,6 +17,7 @@ _SPEED = re.compile(
 )
 _LEFT_OUT = re.compile(
     "(val_|.*/)?(%CPU memory|Compilation Time|eta_seconds|slowest_worker)|steps/lr|incident/.*"
+    "|layer_.*_norm/.*"
 )
 
 
@@ -42,6 +44,12 @@ def sections_of(axes: Mapping[str, str]) -> dict[str, list[str]]:
     return sections
 
 
+def layer_charts_of(axes: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return a chart for each kind of norm, with a line for each group of layers."""
+    charts = {kind: [key for key in axes if key.startswith(f"layer_{kind}/")] for kind in NORMS}
+    return {f"{kind} by layer": keys for kind, keys in charts.items() if keys}
+
+
 def save_workspace(record: DashboardRecord) -> str:
     """Save the workspace in the run's project, and return its URL. One that it has is replaced."""
     import wandb_workspaces.workspaces as workspaces
@@ -59,6 +67,11 @@ def save_workspace(record: DashboardRecord) -> str:
         )
         for title, keys in sections_of(axes).items()
     ]
+    if charts := layer_charts_of(axes):
+        panels = [
+            LinePlot(title=title, x="step", y=[*ys], log_y=True) for title, ys in charts.items()
+        ]
+        sections.append(workspaces.Section(name="Layers", panels=[*panels], is_open=True))
     try:
         try:
             workspace = workspaces.Workspace.from_url(known["workspace"])

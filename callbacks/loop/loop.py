@@ -21,6 +21,7 @@ from ..core.executions import Execution, Logs
 from ..core.messages import Notices
 from ..core.output import tolerating_lost_output
 from ..core.pacing import PACER, Pacer
+from ..recording.layer_norms import LAYER_STATS
 from ..recording.meter import Meter
 from ..recording.taps import LayerTap
 from . import open_loops
@@ -28,7 +29,7 @@ from .log_keys import LogKeys, check_order
 from .members import Member, SinkMember
 from .run_ahead import RunAhead
 from .run_ahead_rules import RunAheadRules
-from .state import LoopState
+from .state import LoopState, progress_of
 from .time_spent import TimeSpent
 from .view import LoopView
 
@@ -67,14 +68,14 @@ class Loop:
         self.pacer: Pacer | None = params.get(PACER)
         self.has_finished = False
         self.notices, self.keys, self.time_spent = Notices(), LogKeys(watch), TimeSpent(watch)
-        fused = steps_per_execution(model)
-        self.train_meter = Meter(model, True, self.pacer.most if self.pacer else fused, self.abort)
-        self.test_meter = Meter(model, False, fused, self.abort)
+        self.progress, fused = progress_of(model), steps_per_execution(model)
+        most = self.pacer.most if self.pacer else fused
+        self.train_meter = Meter(model, True, most, self.progress, self.abort)
+        self.test_meter = Meter(model, False, fused, self.progress, self.abort)
         self._meter = self.train_meter if training else self.test_meter
         self._meter.samples_per_step = poplar.samples_per_step(model, self.call)
         skips_shorten = self.pacer is not None or not self.call.steps_per_epoch
-        self.state = LoopState(model, params, self.train_meter, watch, skips_shorten)
-        self.progress = self.state.progress
+        self.state = LoopState(model, params, self.progress, self.train_meter, watch, skips_shorten)
         self.members: list[Member] = []
         self.rules = RunAheadRules(self.state, self.members, self.train_meter, watch, self.pacer)
         self._controllers: list[Any] = []
@@ -309,6 +310,9 @@ class Loop:
         needs = callback.needs_of_loop(self.training)
         self.train_meter.extras.update(needs.records)
         self.test_meter.extras.update(e for e in needs.records if isinstance(e, LayerTap))
+        if needs.layer_steps is not None:
+            self.train_meter.extras.add(LAYER_STATS)
+            self.train_meter.layer_steps = needs.layer_steps
         self.state.evaluated = needs.evaluated or self.state.evaluated
         if self.training and needs.epoch_length:
             self.progress.fix_epoch_length(needs.epoch_length)

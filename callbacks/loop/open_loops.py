@@ -16,14 +16,23 @@ class OpenLoop(Protocol):
     model: Any
     call: Any
     state: Any
+    watch: Any
 
     def abort(self, error: BaseException) -> None: ...
 
 
 _open: list[OpenLoop] = []
+_opened = 0
+
+
+def progress() -> tuple[int, int]:
+    """Return something that changes whenever a call opens, or has one of Keras's hooks."""
+    return _opened, sum(loop.watch.hooks_called for loop in list(_open))
 
 
 def add(loop: OpenLoop) -> None:
+    global _opened
+    _opened += 1
     _open.append(loop)
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell is not None and end_abandoned not in shell.events.callbacks["post_run_cell"]:

@@ -21,6 +21,7 @@ from ..compat.layers import all_layers
 from ..compat.random_state import States, host_generators, restore, states_of
 from ..compat.resuming import trace_step
 from ..compat.version import BACKEND
+from ..core.layer_stats import LayerStats
 from ..core.readings import Mean
 from ..recording.calls import Call, Fetched, fetch
 from ..recording.meter import readings_in
@@ -61,11 +62,13 @@ class TakenBack(NamedTuple):
         batch: As the train function was given it.
         parts: This worker's parts of it, as NumPy arrays.
         place: Where it came from, such as `indices`, as far as the input tells.
+        layers: Its step's statistics by layer, if the run records any.
     """
 
     batch: Any
     parts: list[Any]
     place: dict[str, Any]
+    layers: LayerStats | None
 
 
 class _Kept:
@@ -130,12 +133,7 @@ class Rollback:
         batches = [batch for each in kept for batch in each.batches or ()]
         before = batches[: step - self._loop.progress.step - 1]
         if good := before or self._last_good:
-            saved, drawn = SavedState(self._loop.model, self._copier), states_of(self._generators)
-            for batch in before:
-                self._run([batch])
-            tried = self._steps_of(fetch(self._run([good[-1]])), [])[0]
-            saved.restore()
-            restore(self._generators, drawn)
+            tried = self._steps_of(fetch(self._try(before, good[-1])), [])[0]
         self._train_again(calls, kept, batches, math.inf, started)
         return tried
 
@@ -247,7 +245,9 @@ class Rollback:
         kept, at = self._back_to_last_report(len(calls)), step - loop.progress.step - 1
         batches = [batch for each in kept for batch in each.batches or ()]
         bad, place = batches.pop(at), self._data.place_of(self._meter.steps_held - at)
-        self._last_good = batches[:at] or self._last_good
+        self._last_good, layers = batches[:at] or self._last_good, None
+        if self._meter.layer_steps is not None:
+            layers = self._meter.layers_in([self._try(batches[:at], bad)]).get(0)
         if then is None:
             batches += self._data.replace_batch(self._tape.read_one)
             loop.state.count_skip(step)
@@ -256,7 +256,18 @@ class Rollback:
             self._data.give_back(self._meter.steps_held - at)
         self._meter.take_back(self._meter.steps_held - len(batches), int(then is None))
         self._train_again(calls, kept, batches, step, started, then)
-        return TakenBack(bad, self._tape.on_host(bad), place)
+        return TakenBack(bad, self._tape.on_host(bad), place, layers)
+
+    def _try(self, before: Sequence[Any], batch: Any) -> Call:
+        """Train on some batches and then on one more, which is measured. Take them all back."""
+        saved, drawn = SavedState(self._loop.model, self._copier), states_of(self._generators)
+        for each in before:
+            self._run([each])
+        self._meter.measure_layers_at([0])
+        call = self._run([batch])
+        saved.restore()
+        restore(self._generators, drawn)
+        return call
 
     def _train_again(
         self,
@@ -275,6 +286,7 @@ class Rollback:
             each.batches = list(itertools.islice(rest, call.recorded.steps))
             restore(self._generators, each.random if each.start < first_other_step else {})
             if each.batches:
+                self._meter.choose_layer_steps(each.start)
                 again = self._noting_draws(each, functools.partial(self._run, each.batches))
                 call.recorded, logs = again.recorded, again.logs
                 redone.append(call)

@@ -39,6 +39,7 @@ class LoopState:
     Args:
         model: The model.
         params: What Keras gives callbacks under that name.
+        progress: The model's.
         meter: What counts the steps of training.
         watch: The watch on the list of callbacks.
         skips_shorten: Whether a skipped batch leaves its epoch one step short. It does not where
@@ -62,11 +63,12 @@ class LoopState:
         self,
         model: Any,
         params: Mapping[str, Any],
+        progress: Progress,
         meter: Meter,
         watch: ListWatch,
         skips_shorten: bool,
     ) -> None:
-        self.progress = progress_of(model)
+        self.progress = progress
         self.cluster = cluster_of(model)
         self.is_open = True
         self.fit_number = 1

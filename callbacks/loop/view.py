@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Collection, NamedTuple
+from typing import Any, Callable, Collection, NamedTuple, Sequence
 
 from ..core.cluster import Cluster
 from ..core.executions import Execution, Logs
@@ -23,11 +23,13 @@ class Needs(NamedTuple):
         records: What each step must record, beside the metrics and the learning rate.
         epoch_length: How many steps to count as one epoch, whatever Keras calls an epoch.
         evaluated: The checkpoint whose weights a call to `evaluate` is about to test.
+        layer_steps: Chooses the steps whose layers are measured, as `Meter` describes.
     """
 
     records: Collection[str | LayerTap] = ()
     epoch_length: float | None = None
     evaluated: Evaluated | None = None
+    layer_steps: Callable[[int, int], Sequence[int]] | None = None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class EtaCallback(Callback):
 
     It counts whatever happens between epochs, once that has been seen, and validation for the
     epochs that `validation_freq` gives one. Validations inside an epoch count once two have been
-    seen. Compiling is left out, since it will not come again.
+    seen. Compiling and profiling are left out, since they will not come again.
     """
 
     provides = ("eta_seconds",)
@@ -44,10 +44,10 @@ class EtaCallback(Callback):
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         view, now = self._view, time.perf_counter()
         done = view.meter.steps_in_epoch
-        if done == execution.steps and self._last_ended is not None:
+        if done == execution.steps and self._last_ended is not None and not execution.profiled:
             self._note_time_between_epochs(self._last_ended, now - execution.seconds)
-        self._last_ended = now
-        if not execution.compiled:
+        self._last_ended = None if execution.profiled else now
+        if execution.is_steady:
             self._step.add(execution.seconds, execution.steps)
         if self._step.total > _MEMORY_SECONDS:
             self._step = Ratio(self._step.total / 2, self._step.weight / 2)

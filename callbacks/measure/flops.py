@@ -27,7 +27,7 @@ class FlopsCallback(Callback):
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         throughput = execution.reading(logs, "throughput")
-        if isinstance(throughput, Mean) and not execution.compiled:
+        if isinstance(throughput, Mean) and execution.is_steady:
             for key, factor in self._factors.items():
                 reading = Mean(throughput.values, throughput.weights)
                 reading.scale(factor)

@@ -13,9 +13,9 @@ KEY = "throughput"
 class ThroughputEstimatorCallback(Callback):
     """Logs `throughput`: samples a second over all replicas. It also enters `History`.
 
-    Time in callbacks and in waiting for input counts. Validation and executions that compile do
-    not, so a row that holds only those has no throughput. An epoch or an evaluation that holds
-    only those reports its samples over the time after tracing.
+    Time in callbacks and in waiting for input counts. Validation, and executions that compile or
+    are profiled, do not, so a row that holds only those has no throughput. An epoch or an
+    evaluation that holds only those reports its samples over the time after tracing.
 
     Args:
         images_per_execution: Samples in a whole execution, on all replicas. A shorter one counts
@@ -46,8 +46,8 @@ class ThroughputEstimatorCallback(Callback):
         seconds = execution.seconds - execution.tracing_seconds
         if samples is None or seconds <= 0:
             return
-        (self._compiling if execution.compiled else self._steady).add(samples, seconds)
-        reading = Mean([0.0], [0.0]) if execution.compiled else Mean([samples], [seconds])
+        (self._steady if execution.is_steady else self._compiling).add(samples, seconds)
+        reading = Mean([samples], [seconds]) if execution.is_steady else Mean([0.0], [0.0])
         execution.publish(logs, KEY, reading, shown=samples / seconds)
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:

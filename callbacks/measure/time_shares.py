@@ -46,6 +46,7 @@ class TimeSharesCallback(Callback):
         self._hook_seconds = view.time_spent.in_hooks
         if execution.compiled:
             self._count_trace()
+        if not execution.is_steady:
             return
         seconds = execution.seconds
         if view.meter.steps_in_epoch == execution.steps:

@@ -43,7 +43,7 @@ class TokensCallback(Callback):
         tokens = [round(total * self._tokens_per_sample) for total in totals]
         execution.publish(logs, "tokens", Reading(tokens))
         throughput = execution.reading(logs, "throughput")
-        if isinstance(throughput, Mean) and not execution.compiled:
+        if isinstance(throughput, Mean) and execution.is_steady:
             rate = Mean(throughput.values, throughput.weights)
             rate.scale(self._tokens_per_sample)
             execution.publish(logs, "tokens_per_second", rate)

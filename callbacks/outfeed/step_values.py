@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from ..backends import device
 from ..callback import Callback
 from ..core.executions import Execution, Logs
 from ..core.readings import Mean, Peak
@@ -40,7 +39,7 @@ class StepValuesCallback(Callback):
             losses = [value for value in loss.per_step() if value is not None]
             if losses:
                 execution.publish(logs, "loss_max", Peak(losses))
-        if self._gradient_norm and device.replicas(self._view.model) == 1:
+        if self._gradient_norm:
             self._publish_norm(execution, logs, GRADIENT_NORM)
             for key in [key for key in logs if key.startswith(f"{LEARNING_RATE}/")]:
                 self._publish_norm(execution, logs, GRADIENT_NORM + key[len(LEARNING_RATE) :])

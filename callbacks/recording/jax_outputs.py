@@ -202,12 +202,17 @@ def _check_all_steps_are_in(outputs: _Outputs) -> None:
 
 def _stacked(reads: Sequence[Callable[[], Tensor]]) -> Tensor:
     """Return one leaf of some entries, whole on every device, so that any worker can fetch it."""
-    stack, distribution = jnp.stack([read() for read in reads]), keras.distribution.distribution()
+    stack, sharding = jnp.stack([read() for read in reads]), everywhere()
+    return stack if sharding is None else jax.lax.with_sharding_constraint(stack, sharding)
+
+
+def everywhere() -> Any:
+    """Return the sharding of an array that is whole on every device; None with no distribution."""
+    distribution = keras.distribution.distribution()
     if distribution is None:
-        return stack
+        return None
     mesh = distribution.device_mesh.backend_mesh
-    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
-    return jax.lax.with_sharding_constraint(stack, everywhere)
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
 
 
 def _readable(leaf: Tensor) -> Callable[[], Tensor]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, ContextManager, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
 
 from ..backends import device
 from ..compat import metrics
 from ..compat.patches import Patches
 from ..compat.version import keras, steps_per_execution
 from ..core.executions import Execution, Logs
+from ..core.layer_stats import LayerStats
+from ..core.progress import Progress
 from ..core.readings import Mean, Reading
 from .calls import Call, Fetched, fetch
+from .layer_norms import by_layer
 from .probes import Probe, Unobservable, function_name
 from .recorder import OPTIMIZER_PREFIX, SAMPLES, Table
 from .taps import LayerTap
@@ -41,6 +44,9 @@ class Meter:
         on_compile: Called before a compilation that the back end announces.
         while_tracing: Each returns a context for the moments in which the step is being traced.
         arguments: The train function's arguments, while a call to that function is under way.
+        layer_steps: Is given two steps, and returns those after the first and up to the second
+            whose layers are to be measured.
+        is_profiled: Whether a profiler is slowing the steps.
         samples_per_step: The size of every step, where that is known without recording it.
     """
 
@@ -49,6 +55,7 @@ class Meter:
         model: Any,
         training: bool,
         capacity: int,
+        progress: Progress,
         on_error: Callable[[BaseException], None],
     ) -> None:
         self.probe: Probe | None = None
@@ -79,6 +86,9 @@ class Meter:
         self.on_compile: Callable[[], None] | None = None
         self.while_tracing: list[Callable[[], ContextManager[None]]] = []
         self.arguments: tuple[Any, ...] | None = None
+        self.layer_steps: Callable[[int, int], Sequence[int]] | None = None
+        self.is_profiled = False
+        self._progress = progress
         self._expected_steps: int | None = None
         self._since: float | None = None
 
@@ -92,6 +102,10 @@ class Meter:
     def seconds_reading(self) -> float:
         """How long the train function has spent reading batches in Python, if that is timed."""
         return 0.0 if self.probe is None else self.probe.input_timer.seconds_reading
+
+    @property
+    def is_compiling(self) -> bool:
+        return self.probe is not None and self.probe.is_compiling
 
     def do_not_record(self, reason: str) -> None:
         self._records, self.why_unobserved = False, reason
@@ -177,6 +191,27 @@ class Meter:
         self.batches_skipped += batches_skipped
         self._last_was_taken_back = True
 
+    def choose_layer_steps(self, steps_done: int) -> None:
+        """Have the probe's next call, which follows this step, measure the steps that are due."""
+        if self.layer_steps is not None:
+            due = self.layer_steps(steps_done, steps_done + self._capacity)
+            self.measure_layers_at([step - steps_done - 1 for step in due])
+
+    def measure_layers_at(self, places: Sequence[int]) -> None:
+        """Have the probe's next call measure the layers at these of its steps, from 0."""
+        if self.probe is not None and self.probe.recorder.layers is not None:
+            self.probe.recorder.layers.due = places
+
+    def layers_in(self, calls: Sequence[Call]) -> dict[int, LayerStats]:
+        """Return what some calls in a row have measured, by the step's place among theirs."""
+        found, first = {}, 0
+        for call in calls:
+            if call.recorded.squares:
+                measured = by_layer(self._model, call.recorded.squares)
+                found.update({first + at: stats for at, stats in measured.items() if stats.names})
+            first += call.recorded.steps
+        return found
+
     def get_state(self) -> dict[str, Any]:
         """Return the running means, which a resume inside an epoch needs."""
         return self._running_means.get_state()
@@ -203,6 +238,8 @@ class Meter:
             if self.before_next_call is not None:
                 prepare, self.before_next_call = self.before_next_call, None
                 prepare(*args)
+            if self.layer_steps is not None:
+                self.choose_layer_steps(self._progress.step + self.steps_held)
             around, self.arguments = self.around_call, args
             result = self.probe(*args, **kwargs) if around is None else around(self.probe, args)
             self.arguments = None
@@ -242,6 +279,8 @@ class Meter:
     def _take_fetched(self) -> Fetched | None:
         fetched, self._fetched = self._fetched or self._fetch_call(), None
         self._table = {} if fetched is None else fetched.table
+        if fetched is not None and self.layer_steps is not None:
+            fetched.execution.layers = self.layers_in(fetched.calls)
         return fetched
 
     def _finish(
@@ -254,7 +293,7 @@ class Meter:
         now = time.perf_counter() if ended_at is None else ended_at
         execution.seconds = 0.0 if self._since is None else now - self._since
         self._since = now
-        self._first = False
+        self._first, execution.profiled = False, self.is_profiled
         self.steps_in_epoch += execution.steps
         self.steps_reported += execution.steps
         self.steps_held -= execution.steps

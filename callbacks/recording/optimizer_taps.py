@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Hashable, Protocol, Sequence
+from typing import Any, Callable, Hashable, Protocol
 
 from ..backends import device
-from ..backends.base import Tensor
 from ..compat import optimizers
 from ..compat.named_optimizers import NamedOptimizers, named_optimizers
 from ..compat.optimizers import is_torch_optimizer
-from ..compat.version import BACKEND, IS_KERAS_2, keras
+from ..compat.version import BACKEND
+from .updates import Listener, Update
 
 LEARNING_RATE = "lr"
 GRADIENT_NORM = "grad_norm"
@@ -26,7 +26,7 @@ class Tapper(Protocol):
 
     def after(self, target: Any, method: str, listen: Callable[[Any], None]) -> None: ...
 
-    def replace(self, target: Any, method: str, tapped: Callable[..., Any]) -> None: ...
+    def on_updates(self, optimizer: Any, listen: Listener) -> None: ...
 
     def is_new(self, target: Any) -> bool: ...
 
@@ -70,12 +70,7 @@ class OptimizerTaps:
                 optimizers.innermost(outer), "build", lambda _: self._after_build(until)
             )
         if GRADIENT_NORM in self._kinds and outer is not None:
-            # On JAX, one that scales the loss has a `stateless_apply` that does not call `apply`.
-            stock = BACKEND == "jax" and keras.optimizers.Optimizer.stateless_apply
-            if stock and type(outer).stateless_apply is not stock:
-                self._taps.before(outer, "stateless_apply", self._capture_stateless_gradients)
-            else:
-                self._tap_gradients(outer, GRADIENT_NORM)
+            self._tap_gradients(outer, GRADIENT_NORM)
         self._tap_others(until)
 
     def capture(self, key: str, total: Any, count: Any = 1) -> None:
@@ -91,12 +86,10 @@ class OptimizerTaps:
             if not self._taps.is_new(optimizer):
                 continue
             if is_torch_optimizer(optimizer):
-                hook = optimizer.register_step_pre_hook(
-                    functools.partial(self._capture_torch, name)
-                )
-                until.callback(hook.remove)
-                continue
-            self._tap_rate(optimizer, f"{LEARNING_RATE}/{name}")
+                hook = functools.partial(self._capture_torch_rate, name)
+                until.callback(optimizer.register_step_pre_hook(hook).remove)
+            else:
+                self._tap_rate(optimizer, f"{LEARNING_RATE}/{name}")
             if GRADIENT_NORM in self._kinds:
                 self._tap_gradients(optimizer, f"{GRADIENT_NORM}/{name}")
 
@@ -118,38 +111,12 @@ class OptimizerTaps:
             self._taps.after(optimizer, optimizers.RATE_METHOD, capture_update)
 
     def _tap_gradients(self, optimizer: Any, key: str) -> None:
-        def capture_scaled(grads: Sequence[Tensor], *_: Any, **__: Any) -> None:
-            # The class's method: on many replicas, the optimizer's own also weights the loss.
-            is_scaled, scale_loss = optimizers.scales_loss(optimizer), type(optimizer).scale_loss
-            self._capture_gradients(key, grads, scale_loss(optimizer, 1.0) if is_scaled else None)
+        def capture_norm(update: Update) -> None:
+            if present := [gradient for gradient in update.gradients if gradient is not None]:
+                norm, scale = device.norm(present), update.scale
+                self.capture(key, norm if scale is None else norm / device.detach(scale))
 
-        def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-            pairs = list(grads_and_vars)  # It may be a `zip`, which can be read only once.
-            self._capture_gradients(key, [gradient for gradient, _ in pairs])  # Already unscaled.
-            return original(pairs, *args, **kwargs)
+        self._taps.on_updates(optimizer, capture_norm)
 
-        if IS_KERAS_2:
-            original = optimizer.apply_gradients
-            self._taps.replace(optimizer, "apply_gradients", apply_gradients)
-        else:
-            self._taps.before(optimizer, "apply", capture_scaled)
-
-    def _capture_gradients(self, key: str, gradients: Sequence[Tensor], scale: Any = None) -> None:
-        present = [gradient for gradient in gradients if gradient is not None]
-        if present:
-            norm = device.norm(present)
-            self.capture(key, norm if scale is None else norm / device.detach(scale))
-
-    def _capture_stateless_gradients(
-        self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], *_: Any, **__: Any
-    ) -> None:
-        state = list(zip(self._model.optimizer.variables, optimizer_variables))
-        with keras.StatelessScope(state_mapping=state):
-            scale = device.detach(self._model.optimizer.scale_loss(1.0), "float32")
-        self._capture_gradients(GRADIENT_NORM, grads, scale)
-
-    def _capture_torch(self, name: str, optimizer: Any, *arguments: Any) -> None:
+    def _capture_torch_rate(self, name: str, optimizer: Any, *arguments: Any) -> None:
         self.capture(f"{LEARNING_RATE}/{name}", optimizers.last_learning_rate(optimizer))
-        if GRADIENT_NORM in self._kinds:
-            weights = (each for group in optimizer.param_groups for each in group["params"])
-            self._capture_gradients(f"{GRADIENT_NORM}/{name}", [each.grad for each in weights])

@@ -32,6 +32,7 @@ class Probe:
 
     Attributes:
         compiled: Whether the last call compiled anything.
+        is_compiling: Whether a call is under way that has begun to trace or to compile.
         tracing_seconds: How long the last call spent before its last trace ended.
         on_compile: Called before a compilation that the back end announces.
         while_tracing: Each returns a context for the moments in which the step is being traced.
@@ -76,7 +77,7 @@ class Probe:
         self.tape: Tape | None = None
         if TAPE in extras:
             self.tape = _new_tape(model, SUPER_BATCHES in extras)
-        self.compiled = False
+        self.compiled = self.is_compiling = False
         self.on_compile: Callable[[], None] | None = None
         self.while_tracing: Sequence[Callable[[], ContextManager[None]]] = ()
         self.tracing_seconds = 0.0
@@ -107,6 +108,7 @@ class Probe:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         started, self.compiled = time.perf_counter(), not self._called
+        self.is_compiling = BACKEND == "torch" and self.compiled and bool(self._model.jit_compile)
         device.on_compile(self._note_compilation)
         try:
             # Keras 2.6 and some versions on PyTorch look the step up when they call it.
@@ -115,10 +117,14 @@ class Probe:
             if self._shapes is not None and not self._called:
                 self._shapes.repeat(args[0])
             timed = self.input_timer.watch(args) if self._times_input else args
-            result = self._function(*timed, **kwargs)
+            if self.recorder.layers is None:
+                result = self._function(*timed, **kwargs)
+            else:
+                result = self.recorder.layers.call(self._function, timed)
         finally:
             self._patches.undo()
             device.on_compile(None)
+            self.is_compiling = False
         traced = self._traces and self._traced_at > started
         self.tracing_seconds = self._traced_at - started if traced else 0.0
         self.compiled |= traced
@@ -127,6 +133,7 @@ class Probe:
 
     def _note_compilation(self, is_certain: bool) -> None:
         self.compiled |= is_certain
+        self.is_compiling = True
         if self.on_compile is not None:
             self.on_compile()
 
@@ -134,6 +141,7 @@ class Probe:
         def timed_step(*args: Any) -> Any:
             if not self._traces:
                 return step(*args)
+            self.is_compiling = True
             if self._shapes is not None:
                 self._shapes.note(args[-1])
             with contextlib.ExitStack() as contexts:
@@ -156,7 +164,8 @@ class Probe:
         try:
             with Patches() as patches:
                 patches.set(model, self._step_name, self._step)
-                for keeper in filter(None, (self._gate, self.last_batch, self.tape, self._shapes)):
+                keepers = self._gate, self.last_batch, self.tape, self._shapes, self.recorder.layers
+                for keeper in filter(None, keepers):
                     keeper.prepare(model, patches)
                 if BACKEND == "jax":
                     from .jax_outputs import Collector

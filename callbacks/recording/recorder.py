@@ -22,6 +22,7 @@ from ..backends import device
 from ..backends.base import Tensor
 from ..compat import metrics, optimizers
 from ..compat.version import BACKEND, IS_KERAS_2, keras
+from .layer_norms import LAYER_STATS, LayerRecorder, Squares
 from .optimizer_taps import GRADIENT_NORM, LEARNING_RATE
 from .rings import Ring
 from .tapes import TAPE
@@ -55,12 +56,14 @@ class Recorded(NamedTuple):
         columns: What a row holds. There are none if the steps' rows differ, or some were lost.
         blocks: The rows, one or more in each, which may still be on the device.
         keys: The keys of the logs whose every value is among the columns.
+        squares: What has been measured of the layers.
     """
 
     steps: int
     columns: tuple[Column, ...] = ()
     blocks: Sequence[Tensor] = ()
     keys: frozenset[str] = frozenset()
+    squares: Sequence[Squares] = ()
 
     def covers(self, logs: Any) -> bool:
         """Return whether the rows say all that the execution's logs do."""
@@ -72,6 +75,7 @@ class StepRecorder:
 
     Attributes:
         from_outside: Whether it must wrap the compiled step, and not be compiled with it.
+        layers: What measures the layers, if that was asked for.
     """
 
     def __init__(self, model: Any, training: bool, capacity: int, extras: Extras) -> None:
@@ -82,15 +86,15 @@ class StepRecorder:
         alone = self._alone = device.replicas(model) == 1
         layers = [extra for extra in extras if isinstance(extra, LayerTap)]
         compiled_by_torch = BACKEND == "torch" and model.jit_compile
-        # The optimizer sees one replica's gradients, whose norm is not the step's.
-        gradient_norm = alone and GRADIENT_NORM in extras
-        # It is good enough to find a step to take back, whose own loss may look ordinary.
-        gradient_norm |= TAPE in extras and not compiled_by_torch
+        # A step that is to be taken back may have a loss that looks ordinary.
+        gradient_norm = GRADIENT_NORM in extras or (TAPE in extras and not compiled_by_torch)
+        self.layers = _new_layer_recorder(model, capacity) if LAYER_STATS in extras else None
+        on_update = None if self.layers is None else self.layers.on_update
         self.from_outside = bool(compiled_by_torch and not gradient_norm and not layers)
         self._taps = (
             OutsideTaps(model, training)
             if self.from_outside
-            else Taps(model, training, gradient_norm, layers)
+            else Taps(model, training, gradient_norm, layers, on_update)
         )
         # A single row is cheaper to return with the logs than to write and read back.
         self._returns_row = alone and capacity == 1 and BACKEND != "jax"
@@ -120,9 +124,9 @@ class StepRecorder:
                 row.update(_leverage_columns(args[-1]) if LEVERAGE in self._extras else {})
             return device.join_result(self._keep(row, logs), state)
 
-        if BACKEND == "jax":
-            return jax_outputs.returning_outputs(recorded_step)
-        return device.plain_python(recorded_step)
+        whole: Callable[..., Any] = device.plain_python(recorded_step)
+        whole = whole if self.layers is None else self.layers.wrap(whole)
+        return jax_outputs.returning_outputs(whole) if BACKEND == "jax" else whole
 
     def take_from(self, result: Any) -> Any:
         """Return what an execution returned, without the rows that it may carry."""
@@ -144,12 +148,14 @@ class StepRecorder:
             if len(rows):
                 received.append((layout, rows, len(rows)))
                 lost += replicas[0].dropped
+        squares = () if self.layers is None else self.layers.take()
         if not received:
             return Recorded(0)
         layouts, blocks, counts = zip(*received)
         if lost or len(set(layouts)) > 1:
-            return Recorded(sum(counts) + lost)
-        return Recorded(sum(counts), self._layouts[layouts[0]], blocks, self._keys[layouts[0]])
+            return Recorded(sum(counts) + lost, squares=squares)
+        first = layouts[0]
+        return Recorded(sum(counts), self._layouts[first], blocks, self._keys[first], squares)
 
     def clear(self) -> None:
         """Forget whatever has been recorded."""
@@ -228,6 +234,20 @@ class StepRecorder:
                 pairs = zip(optimizer.variables, state[2])
                 scale = next((value for variable, value in pairs if variable is scale), scale)
             yield (OPTIMIZER_PREFIX + LOSS_SCALE, "value"), scale
+
+
+def _new_layer_recorder(model: Any, capacity: int) -> LayerRecorder:
+    if BACKEND == "jax":
+        from .layer_norms_jax import JaxLayerRecorder
+
+        return JaxLayerRecorder(capacity)
+    if BACKEND == "tensorflow":
+        from .layer_norms_tensorflow import TensorFlowLayerRecorder
+
+        return TensorFlowLayerRecorder(capacity)
+    from .layer_norms_torch import TorchLayerRecorder
+
+    return TorchLayerRecorder(model)
 
 
 def _scalars(logs: Any) -> Iterator[tuple[str, Tensor]]:

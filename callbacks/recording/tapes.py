@@ -24,7 +24,7 @@ class Tape:
 
     def recording(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """Return the train function's arguments, in a form whose batches are kept."""
-        self._batches += _cloned(arguments[0])
+        self._batches += cloned(arguments[0])
         return arguments
 
     def take(self, lengths: Sequence[int]) -> list[Sequence[Any]]:
@@ -47,7 +47,7 @@ class Tape:
 
     def run(self, function: Callable[..., Any], batches: Sequence[Any]) -> Any:
         """Train the model on one execution's batches, keep none of them, and return the logs."""
-        return function(_cloned(batches))
+        return function(cloned(batches))
 
     def on_host(self, batch: Any) -> list[Any]:
         """Return this worker's parts of a batch, one for each replica, as NumPy arrays."""
@@ -57,7 +57,7 @@ class Tape:
         return sum(map(device.bytes_of, keras.tree.flatten(batch)))
 
 
-def _cloned(batches: Sequence[Any]) -> list[Any]:
+def cloned(batches: Sequence[Any]) -> list[Any]:
     """Copy a batch: an input may reuse the batch's memory, and a step may write to its batch."""
     return [
         type(batch)(part.clone() for part in batch)

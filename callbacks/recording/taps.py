@@ -16,6 +16,7 @@ from ..compat import metrics, optimizers
 from ..compat.optimizers import is_torch_optimizer
 from ..compat.patches import Patches
 from .optimizer_taps import LEARNING_RATE, OptimizerTaps
+from .updates import Listener, tap_updates
 
 LOSS_SCALE = "loss_scaling_factor"
 
@@ -47,9 +48,14 @@ class Taps:
     """Sums up, under a name each, the values that pass by. Attached only inside `capturing`."""
 
     def __init__(
-        self, model: Any, training: bool, gradient_norm: bool, layers: Sequence[LayerTap]
+        self,
+        model: Any,
+        training: bool,
+        gradient_norm: bool,
+        layers: Sequence[LayerTap],
+        on_update: Listener | None = None,
     ) -> None:
-        self._layers = layers
+        self._layers, self._on_update = layers, on_update
         self._model = model
         self._training = training
         self.optimizers = OptimizerTaps(self, model, gradient_norm)
@@ -68,6 +74,9 @@ class Taps:
             if first and self._training:
                 self._tap_metrics()
                 self.optimizers.attach(self._hooks)
+            if first and self._on_update is not None:
+                for optimizer in optimizers.all_optimizers(self._model):
+                    self.on_updates(optimizer, self._on_update)
             for tap in self._layers if first else ():
                 self.after(tap.layer, "call", tap.listen)
             yield captured
@@ -122,7 +131,7 @@ class Taps:
             listen(*args, **kwargs)
             return original(*args, **kwargs)
 
-        self.replace(target, method, tapped)
+        self._patches.set(target, method, device.plain_python(tapped))
 
     def after(self, target: Any, method: str, listen: Callable[[Any], None]) -> None:
         original = getattr(target, method)
@@ -133,10 +142,10 @@ class Taps:
             listen(result)
             return result
 
-        self.replace(target, method, tapped)
-
-    def replace(self, target: Any, method: str, tapped: Callable[..., Any]) -> None:
         self._patches.set(target, method, device.plain_python(tapped))
+
+    def on_updates(self, optimizer: Any, listen: Listener) -> None:
+        tap_updates(optimizer, listen, self._patches, self._hooks)
 
     def _relay(self, captured: Captured, name: Hashable) -> Buffer | None:
         return captured.relays.get(name) or self._relays.get((device.replica(), name))

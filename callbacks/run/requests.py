@@ -14,7 +14,7 @@ from typing import Any, Mapping
 from ..storage.json_files import parse_row
 from ..storage.run_directory import RunDirectory
 
-ACTIONS = ("save", "validate", "stop")
+ACTIONS = ("save", "validate", "profile", "stop")
 # The exit code of a script that a request has stopped. No scheduler takes it for a preemption.
 STOPPED = 4
 _SECONDS_BETWEEN_LOOKS, _MOST_ANSWERS = 1.0, 20

@@ -25,6 +25,8 @@ from ..spikes.guard import Guard
 from ..validation.recording import name_evaluated_data
 from .early_stops import EarlyStops
 from .identity import Identity
+from .notifier import Notifier
+from .profiler import Profiler
 from .record import RunRecord
 from .requests import STOPPED, Requests
 from .resume import Resumer
@@ -33,6 +35,7 @@ from .signals import StopSignals
 from .validation_sets import ValidationSets
 from .validator import Pause, Validator, validate_inside_epoch
 from .waiting import StopWhileWaiting
+from .watchdog import Watchdog
 from .workers import Workers
 
 
@@ -47,6 +50,9 @@ class Run(Controller):
         record: Opens the run directory, keeps its summary, and closes it.
         workers: Makes the workers agree on what to do.
         signals: Notes a stop signal.
+        watchdog: Notices a stall, or a worker that does not answer.
+        notifier: Sends word of a stall, and of the run's end.
+        profiler: Traces a window of steps.
         requests: Takes and answers what `fitrig request` asks for.
         guard: Acts on a loss that spikes or is not finite.
         schedule: Says when a checkpoint or a validation is due.
@@ -63,6 +69,9 @@ class Run(Controller):
         record: RunRecord,
         workers: Workers,
         signals: StopSignals,
+        watchdog: Watchdog,
+        notifier: Notifier,
+        profiler: Profiler,
         requests: Requests,
         guard: Guard,
         schedule: Schedule,
@@ -77,7 +86,9 @@ class Run(Controller):
         self._workers, self._signals, self._guard = workers, signals, guard
         self._schedule, self._scorer, self._sets = schedule, scorer, sets
         self._resumer, self._validator, self._requests = resumer, validator, requests
+        self._watchdog, self._notifier, self._profiler = watchdog, notifier, profiler
         self._data: Any = None
+        self._while_waiting: Any = None
         self._is_saving = self._must_validate = False
         self._agreed_signal: int | None = None
 
@@ -90,12 +101,15 @@ class Run(Controller):
         self._scorer.monitor.begin(loop.model, loop.notices)
         self._sets.check(loop)
         self._workers.join(loop)
+        self._watchdog.start(loop)
         identity, stops = self._identity, EarlyStops(loop.callbacks, loop.model)
         data = self._data = DataPosition(loop, on_resumed=self._finish_validation)
         identity.begin(loop, self._view.has_another_model)
         if self._resumer is not None:
             self._resumer.check(loop, data, identity, stops)  # A refusal comes before any write.
         self.record.open(loop, identity)
+        if loop.state.cluster.is_chief:
+            self._notifier.begin()
         identity.accept()
         self._begin_schedule()
         self._guard.begin(loop, data, self.saver.save_and_wait)
@@ -104,7 +118,8 @@ class Run(Controller):
         self._history = HistoryLog(directory, number, identity.parts_to_log)
         self.saver.begin_run(loop, data, self._history, stops)
         self._is_saving, self._validated_step, self._agreed_signal = True, -1, None
-        self._signals.install(loop, StopWhileWaiting(loop, data, self.saver.save_and_wait))
+        self._while_waiting = StopWhileWaiting(loop, data, self.saver.save_and_wait)
+        self._signals.install(loop, self._while_waiting)
 
     def begin(self) -> None:
         """Resume, now that the other callbacks have reset their state."""
@@ -129,6 +144,9 @@ class Run(Controller):
         self.saver.before_training()
         if self._resumer is not None:
             self._resumer.before_training()
+        self._notifier.before_training()
+        self._watchdog.expect_steps(self._while_waiting.save_for_a_stall)
+        self._profiler.begin(self._loop)
 
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         loop = self._loop
@@ -145,6 +163,7 @@ class Run(Controller):
         self._agree()
         if loop.is_behind:  # The model is at a later step. `can_wait` ends that soon.
             return
+        self._profiler.stop_if_due()
         self._validate_if_due()
         self.saver.prepare()
         due, ends_epoch = self._schedule.due, loop.state.epoch_is_trained
@@ -156,6 +175,8 @@ class Run(Controller):
         if not (ends_epoch and loop.call.has_validation_data is False):
             self._stop_if_signalled()
         self._validate_new_checkpoint()
+        if not ends_epoch:
+            self._profile_if_due()
 
     def after_test_execution(self, execution: Execution, logs: Logs) -> None:
         if self._loop.training:
@@ -178,10 +199,14 @@ class Run(Controller):
             self.saver.save()
         self._stop_if_signalled()
         self._validate_new_checkpoint()
+        if not self._loop.state.is_last_epoch:
+            self._profile_if_due()
 
     def before_end(self, error: BaseException | None) -> None:
         """Finish saving, before the sinks write what is left in their windows."""
+        self._watchdog.expect_steps(None)
         if self._is_saving:
+            self._profiler.end(error)
             divergence = self._guard.divergence
             is_cut_short = error is None and divergence.has_ended_training
             self.saver.finish(divergence.error if is_cut_short else error)
@@ -197,6 +222,7 @@ class Run(Controller):
                 self._close_the_record,
                 self._remember_the_call,
                 self._workers.leave,
+                self._watchdog.stop,
                 self._signals.remove,  # Last, so that a signal cannot cut the last upload short.
             )
 
@@ -204,11 +230,13 @@ class Run(Controller):
         self.saver.free_device_memory()
 
     def can_wait(self, step: int) -> bool:
-        return self._signals.received is None and self._schedule.can_wait(step)
+        is_idle = self._signals.received is None and self._profiler.can_wait(step)
+        return is_idle and self._schedule.can_wait(step)
 
     def next_step(self) -> int | None:
         """Return the step at which a pacer must end an execution."""
-        return self._schedule.next_step()
+        steps = self._schedule.next_step(), self._profiler.next_step()
+        return min((step for step in steps if step is not None), default=None)
 
     def parts_with_state(self) -> Sequence[Any]:
         return self.record, self._guard, self._schedule
@@ -268,6 +296,12 @@ class Run(Controller):
             check = saver.wait if schedule.due.save or schedule.due.roll else saver.poll
             agreed = self._workers.agree(schedule.due, self._signals.received, check)
             schedule.due, self._agreed_signal = agreed
+
+    def _profile_if_due(self) -> None:
+        if self._schedule.due.profile:
+            self._schedule.due = self._schedule.due._replace(profile=False)
+            self._profiler.request()
+        self._profiler.start_if_due()
 
     def _validate_if_due(self) -> bool:
         state, schedule = self._loop.state, self._schedule
@@ -370,5 +404,6 @@ class Run(Controller):
         if self._resumer is not None:
             self._resumer.end()
         self._guard.end()
+        self._while_waiting = None
         if self._data is not None:
             self._data.close()

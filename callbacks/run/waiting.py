@@ -1,4 +1,4 @@
-"""Answering a stop signal while training waits for an input that gives nothing."""
+"""Saving for a stop signal or a stall, while training waits for an input that gives nothing."""
 
 from __future__ import annotations
 
@@ -55,6 +55,12 @@ class StopWhileWaiting:
             self._loop.abort(error_for(number))
             end_the_process(number)
 
+    def save_for_a_stall(self) -> None:
+        """Save the last step, if it is the input that has stalled the run."""
+        with self._data.held_if_waiting(0.0) as is_held:
+            if is_held and self._is_between_steps():
+                self._save_from_here("the run has stalled")
+
     def _is_between_steps(self) -> bool:
         """Given that the loop waits for a batch, return whether its last step can be saved."""
         loop, is_validating = self._loop, self._data.validation.is_under_way
@@ -74,19 +80,22 @@ class StopWhileWaiting:
             set_jax_state(model, jax_variables(model), arguments[0])
         self._loop.catch_up()
 
-    def _save_and_stop(self, number: int) -> None:
-        error = error_for(number)
+    def _save_from_here(self, cause: str) -> None:
         try:
             self._adopt_keras_state()
             self._catch_up()
             logger.warning(
-                "fitrig: %s received while the input gives nothing. Saving step %d, then stopping.",
-                signal.Signals(number).name,
+                "fitrig: %s while the input gives nothing. Saving step %d, then stopping.",
+                cause,
                 self._loop.progress.step,
             )
             self._save()
         except Exception as failure:
             logger.warning("fitrig: the step could not be saved: %s", failure)
+
+    def _save_and_stop(self, number: int) -> None:
+        error = error_for(number)
+        self._save_from_here(f"{signal.Signals(number).name} received")
 
         def raise_it() -> None:
             self.is_needless.set()

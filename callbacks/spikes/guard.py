@@ -20,6 +20,7 @@ from ..recording.optimizer_taps import GRADIENT_NORM
 from ..recording.recorder import LEVERAGE
 from ..storage.run_directory import RunDirectory
 from .divergence import Divergence
+from .growth import Grown, Growth
 from .incidents import add_incident, batch_as_arrays, save_batch
 from .rule import STEPS_BETWEEN_INCIDENTS, Baseline, Rule, Spike, WeightAllowance
 from .skip_budget import STEPS_FOR_A_FINITE_SKIP, SkipBudget
@@ -48,6 +49,7 @@ class Guard:
         self._directory = directory
         self._rollback: Rollback | None = None
         self._lines = _Lines()
+        self._grown: dict[int, Grown | None] = {}  # For the latest execution's measured steps.
         self._forget_the_level()
 
     def begin(self, loop: Loop, data: DataPosition, save: Callable[[], None]) -> None:
@@ -71,6 +73,11 @@ class Guard:
     def check(self, execution: Execution) -> None:
         """Record an execution's spikes, and raise `DivergedError` if the run must not go on."""
         unobserved = self._loop.train_meter.why_unobserved
+        self._grown = {}
+        for at, stats in execution.layers.items():
+            step = self._loop.progress.step - execution.steps + at + 1
+            self._grown[step] = self._growth.greatest_in(stats)
+            self._growth.note(stats)
         if self._rollback is not None and unobserved is not None:
             self._say_it_cannot(f"the model's steps cannot be recorded: {unobserved}")
         if self._action != "ignore" and (self._rollback is None or unobserved is not None):
@@ -103,6 +110,7 @@ class Guard:
     def _forget_the_level(self) -> None:
         self._baselines = {}
         self._allowance = WeightAllowance(self._rule.window)
+        self._growth = Growth()
 
     def _check_for_spikes(self, execution: Execution) -> None:
         values = {
@@ -274,6 +282,10 @@ class Guard:
         step, losses = steps.first + spike.at, steps.values.get("loss")
         arrays = batch and batch_as_arrays(batch[1].parts, batch[1].place, self._cluster)
 
+        grown = self._grown.get(step)
+        if batch is not None and batch[1].layers is not None:
+            grown = self._growth.greatest_in(batch[1].layers)
+
         def write() -> None:
             row = {
                 "step": step,
@@ -285,11 +297,13 @@ class Guard:
                 "loss": losses and losses[spike.at],
                 "samples": round(steps.samples[spike.at]),
                 "seconds": seconds,
+                **({"layer": grown.layer, "layer_growth": grown.factor} if grown else {}),
             }
             add_incident(self._directory, row)
             # An error describes the spike, and one line has covered those that keep coming.
             if action == "skip" or (action == "warn" and self._budget.skips_finite_spikes):
-                outcome = f" Its batch is left out, and saved as {row['batch']}." if batch else ""
+                outcome = f" {grown}." if grown else ""
+                outcome += f" Its batch is left out, and saved as {row['batch']}." if batch else ""
                 self._lines.say(f"at step {step:,}, {_described(key, spike)}.{outcome}")
 
         if batch is not None:

@@ -79,6 +79,7 @@ class RunDirectory:
         last_summary: The summary as this object last wrote it.
         rebuilt_summary: Whether `open` found no usable summary in the run that it continued.
         is_stopping: Returns whether a signal has told the trainer to stop.
+        on_closed: If set, it is called once with the error with which the run has been closed.
         rows_outlive_checkpoints: Whether a checkpoint's results count once it has been deleted.
     """
 
@@ -89,6 +90,7 @@ class RunDirectory:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.is_named = path is not None
         self.is_stopping: Callable[[], bool] = lambda: False
+        self.on_closed: Callable[[BaseException | None], None] | None = None
         self.given_config: Mapping[str, Any] = {}
         self.move_to(_new_path() if path is None else path)
         self.place, self._given = str(self.path), self.name
@@ -119,6 +121,8 @@ class RunDirectory:
         self.evaluations = self.path / "evaluations.jsonl"
         self.incidents = self.path / "incidents.jsonl"
         self.bad_batches = self.path / "incidents"
+        self.layers = self.path / "layers.jsonl"
+        self.profiles = self.path / "profiles"
         self.summary = self.path / "summary.json"
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
@@ -138,7 +142,7 @@ class RunDirectory:
         self.follower = FileLock(self.private / "follower_lock")
         self.history = self.private / "history.jsonl"
         # Those that a resume cuts back to its checkpoint.
-        self.logs = (self.metrics, self.steps, self.incidents, self.history)
+        self.logs = (self.metrics, self.steps, self.incidents, self.layers, self.history)
         self.as_found: dict[Path, bytes | None] = {}
         self.rebuilt_summary = False
         self.last_summary: Mapping[str, Any] = {}
@@ -176,7 +180,7 @@ class RunDirectory:
         """Raise unless a new run can be written here with nothing overwritten."""
         if self.path.exists() and not self.path.is_dir():
             raise BadInputError(f"The run directory {self.name} is a file. Choose a folder.")
-        written = [self.metrics, self.steps, self.validation, self.incidents]
+        written = [self.metrics, self.steps, self.validation, self.incidents, self.layers]
         if not self._ended_before_a_step():
             written += [self.config, self.summary]
         found = [path for path in written if path.exists()]
@@ -340,6 +344,9 @@ class RunDirectory:
                 self.update_summary(status=status_after(error), **fields)
         finally:
             self.unlock()
+            on_closed, self.on_closed = self.on_closed, None
+            if on_closed is not None and not self._claim.is_inherited:
+                on_closed(error)
 
     def read_summary(self) -> dict[str, Any]:
         """Return summary.json, refusing a folder that this version cannot read."""

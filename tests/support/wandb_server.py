@@ -83,7 +83,7 @@ class ServedRun:
 
 class WandbServer:
     def __init__(self):
-        self.runs, self.views, self._lock = {}, {}, threading.Lock()
+        self.runs, self.views, self.alerts, self._lock = {}, {}, [], threading.Lock()
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Request)
         self._http.answer, self._http.handle_error = self._answer, lambda *killed_client: None
         self.port = self._http.server_port
@@ -128,6 +128,9 @@ class WandbServer:
         if "createArtifact(" in query:  # A table is one. The client is told that it is here.
             artifact = {"id": "1", "state": "COMMITTED", "artifactSequence": {"id": "1"}}
             return {"createArtifact": {"artifact": artifact}}
+        if "notifyScriptableRunAlert(" in query:
+            self.alerts.append((given["title"], given["severity"]))
+            return {"notifyScriptableRunAlert": {"success": True}}
         if "upsertView(" in query:
             view = {**given, "id": given.get("id") or str(len(self.views) + 1)}
             self.views[view["id"]] = view

@@ -227,13 +227,15 @@ def watch(
 def request(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="RUN save|validate|stop", help="A live run, and what it is to do."),
+        typer.Argument(
+            metavar="RUN save|validate|profile|stop", help="A live run, and what it is to do."
+        ),
     ] = None,
     timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for an answer.")
     ] = 120,
 ) -> None:
-    """Ask a live run to save, validate or stop now, and say what it has done."""
+    """Ask a live run to save, validate, profile or stop now, and say what it has done."""
     from .run_commands import request
 
     request(arguments, timeout)

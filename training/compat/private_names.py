@@ -84,10 +84,6 @@ def skip_build_in_fit(model: keras.Model, patches: Patches) -> None:
     patches.set(model, "_maybe_symbolic_build", lambda **named: None)
 
 
-def variables_trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return list(optimizer._trainable_variables)
-
-
 def update_each_replica_alone(optimizer: keras.Optimizer, patches: Patches) -> None:
     """Have an optimizer update its variables as it would without a strategy."""
     for name in _UPDATE_METHODS:

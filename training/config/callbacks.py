@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, create_model
 
@@ -48,6 +48,8 @@ _TYPES: dict[str, Any] = {
     "period": PeriodText,
     "positive": Positive,
     "switch": bool,
+    "urls": str | list[str],
+    "window": Annotated[list[Count], Field(min_length=2, max_length=2)],
 }
 
 

@@ -18,12 +18,12 @@ from ...callbacks.backends.saved_state import SavedState, jax_variables
 from ...callbacks.backends.variables import view
 from ...callbacks.compat import fit_loop
 from ...callbacks.compat.layers import all_layers
-from ...callbacks.compat.optimizers import all_optimizers, scales_loss
+from ...callbacks.compat.optimizers import all_optimizers, scales_loss, variables_trained_by
 from ...callbacks.compat.patches import Patches
 from ...callbacks.compat.random_state import host_generators, restore, states_of
 from ...callbacks.compat.version import BACKEND
 from ...callbacks.run.replay import Reached
-from ..compat.private_names import one_sample_of, variables_trained_by
+from ..compat.private_names import one_sample_of
 from .result import Replay, worst_first
 
 _RELATIVE_TOLERANCE = 1e-4

@@ -15,10 +15,11 @@ import keras
 import tensorflow as tf
 
 from ...callbacks.backends import device
-from ...callbacks.compat.optimizers import optimizers_of, wrapped
+from ...callbacks.compat.optimizers import optimizers_of, variables_trained_by, wrapped
 from ...callbacks.compat.patches import Patches
 from ...callbacks.core.messages import Notices
-from ..compat.private_names import update_each_replica_alone, variables_trained_by
+from ...callbacks.recording.updates import SUMMED_APPLY
+from ..compat.private_names import update_each_replica_alone
 from .losses import ReplicaLosses
 
 
@@ -37,7 +38,8 @@ class ReplicaUpdates:
         with Patches() as patches:
             for outer in optimizers_of(self._model):
                 patches.set(outer, "scale_loss", self._weighting(outer, outer.scale_loss))
-                patches.set(outer, "apply", self._summing_first(outer, outer.apply))
+                patches.set(outer, SUMMED_APPLY, _on_each_device(outer.apply))
+                patches.set(outer, "apply", self._summing_first(outer))
                 for each in wrapped(outer):
                     update_each_replica_alone(each, patches)
             yield
@@ -66,28 +68,21 @@ class ReplicaUpdates:
 
         return device.plain_python(weighted)
 
-    def _summing_first(self, optimizer: Any, apply: Callable[..., None]) -> Callable[..., None]:
+    def _summing_first(self, optimizer: Any) -> Callable[..., None]:
         def summed_apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
             variables = list(trainable_variables or variables_trained_by(optimizer))
             if not optimizer.built:
                 optimizer.build(variables)
-            pairs = [(g, v) for g, v in zip(grads, variables, strict=True) if g is not None]
-            own, key = (
-                [tf.convert_to_tensor(g) for g, _ in pairs],
-                (id(optimizer), device.replica()),
-            )
+            own = [tf.convert_to_tensor(g) for g in grads if g is not None]
+            key = id(optimizer), device.replica()
             if key not in self._weighted:  # A step of the user's that does not scale its loss.
                 self._warn_of_own_loss()
                 own = [g * tf.cast(self._weights[device.replica()], g.dtype) for g in own]
             self._weighted.discard(key)
-
-            def on_each_device(strategy: Any, summed: Any) -> None:
-                def update(_: Any, local: Any) -> None:
-                    apply(local, [variable for _, variable in pairs])
-
-                strategy.extended.update(variables[0].value, update, (summed,), group=False)
-
-            tf.distribute.get_replica_context().merge_call(on_each_device, (self._sum(own),))
+            sums = iter(self._sum(own))
+            getattr(optimizer, SUMMED_APPLY)(
+                [g if g is None else next(sums) for g in grads], variables
+            )
 
         return device.plain_python(summed_apply)
 
@@ -109,3 +104,21 @@ class ReplicaUpdates:
             with tf.control_dependencies(totals):
                 self._waited.add(tf.timestamp() - ready)
         return totals
+
+
+def _on_each_device(apply: Callable[..., None]) -> Callable[..., None]:
+    """Return an `apply` for gradients that have been summed, and need no meeting of replicas."""
+
+    def apply_summed(grads: Sequence[Any], variables: Sequence[Any]) -> None:
+        trained = [v for g, v in zip(grads, variables, strict=True) if g is not None]
+
+        def merged(strategy: Any, summed: Any) -> None:
+            def update(_: Any, local: Any) -> None:
+                apply(local, trained)
+
+            strategy.extended.update(variables[0].value, update, (summed,), group=False)
+
+        present = [each for each in grads if each is not None]
+        tf.distribute.get_replica_context().merge_call(merged, (present,))
+
+    return device.plain_python(apply_summed)

@@ -34,7 +34,7 @@ class ProgressBarCallback(Callback):
     def after_execution(self, execution: Execution, logs: Logs) -> None:
         step, total = self.progress.step, self.params["steps"] * self.params["epochs"]
         values = [f"{key} {logs[key]:.4f}" for key in ("loss", "accuracy") if key in logs]
-        if "throughput" in logs and not execution.compiled:
+        if "throughput" in logs and execution.is_steady:
             values.append(f"{logs['throughput']:,.0f}/s")
         self._bar.update(
             self._task,

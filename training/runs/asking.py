@@ -1,4 +1,4 @@
-"""Asking a live run to save, validate or stop, and waiting for its answer."""
+"""Asking a live run to save, validate, profile or stop, and waiting for its answer."""
 
 from __future__ import annotations
 
@@ -70,6 +70,8 @@ def ask(directory: RunDirectory, action: str, timeout: float) -> str:
 def _outcome(directory: RunDirectory, answer: Mapping[str, Any], status: str) -> str | None:
     """Return what has been done, once its checkpoint can be seen from here."""
     step = answer["step"]
+    if answer["action"] == "profile":
+        return f"Profiled {answer['profiled']}"
     if answer["action"] == "validate":
         results = numbers_in(answer.get("results") or _scores_at(directory, step))
         shown = "  ".join(f"{key} {figure(value)}" for key, value in results.items())

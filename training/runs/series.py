@@ -58,9 +58,9 @@ class LogReader:
             lines, is_void = found
             if is_void:  # A resume has cut the log.
                 self.series, self.rows_with_media, parts = {}, [], defaultdict(list)
-            for key, part in _columns(_rows_in(lines)):
+            for key, part in _columns(rows_in(lines)):
                 parts[key].append(part)
-            self.rows_with_media += _rows_in([line for line in lines if _MEDIA in line])
+            self.rows_with_media += rows_in([line for line in lines if _MEDIA in line])
         joined = dict(self.series)
         for key, new in parts.items():
             each = [joined[key], *new] if key in joined else new
@@ -88,7 +88,7 @@ def _columns(rows: list[dict[str, Any]]) -> Iterator[tuple[str, Series]]:
                 yield key, part if present.all() else part.at(present)
 
 
-def _rows_in(lines: list[bytes]) -> list[dict[str, Any]]:
+def rows_in(lines: list[bytes]) -> list[dict[str, Any]]:
     """Parse many lines in one call, and pass over torn ones."""
     return [row for row in _parsed(lines) if type(row) is dict]
 

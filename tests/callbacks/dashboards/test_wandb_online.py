@@ -86,7 +86,7 @@ def test_the_first_look_and_what_later_processes_leave_of_it(server):
     evaluate(model, [50], listed(wandb=True))
     end_the_process()
     run, definitions = server.run, server.run.definitions()
-    assert (run.name, run.exit_code) == ("run", 0)
+    assert (run.name, run.exit_code, server.alerts) == ("run", 0, [("run: finished", "INFO")])
     assert (run.config["optimizer"], run.config["batch_size"]) == ("SGD", 1)
     assert (run.summary["val_loss"], run.summary["best_val_loss"]) == (9, 9)
     assert run.summary["best_checkpoint"].startswith("checkpoints/step_00000004")

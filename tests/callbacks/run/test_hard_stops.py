@@ -18,6 +18,7 @@ from tests.support.files import list_checkpoints, read_json, step_in_name
 from tests.support.models import keras_3_only
 from tests.support.processes import environment
 from tests.support.resuming import Script, dropout_model, outcome
+from tests.support.webhook import webhook
 
 pytestmark = pytest.mark.slow
 
@@ -70,8 +71,8 @@ HANGS = {
 }
 
 
-def script(name):
-    return Script(lambda: (dropout_model(), HANGS[name][0]()), checkpoint_every=0)
+def script(name, **settings):
+    return Script(lambda: (dropout_model(), HANGS[name][0]()), checkpoint_every=0, **settings)
 
 
 def train_with_a_step_that_hangs():
@@ -142,6 +143,23 @@ def test_one_signal_saves_the_last_step_while_the_input_hangs_and_the_resume_is_
     Path("hangs").unlink()
     resumed = outcome(script(name).run("run"), "run")
     assert resumed == outcome(script(name).run("unbroken"), "unbroken")
+
+
+@keras_3_only
+def test_the_stall_timeout_saves_the_last_step_and_fails_the_run():
+    Path("hangs").touch()
+    with webhook() as server:
+        call = f"script('generator', stall_timeout_seconds=4, notify_url={server.url!r}).run('run')"
+        with started(call) as process:
+            assert process.wait(60) == 1, Path("errors").read_text()
+    summary, said = read_json("run/summary.json"), Path("errors").read_text()
+    assert (saved_steps(), summary["status"], summary["steps"]) == ([9], "failed", 9)
+    assert "StalledError: No step has ended for" in summary["error"]
+    assert ("since step 9" in said, "in hang\n" in said) == (True, True)
+    assert [title for title, *_ in server.messages] == ["run: failed"]
+    Path("hangs").unlink()
+    resumed = outcome(script("generator").run("run"), "run")
+    assert resumed == outcome(script("generator").run("unbroken"), "unbroken")
 
 
 def test_a_second_signal_ends_a_process_whose_step_hangs():

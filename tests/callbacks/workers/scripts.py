@@ -268,18 +268,32 @@ def a_batch_that_is_bad_on_one_worker_is_skipped_by_all():
 
     distribute(sharded=True)
     expected = run([*range(14), *range(15, 25)], [])
-    settings = {"on_spike": "skip", "resume": True}
+    settings = {"on_spike": "skip", "resume": True, "layer_stats_every": 7}
     with pytest.raises(SystemExit):
         run(slice(None), [*listed("skipped", **settings), stopper(5)])
     assert run(slice(None), listed("skipped", **settings)) == expected
     rows = read_rows("skipped/incidents.jsonl")
     assert [(row["step"], row["samples"]) for row in rows] == [(n, 8) for n in (15, 25, 39, 49)]
+    assert all(row["layer"] in ("first", "norm", "last") for row in rows)
+    assert [row["step"] for row in read_rows("skipped/layers.jsonl")[::3]] == [*range(7, 49, 7)]
     saved = np.load(f"skipped/{rows[0]['batch']}")
     assert (saved["y"][4].item(), saved["indices"].tolist()) == (1000, [56, 57, 58, 59] * 2)
 
     with pytest.raises(DivergedError, match="step 15"):
         run(slice(None), listed("spiked", on_spike="stop"))
     assert steps_saved("spiked") == [14]
+
+
+def layers_have_all_workers_gradients_and_the_chief_is_profiled():
+    distribute()
+    model, settings = constant_model(), {"layer_stats_every": 2, "profile_steps": [3, 4]}
+    model.set_weights([np.ones((1, 1))])
+    x = np.full((12, 1), 1 + RANK, "float32")
+    model.fit(x, x * -100, 2, verbose=0, callbacks=listed("layers", **settings))
+    rows = [list(row.values()) for row in read_rows("layers/layers.jsonl")]
+    norms = [[1.5, abs(1 - 0.75 * step), 0.75] for step in (2, 4, 6)]
+    assert [row[2:] for row in rows] == norms
+    assert os.listdir("layers/profiles") == ["steps_00000003-00000004"]
 
 
 def a_failed_write_is_raised_on_all():

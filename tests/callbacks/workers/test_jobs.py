@@ -30,6 +30,7 @@ SCRIPTS = [
     scripts.stop_training_on_one_worker_stops_all,
     scripts.a_loss_that_is_not_finite_on_one_worker_stops_all,
     scripts.a_batch_that_is_bad_on_one_worker_is_skipped_by_all,
+    scripts.layers_have_all_workers_gradients_and_the_chief_is_profiled,
     scripts.a_failed_write_is_raised_on_all,
     scripts.a_run_that_fitrig_names_has_one_folder,
     scripts.queues_and_layer_taps_see_all_workers,

@@ -61,6 +61,7 @@ def training(strategy, name):
         with strategy.scope():
             model = classifier(kind)
         settings = {"run_dir": f"{name}_{kind}", "wandb": kind == "stock" and name == "workers"}
+        settings.update(per_step=["loss", "lr", "grad_norm"], layer_stats_every=4)
         if kind == "stock":
             settings.update(validate_every=3, checkpoint_every=3)
         history = model.fit(

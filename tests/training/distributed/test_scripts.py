@@ -54,6 +54,16 @@ def test_the_run_directory_has_the_values_of_the_whole_job_once(folder, name):
     assert len(offline_runs(folder)) == 1
 
 
+@pytest.mark.parametrize("kind", ["stock", "scaled", "manual"])
+@pytest.mark.parametrize("name", ["workers", "devices"])
+def test_gradient_norms_are_those_of_the_whole_batch(folder, name, kind):
+    for file, steps in (("steps", set(range(1, 11))), ("layers", {4, 8})):
+        alone, many = (read_rows(folder / f"{n}_{kind}/{file}.jsonl") for n in ("alone", name))
+        assert {row["step"] for row in many if row["grad_norm"]} == steps
+        for row, expected in zip(many, alone, strict=True):
+            assert row == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("name", ["workers", "devices"])
 def test_validation_inside_epochs_and_afterwards_is_as_in_one_process(folder, name):
     rows = read_rows(folder / f"{name}_stock/validation.jsonl")

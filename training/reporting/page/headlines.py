@@ -50,6 +50,10 @@ def run_notices(run: Run) -> Iterator[Html]:
         yield notice(
             f"This run is a fork of {parent.get('run')}, whose first {at} steps it shares."
         )
+    findings = run.summary.get("layer_findings")
+    for each in findings if isinstance(findings, list) else ():
+        if isinstance(each, dict):
+            yield notice(f"By step {figure(finite(each.get('step')))}, {each.get('text')}")
     if reason := run.summary.get("stopped_early"):
         yield notice(f"Stopped early: {str(reason).rstrip('.')}.")
     if not (run.per_step or run.windows or run.evaluations):

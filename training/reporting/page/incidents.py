@@ -10,6 +10,7 @@ from .markup import Html, card, table
 from .runs import Incident, Run
 
 _MOST_SHOWN = 200
+_HEADINGS = ("run", "step", "key", "value", "expected", "outcome", "saved batch", "grew most in")
 _OUTCOMES = {"warn": "trained on", "skip": "batch skipped", "stop": "run stopped"}
 
 
@@ -37,8 +38,10 @@ def mark_incidents(chart: Chart, index: int, run: Run, alone: bool) -> None:
 
 def incidents_card(runs: Sequence[Run]) -> Html | None:
     start, count = int(len(runs) == 1), sum(len(run.incidents) for run in runs)
-    rows = [(run.name, *_cells(e))[start:] for run in runs for e in run.incidents[-_MOST_SHOWN:]]
-    headings = ("run", "step", "key", "value", "expected", "outcome", "saved batch")[start:]
+    listed = [(run.name, each) for run in runs for each in run.incidents[-_MOST_SHOWN:]]
+    columns = slice(start, None if any(each.layer for _, each in listed) else -1)
+    rows = [(name, *_cells(each), each.layer or ABSENT)[columns] for name, each in listed]
+    headings = _HEADINGS[columns]
     note = counted(count, "incident") + f", the last {len(rows):,} shown" * (len(rows) < count)
     shown = table(headings, rows, numeric=[at - start for at in (1, 3, 4)])
     return card("Incidents", shown, note=note, size="whole") if rows else None

@@ -14,6 +14,7 @@ from .curves import learning_rate_card, loss_card, machine_cards, other_cards
 from .families import without_shared_history
 from .headlines import ranking_table, run_notices, run_tiles, runs_table
 from .incidents import incidents_card
+from .layers import layer_cards
 from .markup import (
     Document,
     Html,
@@ -115,6 +116,7 @@ def _charts(whole_runs: Sequence[Run]) -> list[Html | None]:
     return [
         part("Training", loss_card(runs), learning_rate_card(runs), incidents_card(runs)),
         *validation_parts(runs),
+        part("Layers", *layer_cards(whole_runs)),
         part("Speed and memory", *machine_cards(runs), time_card(whole_runs)),
         part("Also logged in training", *other_cards(runs)),
     ]

@@ -21,6 +21,7 @@ from ....callbacks.spikes.rule import STEPS_BETWEEN_INCIDENTS, Baseline, Rule
 from ....callbacks.storage.log_tail import LogTail
 from ....callbacks.storage.run_directory import RunDirectory, is_url
 from ...runs.finding import config_in
+from ...runs.layers import LayersReader, Records
 from ...runs.series import LogReader, Series
 from ...runs.values import finite, number, numbers_in, section
 
@@ -42,6 +43,7 @@ class Incident:
     batch: str = ""
     loss: float | None = None
     seconds: float = 0.0
+    layer: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Run:
     best: Evaluation | None
     resumes: list[Resume]
     incidents: list[Incident]
+    layers: Records
 
     def series(self, key: str) -> Series | None:
         """Return a key's values at the finest grain that was recorded."""
@@ -81,6 +84,7 @@ class RunReader:
         self.directory = directory
         self._ledger, self._incident_log = Ledger(directory), LogTail(directory.incidents)
         self._incidents: list[Incident] = []
+        self._layers = LayersReader(directory.layers)
         logs = directory.steps, directory.metrics, directory.evaluations
         self._logs = [LogReader(log) for log in logs]
 
@@ -90,7 +94,7 @@ class RunReader:
         try:
             names = sorted({group.scoring.dataset for group in ledger.groups()} - {VALIDATION})
             rows = [row for e in (VALIDATION, *names) for row in ledger.rows(e, any_data=True)]
-            incidents = self._read_incidents()
+            incidents, layers = self._read_incidents(), self._layers.refresh()
             per_step, windows, _ = (log.refresh().series for log in self._logs)
         except OSError as error:
             raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
@@ -115,6 +119,7 @@ class RunReader:
             best=best_of(summary, evaluations, criterion),
             resumes=_resumes(summary.get("resumes")),
             incidents=incidents if incidents or "batching" in summary else _spikes_of(per_step),
+            layers=layers,
         )
 
     def _read_incidents(self) -> list[Incident]:
@@ -139,10 +144,10 @@ def short_names(directories: Sequence[RunDirectory]) -> list[str]:
 
 
 def _incident(row: Mapping[str, Any]) -> Incident:
-    key, action, batch = (str(row.get(name) or "") for name in ("key", "action", "batch"))
+    key, action, batch, layer = (str(row.get(k) or "") for k in ("key", "action", "batch", "layer"))
     value, expected = number(row.get("value")), finite(row.get("expected"))
     loss, seconds = finite(row.get("loss")), finite(row.get("seconds")) or 0.0
-    return Incident(row["step"], key, value, expected, action, batch, loss, seconds)
+    return Incident(row["step"], key, value, expected, action, batch, loss, seconds, layer)
 
 
 def _spikes_of(per_step: Mapping[str, Series]) -> list[Incident]:
