@@ -29,10 +29,13 @@ def recording(period: int) -> list[Any]:
 
 
 def bench_time() -> None:
+    """Time many epochs of 100 steps, since neighbours in time share the machine's noise."""
     rows = []
     for fused in LENGTHS:
         callbacks = {"without": lambda: recording(0), "with": lambda: recording(100)}
-        times = interleaved(cases_of(MODELS["transformer"], fused, callbacks), ROUNDS)
+        times = interleaved(
+            cases_of(MODELS["transformer"], fused, callbacks, seconds=0), 4 * ROUNDS
+        )
         without = f"{statistics.median(times['without']) * 1e6:,.0f}"
         rows.append((fused, without, ratio(times["with"], times["without"])))
     print_table(("Steps an execution", "Microseconds a step without", "Ratio (quartiles)"), rows)

@@ -34,7 +34,9 @@ def train(settings: dict[str, Any], rate: Any, epochs: int) -> None:
         epochs=epochs,
         verbose=0,
         validation_data=(x[:1000], y[:1000]),
-        callbacks=CallbackFactory.from_hyperparams({"resume": True, "layer_stats_every": 20, **settings}),
+        callbacks=CallbackFactory.from_hyperparams(
+            {"resume": True, "layer_stats_every": 20, **settings}
+        ),
     )
 
 

@@ -11,7 +11,7 @@ from ..core.errors import BadInputError
 from ..core.installation import needs_extra
 from ..core.messages import logger
 from ..core.process import at_fork
-from ..core.secrets import HIDDEN, without_secrets
+from ..core.secrets import without_secrets
 from ..dashboards import wandb_runs
 from ..storage.run_directory import RunDirectory, status_after
 
@@ -44,11 +44,6 @@ class Notifier:
     def __init__(self, urls: Sequence[str], alerts_wandb: bool, directory: RunDirectory) -> None:
         self._urls, self._alerts_wandb, self._directory = list(urls), alerts_wandb, directory
         self._has_trained = False
-        if HIDDEN in self._urls:  # The config is one that a run has recorded.
-            logger.warning(
-                "fitrig: a run does not keep its notify_url. Give it again, to get word."
-            )
-            self._urls = []
         if self._urls:
             _apprise_for(self._urls)
 

@@ -123,17 +123,19 @@ class Config(Section):
         model, data = (each.with_assets(directory.assets) for each in (self.model, self.data))
         return self.model_copy(update={"model": model, "data": data})
 
-    def with_its_secrets(self, *sections: str) -> Config:
+    def with_its_secrets(self, *sections: str, trains: bool = False) -> Config:
         """Return this config, unless a secret was hidden when a run recorded it.
 
         Args:
             sections: Those that will be used. By default, all of them.
+            trains: Whether `notify_url` will be used.
 
         Raises:
             BadInputError: With the flag that gives the secret again.
         """
         for key, value in flattened(self.resolved()):
-            if HIDDEN in str(value) and key.startswith(sections or ""):
+            is_used = key.startswith(sections or "") and (trains or key != "callbacks.notify_url")
+            if HIDDEN in str(value) and is_used:
                 raise BadInputError(
                     f"{key} held a secret, which was not recorded. Give it again: --{key}=..."
                 )

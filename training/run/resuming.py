@@ -80,7 +80,7 @@ def find_run(
         parent = run_directory(split_fork_point(text)[0], options)
         config_of_run(parent, in_a_script=f'set "fork_from" to {without_secrets(text)!r}.')
         source = str(parent.config)
-    config = load_config(source or DEFAULT_RECIPE, flags).with_its_secrets()
+    config = load_config(source or DEFAULT_RECIPE, flags).with_its_secrets(trains=True)
     if config.fork_from is not None and not config.callbacks.resume:  # A fork begins as a resume.
         directory = _named_by(config)
         return load_config(source or DEFAULT_RECIPE, [*flags, _RESUME]), directory
