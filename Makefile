@@ -15,7 +15,7 @@ ON_EVERY_BACKEND := tests/callbacks tests/training/api/test_fit_on_every_backend
 # The older Keras shuffles arrays and a PyDataset in another way, so their resumes run on it too.
 INPUTS := tests/callbacks/compat/test_inputs.py
 
-.PHONY: demo test test-slow test-backends test-poplar test-transfer test-install
+.PHONY: demo test test-slow test-backends test-poplar test-transfer test-install test-gpu
 .PHONY: lint format docs clean
 
 demo: .venv/.core ## Train the digits recipe.
@@ -43,6 +43,9 @@ test-transfer: .venv/.installed ## The published BERT, DistilBERT and ResNet-18;
 
 test-install: .venv/.uv ## Install from a wheel and from a git URL elsewhere, and run the README.
 	PYTHON=$(PYTHON) PYTHON310=$(PYTHON310) UV="$(CURDIR)/$(BIN)/uv" bash .ci/check-install
+
+test-gpu: ## The main paths and two benchmarks on this machine's accelerator, in the active Python.
+	$(PYTHON) benchmarks/accelerator.py
 
 # mypy must see the packages under their installed name.
 lint: .venv/.installed ## ruff on all code, and mypy on the source.

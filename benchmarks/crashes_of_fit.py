@@ -153,6 +153,12 @@ def long_run(folder: str, epoch_length: int, stop_at: int | None) -> None:
     """Train up to a step and stop there or, with None, resume and time the first execution."""
     x = np.random.default_rng(0).random((epoch_length * 32, 4), "float32")
     keras.utils.set_random_seed(0)
+    data: tuple[Any, ...] = x, x[:, 0], 32
+    if folder.startswith("tf.data"):
+        import tensorflow as tf
+
+        samples = tf.data.Dataset.from_tensor_slices(x).shuffle(1000)
+        data = (samples.map(lambda row: (row * 2, row[0])).batch(32).prefetch(2),)
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
     fused = 1 if BACKEND == "torch" else 20
     model.compile("sgd", "mse", steps_per_execution=fused)
@@ -174,7 +180,7 @@ def long_run(folder: str, epoch_length: int, stop_at: int | None) -> None:
     settings = {"run_dir": folder, "resume": True, "checkpoint_every": 0, "log_every": 0}
     settings["per_step"] = ["loss"]
     callbacks = [Hook(), *CallbackFactory.from_hyperparams(settings)]
-    model.fit(x, x[:, 0], batch_size=32, epochs=1000, verbose=0, callbacks=callbacks)
+    model.fit(*data, epochs=1000, verbose=0, callbacks=callbacks)
 
 
 def resume_seconds(folder: str, epoch_length: int) -> float:
@@ -187,18 +193,19 @@ def resume_seconds(folder: str, epoch_length: int) -> float:
 
 def show_resume_times(rounds: int) -> None:
     rows = []
-    lengths, steps = (101_000, 120), (100, 100_000)
-    runs = [start(partial(long_run, f"{n}_{step}", n, step)) for n in lengths for step in steps]
+    kinds, steps = os.environ.get("INPUTS", "arrays tf.data").split(), (100, 100_000)
+    inputs = [(kind, length) for kind in kinds for length in (101_000, 120)]
+    runs = [start(partial(long_run, f"{k}_{n}_{at}", n, at)) for k, n in inputs for at in steps]
     for child in runs:
         child.join()
-    for length in lengths:
-        folders = [f"{length}_{step}" for step in steps]
+    for kind, length in inputs:
+        folders = [f"{kind}_{length}_{step}" for step in steps]
         cases = {folder: partial(resume_seconds, folder, length) for folder in folders}
         early, late = interleaved(cases, rounds).values()
         medians = (f"{statistics.median(each):.2f}" for each in (early, late))
-        rows.append([BACKEND, f"{length:,}", *medians, ratio(late, early)])
+        rows.append([BACKEND, kind, f"{length:,}", *medians, ratio(late, early)])
     seconds = ["Seconds at step 100", "At step 100,000", "Ratio (quartiles)"]
-    print_table(["Back end", "Steps an epoch", *seconds], rows)
+    print_table(["Back end", "Input", "Steps an epoch", *seconds], rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 import shutil
 import statistics
@@ -26,14 +27,11 @@ from models import MODELS, Recipe, compiled
 
 from fitrig.callbacks import CallbackFactory
 
-try:
-    import wandb
-except ImportError:  # Such as on a borrowed GPU machine.
-    wandb = None
-
+wandb = importlib.import_module("wandb") if {"wandb", "dashboard"} & set(sys.argv) else None
 FUSED = 50
 ROUNDS = int(os.environ.get("ROUNDS", "15"))
 EPOCH_SECONDS = 1.0
+QUICK = "QUICK" in os.environ  # For `make test-gpu`: no fused steps, and nothing beside fitrig.
 
 
 class Stopwatch(keras.callbacks.Callback):
@@ -57,7 +55,7 @@ class BatchHook(keras.callbacks.Callback):
 
 
 def recording(log_every: int = FUSED) -> list[Any]:
-    """Every step in steps.jsonl, and each row in metrics.jsonl, on the console and in W&B."""
+    """Every step in steps.jsonl, and each row in metrics.jsonl, the console and any W&B run."""
     settings = {"log_every": log_every, "checkpoint_every": 0, "wandb": wandb is not None}
     return CallbackFactory.from_hyperparams(settings)
 
@@ -96,10 +94,10 @@ def cases_of(
 def bench_model(name: str) -> None:
     """Time fitrig over the same `fit` without it."""
     others: dict[str, Callable[[], list[Any]]] = {"nothing": list}
-    if name != "transformer":  # On a CPU, its steps are long enough to hide these.
+    if name != "transformer" and not QUICK:  # On a CPU, its steps are long enough to hide these.
         others.update({"the progress bar": list, "a batch hook": lambda: [BatchHook()]})
     rows = []
-    for fused in (1,) if keras.backend.backend() == "torch" else (FUSED, 1):
+    for fused in (1,) if QUICK or keras.backend.backend() == "torch" else (FUSED, 1):
         callbacks: dict[str, Callable[[], list[Any]]] = {}
         for other, make in others.items():
             callbacks[other] = make
@@ -110,11 +108,11 @@ def bench_model(name: str) -> None:
         times = interleaved(cases, ROUNDS)
         for other in others:
             without = f"{statistics.median(times[other]) * 1e6:,.0f}"
-            rows.append(
-                (name, fused, other, without, ratio(times[f"{other}, fitrig"], times[other]))
-            )
+            pair = times[f"{other}, fitrig"], times[other]
+            added = statistics.median(a - b for a, b in zip(*pair, strict=True)) * fused * 1e6
+            rows.append((name, fused, other, without, ratio(*pair), f"{added:,.0f}"))
     headings = ("Model", "Steps an execution", "Both have", "Microseconds a step without fitrig")
-    print_table((*headings, "Ratio (quartiles)"), rows)
+    print_table((*headings, "Ratio (quartiles)", "Microseconds added to an execution"), rows)
 
 
 def bench_wandb() -> None:

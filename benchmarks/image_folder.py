@@ -47,8 +47,11 @@ def speed() -> None:
     import keras
 
     def rate(dataset: object) -> float:
+        """Leave out the start, and the end, at which batches that were read ahead are dropped."""
+        batches = iter(dataset)
+        next(batches), next(batches)
         started = time.perf_counter()
-        return sum(len(y) for _, y in dataset.take(26)) / (time.perf_counter() - started)
+        return sum(len(next(batches)[1]) for _ in range(48)) / (time.perf_counter() - started)
 
     stock = keras.utils.image_dataset_from_directory(
         "few", batch_size=BATCH, image_size=(SIDE, SIDE), crop_to_aspect_ratio=True, verbose=False

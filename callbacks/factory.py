@@ -300,6 +300,8 @@ def new_run(
         validator: Scores each checkpoint. With one, `validate_every` only saves a checkpoint.
         verified: A checkpoint that a resume need not verify again.
     """
+    if settings.deterministic_kernels:
+        device.make_deterministic()
     directory, period = record.directory, settings.checkpoint_every
     saves = [Trigger(Period(1, "epochs") if period is None else period)]
     if validator is None:

@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--run-dir", default="runs/torch_workers")
     args = parser.parse_args()
-    torch.distributed.init_process_group()
+    keras.distribution.initialize()  # It gives each worker its own GPU, if there are any.
     keras.utils.set_random_seed(0)
 
     images, labels = load_digits(return_X_y=True)

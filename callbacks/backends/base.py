@@ -9,10 +9,18 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
 import numpy as np
 
 from ..compat.version import keras
+from ..core.errors import BadInputError
 from ..core.process import available_cores
 
 Tensor = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def too_late_to_set(setting: str) -> BadInputError:
+    return BadInputError(
+        "deterministic_kernels needs a variable that is read before the GPU is first used. Start "
+        f"the script with: {setting}"
+    )
 
 
 class Buffer(abc.ABC):
@@ -117,6 +125,10 @@ class Device(abc.ABC):
         """Return whether a value is on an accelerator from which `start_copies` can copy it."""
         return False
 
+    def is_on_an_accelerator(self, value: Any) -> bool:
+        """Return whether a value is in other memory than the host's, or is spread over workers."""
+        return self.can_copy_later(value) or self.is_spread(value)
+
     def start_copies(self, values: Sequence[Any], on_device: bool) -> Iterator[Any]:
         """Have the device copy values, before any later step, to device or pinned memory.
 
@@ -205,6 +217,14 @@ class Device(abc.ABC):
     def join_result(self, logs: Any, rest: Any) -> Any:
         """Undo `split_result`."""
         return logs
+
+    @abc.abstractmethod
+    def is_deterministic(self) -> bool:
+        """Return whether the back end is held to kernels that repeat themselves."""
+
+    @abc.abstractmethod
+    def make_deterministic(self) -> None:
+        """Hold the process to those kernels. Raise if that had to be done at its start."""
 
     @abc.abstractmethod
     def accelerators(self) -> list[str]:

@@ -31,6 +31,7 @@ def describe_environment(model: Any, workers: int) -> dict[str, Any]:
         "mesh": mesh,
         "memory_mb": psutil.virtual_memory().total // 2**20,
         "accelerators": device.accelerators(),
+        "deterministic_kernels": device.is_deterministic(),
     }
     return {"versions": versions, "hardware": hardware}
 
@@ -41,6 +42,7 @@ def arithmetic(model: Any, workers: int) -> dict[str, Any]:
     return {
         "threads": device.threads(),
         "cpu_kernels": device.cpu_kernels(),
+        "deterministic_kernels": device.is_deterministic(),
         "replicas": device.replicas(model),
         "workers": workers,
         "mesh": " x ".join(f"{size} {axis}" for axis, size in (_mesh() or {}).items()) or "none",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from typing import Any, Callable, Iterator, Sequence
@@ -14,10 +15,11 @@ from jax.experimental import multihost_utils
 from ..compat.jax_tracing import core, step_trace
 from ..compat.version import keras
 from ..core.process import handed_out
-from .base import Buffer, Device, Tensor
+from .base import Buffer, Device, Tensor, too_late_to_set
 
 _TRACING = "/jax/core/compile/jaxpr_trace_duration"
 _LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+_DETERMINISTIC_FLAGS = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
 
 
 class _Ref(Buffer):
@@ -110,12 +112,23 @@ class JaxDevice(Device):
 
     def copies(self, values: Sequence[Any], to_host: bool) -> list[Any]:
         # An array that is given a place is committed to it, and the step would be compiled again.
+        # So one that had no place goes to the host as NumPy's, and gets none when it comes back.
         def place(value: Any) -> Any:
+            if not getattr(value, "committed", False):
+                return None
             if to_host or value.sharding.memory_kind == "pinned_host":
                 return value.sharding.with_memory_kind("pinned_host" if to_host else "device")
-            return value.sharding if value.committed else None
+            return value.sharding
 
-        return list(jax.device_put(list(values), list(map(place, values)), may_alias=False))
+        free = [at for at, value in enumerate(values) if to_host and place(value) is None]
+        copies = dict(zip(free, map(np.array, jax.device_get([values[at] for at in free]))))
+        others = {at: value for at, value in enumerate(values) if at not in copies}
+        # On a CPU, JAX may take over a NumPy array's memory, which a step would then overwrite.
+        sent = [
+            np.array(each) if isinstance(each, np.ndarray) else each for each in others.values()
+        ]
+        copies.update(zip(others, jax.device_put(sent, list(map(place, sent)), may_alias=False)))
+        return [copies[at] for at in range(len(values))]
 
     def spare_memory_bytes(self) -> int:
         stats = [each.memory_stats() or {} for each in jax.local_devices()]
@@ -152,6 +165,14 @@ class JaxDevice(Device):
 
     def join_result(self, logs: Any, rest: Any) -> Any:
         return logs, rest
+
+    def is_deterministic(self) -> bool:
+        has_flags = set(_DETERMINISTIC_FLAGS) <= set(os.environ.get("XLA_FLAGS", "").split())
+        return has_flags or jax.default_backend() != "gpu"  # A CPU or a TPU needs none.
+
+    def make_deterministic(self) -> None:
+        if not self.is_deterministic():  # XLA has read its flags by now.
+            raise too_late_to_set(f"XLA_FLAGS='{' '.join(_DETERMINISTIC_FLAGS)}'")
 
     def accelerators(self) -> list[str]:
         return [each.device_kind for each in jax.local_devices() if each.platform != "cpu"]

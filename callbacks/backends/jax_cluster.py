@@ -42,7 +42,8 @@ class JaxCluster(Cluster):
         row = padded(vector)[None]
         try:
             with jax.enable_x64(True):
-                own = jax.device_put(row, self._mesh.devices[self.rank])
+                # On a TPU pod, a process has one index among the TPUs and another among the CPUs.
+                own = jax.device_put(row, self._mesh.local_devices[0])
                 shape, sharding = (self.size, row.size), self._sharding("workers")
                 total = self._add(jax.make_array_from_single_device_arrays(shape, sharding, [own]))
                 return np.asarray(total.addressable_data(0))[: len(vector)]

@@ -14,10 +14,12 @@ import tensorflow as tf
 from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 from tensorflow.python.eager.context import context
 from tensorflow.python.eager.execute import execute
+from tensorflow.python.framework import config
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from ..core.cluster import Cluster, Result, padded
+from ..core.errors import BadInputError
 from .base import Buffer, Device, Function, Tensor
 
 _OBSERVABLE_STRATEGIES = (
@@ -141,6 +143,9 @@ class TensorFlowDevice(Device):
         for value in values:
             yield np.asarray(read[id(value)]._numpy()) if id(value) in read else self.view(value)
 
+    def is_on_an_accelerator(self, value: Any) -> bool:
+        return "CPU" not in (getattr(value, "device", "") or "CPU")
+
     def copies(self, values: Sequence[Any], to_host: bool) -> list[Any]:
         # TensorFlow copies a variable before it writes to memory that a tensor still holds.
         read = [value.read_value() for value in values]
@@ -209,6 +214,14 @@ class TensorFlowDevice(Device):
         autograph = tf.__internal__.autograph
         status = autograph.control_status_ctx()
         return autograph.tf_convert(function, status, convert_by_default=False)(*args, **kwargs)
+
+    def is_deterministic(self) -> bool:
+        return bool(getattr(config, "is_op_determinism_enabled", bool)())  # Not in version 2.6.
+
+    def make_deterministic(self) -> None:
+        if not hasattr(tf.config.experimental, "enable_op_determinism"):
+            raise BadInputError("deterministic_kernels needs TensorFlow 2.8 or later.")
+        tf.config.experimental.enable_op_determinism()
 
     def accelerators(self) -> list[str]:
         return [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 
 from ..compat.version import keras
 from ..core.process import handed_out
-from .base import Buffer, Device, Tensor
+from .base import Buffer, Device, Tensor, too_late_to_set
+
+_CUBLAS, _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
 
 
 class _Tensor(Buffer):
@@ -26,8 +29,9 @@ class _Tensor(Buffer):
         self._tensor.add_(value)
 
     def set_row(self, index: Tensor, value: Tensor) -> None:
-        # Indexing with a tensor would wait for the device.
-        self._tensor.index_copy_(0, index.reshape(1), value.unsqueeze(0))
+        # A row of plain numbers is on the CPU. Indexing with a tensor would wait for the device.
+        row = value.unsqueeze(0).to(self._tensor.device, non_blocking=True)
+        self._tensor.index_copy_(0, index.reshape(1), row)
 
     def to_host(self) -> Any:
         return self._tensor.cpu().numpy()
@@ -95,6 +99,9 @@ class TorchDevice(Device):
     def can_copy_later(self, value: Any) -> bool:
         return self.is_tensor(value) and bool(value.is_cuda)
 
+    def is_on_an_accelerator(self, value: Any) -> bool:
+        return self.is_tensor(value) and not value.is_cpu
+
     def start_copies(self, values: Sequence[Any], on_device: bool) -> Iterator[Any]:
         # A copy to the host that does not block goes to pinned memory.
         copies = [
@@ -127,6 +134,16 @@ class TorchDevice(Device):
 
     def threads(self) -> int:
         return int(torch.get_num_threads())
+
+    def is_deterministic(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+
+    def make_deterministic(self) -> None:
+        if torch.cuda.is_initialized() and _CUBLAS not in os.environ:
+            raise too_late_to_set(f"{_CUBLAS}={_CUBLAS_WORKSPACE}")
+        os.environ.setdefault(_CUBLAS, _CUBLAS_WORKSPACE)
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
 
     def accelerators(self) -> list[str]:
         return [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]

@@ -227,6 +227,7 @@ class Mirror:
             raise TakenOverError
         name = self._next(is_urgent)
         if name is not None:
+            self._products.send_frozen()
             self.backlog.send(name)
         return name is not None
 
@@ -273,7 +274,7 @@ class Mirror:
     def _send_small_files(self) -> None:
         run, series = self._run, f"{self.manifest.trainer}f"
         private = run.config_copy, run.wandb_id, run.dashboards, run.model_definition
-        for path in (run.config, *private, *files_in(run.assets)):
+        for path in (run.config, *private, *files_in(run.assets), *files_in(run.iterators)):
             name, version = path.relative_to(run.path).as_posix(), version_of(path)
             if version is not None and version != self._versions.get(name):
                 upload = plan_upload(path, name, series, self._small_count + 1)

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Iterable, Iterator
 
 from ..storage.checksums import is_placeholder, leave_placeholder
+from ..storage.files import replacing
 from ..storage.ownership import EXPORT_MANIFEST
+from ..storage.run_directory import FROZEN
 from .bucket import Bucket
 from .uploads import files_in, is_inside_the_run, version_of
 
@@ -39,6 +41,24 @@ class Products:
                     leave_placeholder(self._folder / key, "")
                 elif version is not None and version[0] == size:
                     self._sent[key] = version
+
+    def send_frozen(self) -> None:
+        """Send the frozen weights that the bucket lacks, which must precede their checkpoints."""
+        if unsent := {k: v for k, v in self._versions([FROZEN]) if self._sent.get(k) != v}:
+            there = self._bucket.list(FROZEN)  # A name is a hash, so a whole file is the right one.
+            for key, version in unsent.items():
+                if there.get(key) != version[0]:
+                    self._bucket.upload(self._folder / key, key)
+                self._sent[key] = version
+
+    def fetch_frozen(self) -> None:
+        """Download the frozen weights that are not here."""
+        for key, size in self._bucket.list(FROZEN).items():
+            path = self._folder / key
+            if is_inside_the_run(key) and (version_of(path) or (-1,))[0] < size:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as partial:
+                    self._bucket.download(key, partial)
 
     def send(self, products: Iterable[str] = PRODUCTS, in_full: bool = True) -> None:
         """Unless `in_full`, a file that grows is sent again only when its size has doubled."""

@@ -19,7 +19,7 @@ from ..core.messages import listed, logger
 from ..storage import ownership
 from ..storage.checksums import is_placeholder, leave_placeholder
 from ..storage.files import remove
-from ..storage.run_directory import RunDirectory, is_url
+from ..storage.run_directory import FORMAT_VERSIONS, FROZEN, RunDirectory, is_url
 from . import inbox, manifests, uploads
 from .bucket import Bucket
 from .manifests import Manifest, TakenOverError, newest_manifest
@@ -28,7 +28,7 @@ from .products import PRODUCTS, Products
 from .working_copy import WorkingCopy, set_trainers, trainers_of
 
 # The names at the top of a run's URL that fitrig writes under.
-_NAMES = {"files", "logs", "manifests", "inbox", *(name.split("/")[0] for name in PRODUCTS)}
+_NAMES = {"files", "logs", "manifests", "inbox", FROZEN, *(name.split("/")[0] for name in PRODUCTS)}
 _TRIES = 5
 _SECONDS_BETWEEN_BEATS = 60.0
 
@@ -177,7 +177,7 @@ class BucketRun(RunDirectory):
             with contextlib.suppress(OSError):
                 inbox.say_following(self._bucket, False)
 
-    def fetch(self, path: Path) -> Path:
+    def fetch(self, path: Path, with_frozen: bool = True) -> Path:
         if self._is_a_reader and not path.exists():  # Another worker has seen it first.
             self.refresh()
         if is_placeholder(path):
@@ -190,6 +190,9 @@ class BucketRun(RunDirectory):
                 raise FileNotFoundError(f"{path.name} is no longer in {self.name}") from None
             if backlog:
                 backlog.note_is_here(name)
+        version = (self._manifest.summary or {}).get("format_version", 1)
+        if with_frozen and version >= FORMAT_VERSIONS["trainable"]:
+            self._products.fetch_frozen()
         return path
 
     def release(self, path: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
@@ -41,7 +42,12 @@ class WorkingCopy:
         run.private.mkdir(parents=True, exist_ok=True)
         self._pull_checkpoints(uploads)
         for name, upload in uploads.items():
-            if not name.startswith("checkpoints/") and self._files.get(name) != upload.prefix:
+            is_wanted = all_logs or (run.path / name).parent != run.iterators
+            if (
+                is_wanted
+                and not name.startswith("checkpoints/")
+                and self._files.get(name) != upload.prefix
+            ):
                 fetch(self._bucket, upload, run.path / name)
                 self._files[name] = upload.prefix
         trainers_rows = run.private / run.validation.name
@@ -99,6 +105,8 @@ class WorkingCopy:
             folder.mkdir()
             for path in filter(Path.exists, (*strays, *run.logs, run.validation, run.set_aside)):
                 path.replace(folder / path.name)
+            if run.frozen.is_dir():
+                shutil.copytree(run.frozen, folder / run.frozen.name)
             logger.warning(
                 "fitrig: %s has been trained elsewhere since. This machine's logs, and its "
                 "checkpoints that were never uploaded, are now in %s: %s.",
@@ -107,9 +115,11 @@ class WorkingCopy:
                 listed(sorted(path.name for path in strays)),
             )
         own = [run.config, run.config_copy, run.assets, run.validation, *run.logs]
-        own += [run.wandb_id, run.dashboards, run.evaluations, run.model_definition]
+        own += [run.wandb_id, run.dashboards, run.evaluations, run.model_definition, run.iterators]
         for path in (*copies, *own, *(run.path / product for product in PRODUCTS), run.summary):
             remove(path)
+        if not self._checkpoints():
+            remove(run.frozen)
 
     def _checkpoints(self) -> dict[str, Path]:
         folders = (self._run.path / folder for folder in CHECKPOINT_FOLDERS)

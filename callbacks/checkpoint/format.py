@@ -27,6 +27,7 @@ _OWN = re.compile(r"step_(\d{8,})(?:_epoch_[\d.]+)?(?:(?:\.weights)?\.h5|\.orbax
 
 FORMAT_VERSION = 1
 FOLDER_FORMAT_VERSION = 2  # That of a checkpoint that Orbax writes.
+TRAINABLE_FORMAT_VERSION = 3  # That of a checkpoint that leaves the frozen weights out.
 GROUP = "fitrig"
 METADATA = f"{GROUP}/metadata"
 CHECKSUM = f"{GROUP}/checksum"
@@ -129,7 +130,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
             if GROUP not in file or "format_version" not in file[GROUP].attrs:
                 return None
             version = int(file[GROUP].attrs["format_version"])
-            if version <= FOLDER_FORMAT_VERSION:
+            if version <= TRAINABLE_FORMAT_VERSION:
                 metadata: dict[str, Any] = json.loads(file[METADATA][()].tobytes())
                 return metadata
     except _PARSE_ERRORS as error:
@@ -138,7 +139,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
         raise DamagedCheckpointError(f"{path.name} is damaged: {error}") from error
     raise BadInputError(
         f"{path} has checkpoint format {version}, and this fitrig reads up to "
-        f"{FOLDER_FORMAT_VERSION}. Upgrade fitrig."
+        f"{TRAINABLE_FORMAT_VERSION}. Upgrade fitrig."
     )
 
 

@@ -6,6 +6,8 @@ import importlib
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
+import h5py
+
 from ..backends import variables
 from ..compat.metrics import reset_unbuilt_loss
 from ..compat.optimizer_settings import NewSettings, keras_optimizers
@@ -13,7 +15,7 @@ from ..compat.optimizers import torch_optimizers
 from ..compat.packing import unpack
 from ..compat.patches import Patches
 from ..compat.resuming import build_optimizer, build_optimizers
-from ..compat.saving import load_weights
+from ..compat.saving import load_weights_from
 from ..compat.version import BACKEND, IS_KERAS_2, keras
 from ..core.cluster import Cluster
 from ..core.errors import BadInputError
@@ -21,6 +23,7 @@ from ..core.installation import needs_extra
 from ..storage.checksums import FOLDER_SUFFIX, index_of
 from ..storage.hdf5 import open_hdf5
 from .format import decode
+from .frozen_files import open_whole
 from .late_variables import LateVariables
 from .snapshots import array_path, variable_path
 
@@ -116,16 +119,23 @@ def restore_weights(model: Any, path: Path, metadata: Mapping[str, Any], cluster
         load_weights(model, path)
 
 
+def load_weights(model: Any, path: Path) -> None:
+    """Do what `model.load_weights` does, also for a file that leaves the frozen weights out."""
+    with open_whole(path) as raw:
+        load_weights_from(model, path, raw)
+
+
 def _restore_from_file(model: Any, path: Path, metadata: Mapping[str, Any]) -> None:
     """Load the variables that Keras saves, and then the variables that only fitrig saves."""
-    load_weights(model, path)
-    with open_hdf5(path) as file:
-        for group, members in variables.state_variables(model).items():
-            if _shapes(members) != metadata["variables"].get(group):
-                continue
-            for position, variable in enumerate(members):
-                if variable_path(group, position) in file:
-                    variables.assign(variable, file[variable_path(group, position)][...])
+    with open_whole(path) as raw:
+        load_weights_from(model, path, raw)
+        with h5py.File(raw, "r") as file:
+            for group, members in variables.state_variables(model).items():
+                if _shapes(members) != metadata["variables"].get(group):
+                    continue
+                for position, variable in enumerate(members):
+                    if variable_path(group, position) in file:
+                        variables.assign(variable, file[variable_path(group, position)][...])
 
 
 def _difference(model: Any, saved: Mapping[str, Any], groups: tuple[str, ...]) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Container, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import psutil
@@ -17,7 +17,8 @@ from ..compat.optimizers import moving_averages
 from ..compat.saving import StockLayout, saved_weights, stock_layout
 from ..compat.version import IS_KERAS_2
 from ..core.errors import BadInputError
-from .format import GROUP, encode
+from .format import FORMAT_VERSION, GROUP, TRAINABLE_FORMAT_VERSION, encode
+from .frozen import FrozenWeights, lora_parts
 from .writer import FileImage, Shapes
 
 # The groups of variables that must be finite.
@@ -39,6 +40,7 @@ class _Plan(NamedTuple):
         is_computed: Whether a layer saves values that it computes, so that the plan goes stale.
         is_written_by_keras: Whether `save_weights` must write Keras's part of the file, which it
             does on the training thread.
+        adapters: With frozen weights apart: the `merged` kernels, and the `trainable` variables.
     """
 
     signature: list[int]
@@ -49,6 +51,14 @@ class _Plan(NamedTuple):
     checked: dict[str, Any]
     is_computed: bool
     is_written_by_keras: bool
+    adapters: dict[str, Any]
+
+    def without(self, names: Container[str]) -> _Plan:
+        shapes, checked = (
+            {name: each for name, each in part.items() if name not in names}
+            for part in (self.shapes, self.checked)
+        )
+        return self._replace(shapes=shapes, checked=checked)
 
 
 class Snapshots:
@@ -56,10 +66,11 @@ class Snapshots:
 
     Args:
         writes: Whether this worker writes the files. If not, it only sends its shards.
+        frozen: If given, it stores the frozen weights, and the snapshots leave those out.
     """
 
-    def __init__(self, writes: bool = True) -> None:
-        self._writes = writes
+    def __init__(self, writes: bool = True, frozen: FrozenWeights | None = None) -> None:
+        self._writes, self._frozen = writes, frozen
         self._plan: _Plan | None = None
         self._image: FileImage | None = None
         self._copier = Copier()
@@ -74,7 +85,8 @@ class Snapshots:
 
         That function may run on another thread, and must have ended before `take`.
         """
-        plan = self._plan = _make_plan(model, {})
+        self._plan = _make_plan(model, {}, self._frozen is not None)
+        plan = self._plan.without(self._left_out(model, self._plan))
 
         def lay_out() -> None:
             if self._writes and not plan.is_written_by_keras:
@@ -99,13 +111,20 @@ class Snapshots:
             plan is None
             or averages
             or plan.is_computed
-            or plan.signature != variables.signature(model)
+            or plan.signature != _signature(model, self._frozen is not None)
         ):
-            plan = _make_plan(model, averages)
+            plan = _make_plan(model, averages, self._frozen is not None)
             self._plan = None if averages else plan
+        if plan.adapters:
+            left_out = self._left_out(model, plan)
+            plan, metadata = (
+                plan.without(left_out),
+                {**metadata, **plan.adapters, "frozen": left_out},
+            )
         if not self._writes:
-            for value in filter(device.is_spread, map(variables.native, plan.sources.values())):
-                variables.view(value)
+            for value in (variables.native(plan.sources[name]) for name in plan.shapes):
+                if device.is_spread(value):
+                    variables.view(value)
             return lambda: None
         arrays: list[Any] = []
         encoded = {**encode(dict(metadata), arrays), "variables": plan.variable_shapes}
@@ -134,6 +153,9 @@ class Snapshots:
 
         return write
 
+    def _left_out(self, model: Any, plan: _Plan) -> dict[str, Any]:
+        return self._frozen.left_out(model, plan.sources) if self._frozen and plan.adapters else {}
+
     def _copy(self, sources: Mapping[str, Any], image: FileImage) -> Callable[[], None]:
         """Copy values into the image. Return a function that waits for an accelerator's values."""
         values = {name: variables.native(source) for name, source in sources.items()}
@@ -153,7 +175,8 @@ class Snapshots:
     def _reused_image(self, plan: _Plan, room: int) -> FileImage:
         if self._image is None or self._image.shapes != plan.shapes or self._image.room < room:
             self._image = None  # Let go of the old one first.
-            self._image = FileImage(plan.groups, plan.shapes, room + _ROOM)
+            version = TRAINABLE_FORMAT_VERSION if plan.adapters else FORMAT_VERSION
+            self._image = FileImage(plan.groups, plan.shapes, room + _ROOM, version)
         return self._image
 
 
@@ -186,7 +209,12 @@ def array_path(position: int) -> str:
     return f"{GROUP}/arrays/{position}"
 
 
-def _make_plan(model: Any, averages: Mapping[int, Any]) -> _Plan:
+def _signature(model: Any, is_frozen_apart: bool) -> list[int]:
+    flags = [each.trainable for each in model.weights] if is_frozen_apart else []
+    return [*variables.signature(model), *flags]
+
+
+def _make_plan(model: Any, averages: Mapping[int, Any], is_frozen_apart: bool) -> _Plan:
     found: StockLayout | None
     if IS_KERAS_2:
         weights = (weight for layer in model.layers for weight in layer.weights)
@@ -196,6 +224,8 @@ def _make_plan(model: Any, averages: Mapping[int, Any]) -> _Plan:
     # Where it is not known what Keras saves, fitrig's own group holds every variable too.
     stock = found or StockLayout({}, {})
     sources = {name: averages.get(id(value), value) for name, value in stock.datasets.items()}
+    sums = lora_parts(model, sources) if is_frozen_apart else {}
+    sources = {name: source for name, source in sources.items() if name not in sums}
     is_computed = not all(map(is_variable, sources.values()))
     paths = {id(source): name for name, source in sources.items()}
     shapes, checked = {}, {}
@@ -204,14 +234,29 @@ def _make_plan(model: Any, averages: Mapping[int, Any]) -> _Plan:
         for position, variable in enumerate(members):
             # Such as random state, and the kernel and the adapters that LoRA saves as their sum.
             name = paths.get(id(variable), variable_path(group, position))
-            sources[name] = variable
+            sources[name], paths[id(variable)] = variable, name
             if group in CHECKED_GROUPS:
                 checked[name] = variable
     layout = {name: variables.shape_and_type(source) for name, source in sources.items()}
     has_text = any(dtype.kind in "OSU" for _, dtype in layout.values())
     by_keras = IS_KERAS_2 or found is None or has_text
-    signature = variables.signature(model)
-    return _Plan(signature, stock.groups, sources, layout, shapes, checked, is_computed, by_keras)
+    adapters = _adapters(model, sums, paths, averages) if is_frozen_apart and not by_keras else {}
+    signature = _signature(model, is_frozen_apart)
+    return _Plan(
+        signature, stock.groups, sources, layout, shapes, checked, is_computed, by_keras, adapters
+    )
+
+
+def _adapters(
+    model: Any, sums: Mapping[str, Any], paths: Mapping[int, str], averages: Mapping[int, Any]
+) -> dict[str, Any]:
+    """Return the metadata that names the datasets of LoRA's parts, and of each trained variable."""
+    merged = {name: [*(paths[id(e)] for e in each[:3]), each[3]] for name, each in sums.items()}
+    trainable: dict[str, str] = {}
+    for variable in model.trainable_weights:
+        name = variable.path + f"_{len(trainable)}" * (variable.path in trainable)
+        trainable[name] = paths[id(averages.get(id(variable), variable))]
+    return {"merged": merged, "trainable": trainable}
 
 
 def _first_not_finite(checked: Mapping[str, Any], read: Callable[[str], Any]) -> str | None:

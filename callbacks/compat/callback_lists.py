@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 from ..core.executions import is_among
 from .patches import Patches
@@ -45,6 +45,7 @@ class ListWatch:
         after_each: Called with each callback or stand-in, after any hook but an execution's begin.
         before_epoch_end: Called with an epoch's logs, before any callback gets them.
         on_error: Called with an exception that is leaving a hook.
+        on_execution_begin: If set, it is all that a training execution's begin hook calls.
         on_execution_end: If set, it gets the end hook of each training execution in the callbacks'
             place, and passes the hook on with `end_execution`.
         failed_hook: The name of the hook that an exception has left, if any.
@@ -72,6 +73,7 @@ class ListWatch:
         self.after_each: Callable[[Any], None] | None = None
         self.before_epoch_end: Callable[[Any], None] | None = None
         self.on_error: Callable[[BaseException], None] | None = None
+        self.on_execution_begin: Callable[[], None] | None = None
         self.on_execution_end: Callable[..., None] | None = None
         self.failed_hook: str | None = None
         self.is_nested = self.is_timing = self._may_stop = False
@@ -109,19 +111,39 @@ class ListWatch:
 
     def others_have_hook(self, name: str) -> bool:
         """Return whether a callback that has no stand-in needs a batch hook at each execution."""
+        if name == "on_train_batch_end":
+            return bool(self.others_with_end_hook())
         others = (each for each in self.callbacks if id(each) not in self.stand_ins)
-        if name != "on_train_batch_end":
-            return any(has_own_hook(each, keras.callbacks.Callback, name) for each in others)
-        return any(_has_end_hook(each, self._progress_bar) for each in others)
+        return any(has_own_hook(each, keras.callbacks.Callback, name) for each in others)
 
-    @property
-    def list_has_end_hook(self) -> bool:
-        """Whether the list is of a subclass that needs the end hook of each execution."""
-        return _overrides(type(self._list), keras.callbacks.CallbackList, "on_train_batch_end")
+    def others_with_end_hook(self) -> list[Any]:
+        others = (each for each in self.callbacks if id(each) not in self.stand_ins)
+        return [each for each in others if _has_end_hook(each, self._progress_bar)]
+
+    def list_has_hook(self, name: str) -> bool:
+        """Return whether the list is of a subclass that needs a batch hook at each execution."""
+        return _overrides(type(self._list), keras.callbacks.CallbackList, name)
 
     def end_execution(self, batch: int, logs: Any) -> None:
         """Take an execution's end hook through the callbacks."""
         self._call(self._end_hook, batch, logs)
+
+    def call_end_hooks(self, callbacks: Sequence[Any], batch: int, logs: Any) -> None:
+        """Give an execution's end hook to only these callbacks, which have no stand-ins."""
+        for callback in callbacks:
+            callback.on_train_batch_end(batch, logs=logs)
+            if self.after_each is not None:
+                self.after_each(callback)
+
+    @contextlib.contextmanager
+    def passing_over(self, callbacks: Sequence[Any]) -> Iterator[None]:
+        """Keep the hooks in a block from callbacks that have had them already."""
+        self.stand_ins.update(dict.fromkeys(map(id, callbacks)))
+        try:
+            yield
+        finally:
+            for callback in callbacks:
+                self.stand_ins.pop(id(callback), None)
 
     def leave_out(self, seconds: float) -> None:
         """Count some time in the present hook as the execution's, and not as the callbacks'."""
@@ -186,6 +208,8 @@ class ListWatch:
                     self.epoch_keys = _flat_keys(logs)
                 if ends_execution and self.on_execution_end is not None:
                     self.on_execution_end(*args, **kwargs)
+                elif not may_stop and self.on_execution_begin is not None:
+                    self.on_execution_begin()
                 else:
                     self._call(hook, *args, **kwargs)
             except BaseException as error:

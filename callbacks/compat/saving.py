@@ -114,9 +114,9 @@ def _by_reference(optimizer: Any) -> Any:
     return save_own_variables
 
 
-def load_weights(model: Any, path: Path) -> None:
-    """Call `model.load_weights`."""
-    with path.open("rb") as raw, _standing_in(raw, path), _as_built(model):
+def load_weights_from(model: Any, path: Path, raw: IO[bytes]) -> None:
+    """Call `model.load_weights`, which reads `raw` where it would read the file at `path`."""
+    with _standing_in(raw, path), _as_built(model):
         model.load_weights(str(path))
 
 

@@ -143,7 +143,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "action": _one_of("warn", "skip", "stop", "ignore"),
     "count": _count,
     "fork": lambda value, key: split_fork_point(value, key) and value,
-    "format": _one_of("h5", "orbax"),
+    "format": _one_of("h5", "orbax", "trainable"),
     "mapping": _mapping,
     "mode": _mode,
     "name": _name,
@@ -216,7 +216,14 @@ class RunSettings(Switches):
         "The period at which training pauses to save a checkpoint and validate it. Any other "
         "checkpoint is then validated at once too.",
     )
-    checkpoint_format: str = _key("format", "h5")
+    checkpoint_format: str = _key(
+        "format", "h5", "With `trainable`, the frozen weights are stored once for the run."
+    )
+    deterministic_kernels: bool = _key(
+        "switch",
+        False,
+        "Use only kernels that repeat themselves, as an exact resume on a GPU needs.",
+    )
     worker_timeout_seconds: float = _key("positive", DEFAULT_TIMEOUT_SECONDS)
     keep_last: int | None = _key(
         "count",

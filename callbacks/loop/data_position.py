@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import weakref
+from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
@@ -30,6 +31,7 @@ from ..core.differences import describe, differences
 from ..core.messages import logger
 from ..core.progress import Position
 from ..recording.probes import LAST_BATCH, STEP_GATE
+from ..storage.files import read_if_present
 from .loop import Loop
 from .open_loops import aborting_on_error
 from .validation_position import ValidationPosition
@@ -97,6 +99,15 @@ class DataPosition:
         if self._training is not None:
             self._training.close()
         self._iterator = self._training = None
+
+    def keep_landmarks_in(self, path: Path) -> None:
+        """Have the training input take states of its iterator, and look for one in this file."""
+        if self._training is not None:
+            self._training.source.read_landmark = lambda: read_if_present(path)
+
+    def take_landmark(self) -> bytes | None:
+        """Return what belongs in that file, after `get_state`; None to leave the file as it is."""
+        return None if self._training is None else self._training.take_landmark()
 
     def after_execution(self) -> None:
         if self._training is not None:

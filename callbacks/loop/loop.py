@@ -15,7 +15,7 @@ from ..compat.fit_call import FitCall
 from ..compat.fit_loop import after_each_loop
 from ..compat.input_errors import InputErrors
 from ..compat.patches import Patches
-from ..compat.version import BACKEND, steps_per_execution
+from ..compat.version import BACKEND, IS_KERAS_2, steps_per_execution
 from ..core.closing import close_all
 from ..core.executions import Execution, Logs
 from ..core.messages import Notices
@@ -181,6 +181,8 @@ class Loop:
         if is_first:
             self._prepare_to_run_ahead()
         self.rules.begin_epoch(self._run_ahead)
+        is_direct = not (IS_KERAS_2 or self.rules.needs_the_list_to_begin)
+        self.watch.on_execution_begin = self.begin_execution if is_direct else None
         if is_first and skips_epochs:
             taken = optimizers.steps_taken(getattr(self.model, "optimizer", None))
             self.progress.skip_to_epoch(epoch, steps_if_unknown=taken)
@@ -246,6 +248,7 @@ class Loop:
         for sink in self._sinks:
             sink.warn_of_late_keys(logs)
         execution = self.state.execution
+        self.rules.after_execution(self._run_ahead, logs)
         for controller in self._controllers:
             controller.after_execution(execution, logs)
 
@@ -288,7 +291,7 @@ class Loop:
                 *(controller.end for controller in reversed(self._controllers)),
             )
         finally:
-            self.state.is_open = False
+            self.state.is_open, self.watch.on_execution_begin = False, None
             self._until_close.close()
             open_loops.discard(self)
 

@@ -8,6 +8,7 @@ all the executions since.
 from __future__ import annotations
 
 import collections
+import functools
 import time
 from typing import Any, Callable, NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ from ..compat.callback_lists import ListWatch
 from ..core.cluster import Cluster
 from ..recording.calls import Call, Fetched, Group
 from ..recording.meter import Meter
+from .script_hooks import ScriptHooks
 
 # Two groups may be on their way, and a signal is to be answered within a second.
 _SECONDS_A_GROUP = 0.25
@@ -66,11 +68,13 @@ class RunAhead:
     Attributes:
         is_late: Whether Keras's loop has gone on since the execution that is being reported.
         judge: What checks each execution before it is reported, if anything.
+        script_hooks: The batch end hooks that each execution must get at once, if any.
     """
 
     def __init__(self, meter: Meter, watch: ListWatch, can_wait: Callable[[int], bool]) -> None:
         self.is_late = self._is_allowed = False
         self.judge: StepJudge | None = None
+        self.script_hooks: ScriptHooks | None = None
         self._meter = meter
         self._watch = watch
         self._can_wait = can_wait
@@ -95,6 +99,11 @@ class RunAhead:
         report, call = self._watch.end_execution, self._take_call(batch, logs)
         if call is None:
             return
+        hooks, own_logs = self.script_hooks, None
+        if hooks is not None and not call.stands_alone:
+            started, own_logs = time.perf_counter(), hooks.logs_of(logs)
+            self._watch.leave_out(time.perf_counter() - started)
+            call.stands_alone = own_logs is None
         if self._calls and not call.merges_with(self._calls[-1]):
             self._close_group()
             self._groups[-1].end_by_the_hosts_clock()
@@ -109,8 +118,18 @@ class RunAhead:
         if call.stands_alone or (is_full and not may_overlap) or not self._can_wait(0):
             self._close_group()
             self._report(report, is_current=True)
-        elif is_full:
+            return
+        if hooks is not None and own_logs is not None:
+            call.called = hooks.callbacks
+            hooks.call(batch, own_logs, functools.partial(self._report_for_a_hook, call))
+        if is_full:
             self._overlap()
+
+    def _report_for_a_hook(self, call: Call, logs: Any) -> None:
+        """Report all that is held, of which the latest call by itself, and hold nothing more."""
+        call.logs, call.stands_alone = logs, True
+        self.catch_up(self._watch.end_execution)
+        self.begin_epoch(is_allowed=False)
 
     def _take_call(self, batch: int, logs: Any) -> Call | None:
         """Return the execution that has just been sent. One that was not recorded is reported."""
@@ -150,7 +169,8 @@ class RunAhead:
             self.is_late = not is_current
             self._meter.present(fetched)
             try:
-                report(fetched.calls[-1].batch, fetched.calls[-1].logs)
+                with self._watch.passing_over(fetched.calls[-1].called):
+                    report(fetched.calls[-1].batch, fetched.calls[-1].logs)
             except BaseException:
                 # Training would have ended here, had it waited. The later steps do not count.
                 self._calls, self._meter.waits = [], True

@@ -7,10 +7,12 @@ import math
 from typing import Any, Sequence
 
 from ..compat.callback_lists import ListWatch
+from ..core.executions import Logs
 from ..core.pacing import Pacer
 from ..recording.meter import Meter
 from .members import Member
 from .run_ahead import RunAhead, RunAheadTogether, StepJudge
+from .script_hooks import ScriptHooks
 from .state import LoopState
 
 _BEGIN, _END = "on_train_batch_begin", "on_train_batch_end"
@@ -34,6 +36,7 @@ class RunAheadRules:
         self.judge: StepJudge | None = None
         self._state, self._members, self._meter, self._watch = state, members, meter, watch
         self._pacer = pacer
+        self._script_hooks: ScriptHooks | None = None
 
     def new_run_ahead(self, model: Any) -> RunAhead | None:
         """Return what holds this call's executions back, or None if none is ever held."""
@@ -46,16 +49,27 @@ class RunAheadRules:
         else:
             run_ahead = RunAhead(*shared)
         run_ahead.judge = self.judge
+        has_own_hooks = any(each.overrides(_END) for each in self._members)
+        if self.judge is None and cluster.size == 1 and not has_own_hooks:
+            own = [each.callback for each in self._members]
+            self._script_hooks = run_ahead.script_hooks = ScriptHooks.of(self._watch, own)
         return run_ahead
 
     def begin_epoch(self, run_ahead: RunAhead | None) -> None:
         """Tell `run_ahead` whether the epoch that is beginning may run ahead."""
         if run_ahead is not None:
             has_hooks = self._has_hook(_END) if self.judge is None else self.has_batch_hooks
-            has_hooks |= self._watch.list_has_end_hook
+            has_hooks &= not (self._script_hooks and self._script_hooks.may_go_first)
+            has_hooks |= self._watch.list_has_hook(_END)
             run_ahead.begin_epoch(not (self._waits_for_each or has_hooks))
         if self.judge is not None:
             self.judge.begin_epoch()
+
+    def after_execution(self, run_ahead: RunAhead | None, logs: Logs) -> None:
+        """Let the rest of the epoch run ahead, once a script's hooks are known to allow it."""
+        hooks, state = self._script_hooks, self._state
+        if hooks and hooks.after_whole_list(state.last_logs, logs, state.execution.seconds):
+            self.begin_epoch(run_ahead)
 
     def may_change_model_at(self, step: int) -> bool:
         """Return whether a callback may change the model between this step and the next."""
@@ -77,11 +91,24 @@ class RunAheadRules:
         cluster = self._state.cluster
         return self._pacer is not None or (cluster.size > 1 and not cluster.has_own_state)
 
+    @property
+    def needs_the_list_to_begin(self) -> bool:
+        """Whether an execution's begin hook must go through the list, and not just to the loop."""
+        return not self._watch.has_list or self._watch.list_has_hook(_BEGIN) or self.has_begin_hooks
+
     def _has_hook(self, name: str) -> bool:
         return self._watch.others_have_hook(name) or any(m.overrides(name) for m in self._members)
 
     def _can_all_wait(self, step: int) -> bool:
-        return all(member.callback.can_wait(step) for member in self._members)
+        return all(callback.can_wait(step) for callback in self._that_may_not_wait)
+
+    @functools.cached_property
+    def _that_may_not_wait(self) -> list[Any]:
+        """The callbacks to ask at each execution. What `can_wait` says by default never changes."""
+        changing = (
+            e for e in self._members if e.overrides("can_wait") or not e.callback.can_wait(0)
+        )
+        return [each.callback for each in changing]
 
     def _can_wait(self, executions_later: int) -> bool:
         state, meter = self._state, self._meter

@@ -28,10 +28,12 @@ class Call:
         stands_alone: Whether it must be reported as an execution of its own.
         batch: The number that Keras gave its end hook, if that hook has been put off.
         logs: That hook's logs.
+        called: The callbacks that have had that hook already.
     """
 
     __slots__ = (
         "batch",
+        "called",
         "compiled",
         "follows_at_once",
         "input_seconds",
@@ -50,6 +52,7 @@ class Call:
         self.input_seconds: float | None = None
         self.batch = 0
         self.logs: Any = None
+        self.called: Sequence[Any] = ()
 
     def merges_with(self, other: Call) -> bool:
         """Return whether this call and the previous call can be reported as one execution."""

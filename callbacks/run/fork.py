@@ -13,7 +13,8 @@ from typing import Any, Mapping, NamedTuple
 
 from ..buckets.run import run_directory
 from ..checkpoint.choice import Metadata, choose_checkpoint, resume_points
-from ..checkpoint.format import step_in_name
+from ..checkpoint.format import DamagedCheckpointError, read_metadata, step_in_name
+from ..checkpoint.frozen_files import files_named_in
 from ..core.errors import BadInputError
 from ..core.settings import split_fork_point
 from ..scores.ledger import Ledger, row_in
@@ -155,6 +156,9 @@ def _copy(point: ForkPoint, directory: RunDirectory, summary: Mapping[str, Any])
             write_bytes(directory.private / path.name, content)
     if parent.assets.is_dir():
         shutil.copytree(parent.assets, directory.assets, dirs_exist_ok=True)
+    for path in parent.iterators.glob("[0-9]*"):
+        directory.iterators.mkdir(exist_ok=True)
+        write_bytes(directory.iterators / path.name, path.read_bytes())
 
     # The fork's best must be a checkpoint that it has. Better ones that are gone lose their rows.
     paths = {step_in_name(path): path for path in resume_points(parent)}
@@ -168,7 +172,9 @@ def _copy(point: ForkPoint, directory: RunDirectory, summary: Mapping[str, Any])
 
     wanted = {best, *call_ends(parent, step)[-EARLIER_CALLS_KEPT - 1 :]} - {step}
     for path in (paths[each] for each in wanted & paths.keys()):
-        with contextlib.suppress(FileNotFoundError):  # The parent's retention has deleted it.
+        with contextlib.suppress(
+            FileNotFoundError, DamagedCheckpointError
+        ):  # Such as by retention.
             _copy_checkpoint(parent, path, directory)
     _copy_checkpoint(parent, point.checkpoint, directory)  # Last, since it makes the fork whole.
 
@@ -195,7 +201,12 @@ def _copy_named_files(parent: RunDirectory, directory: RunDirectory, *naming: Pa
 def _copy_checkpoint(parent: RunDirectory, path: Path, directory: RunDirectory) -> None:
     target = directory.path / path.relative_to(parent.path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    if parent.fetch(path).is_dir():
+    for name in files_named_in(read_metadata(parent.fetch(path))):
+        if not (directory.frozen / name).exists():
+            directory.frozen.mkdir(exist_ok=True)
+            with replacing(directory.frozen / name) as partial:
+                shutil.copyfile(parent.frozen / name, partial)
+    if path.is_dir():
         remove(partial := partial_folder(target))
         shutil.copytree(path, partial)
         remove(target)

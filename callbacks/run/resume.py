@@ -339,7 +339,8 @@ class Resumer:
         causes += ["the input gives other batches than before"] * self._data.has_changed
         causes += ["this loop cannot restore the data's order"] * bool(self._data.why_unsupported)
         causes += self._restorer.doubts if self._restorer is not None else []
-        causes += ["the accelerator's kernels are not deterministic"] * bool(device.accelerators())
+        if device.accelerators() and not device.is_deterministic():
+            causes.append("the accelerator's kernels vary, unless you set deterministic_kernels")
         return causes or [
             "training depends on state outside the model and the callbacks, such as a global "
             "variable, a random generator of the script's own, or code that has been edited"

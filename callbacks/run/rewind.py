@@ -99,7 +99,8 @@ def _clear_checkpoints(directory: RunDirectory, passed_over: Iterable[Path]) -> 
     for path in passed_over:
         path.replace(unused_place(directory.checkpoints / "set_aside", path.name))
         directory.on_checkpoint_gone(path)
-    remove_partials(directory.path, directory.private, directory.checkpoints, directory.rolling)
+    written = directory.checkpoints, directory.rolling, directory.frozen, directory.iterators
+    remove_partials(directory.path, directory.private, *written)
 
 
 def _last_step_in(log: Path) -> int:

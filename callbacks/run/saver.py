@@ -9,12 +9,13 @@ from typing import Any, Callable, Sequence
 
 from ..backends import variables
 from ..checkpoint.callback_states import HistoryLog, callback_states
+from ..checkpoint.frozen import FrozenWeights
 from ..checkpoint.loading import require_orbax
 from ..checkpoint.saver import Saver
 from ..checkpoint.snapshots import NonFiniteStateError, Snapshots, refuse_if_too_large
 from ..checkpoint.worker_states import gathered, own_variables
 from ..compat.random_state import global_states
-from ..compat.version import BACKEND
+from ..compat.version import BACKEND, IS_KERAS_2
 from ..core.cluster import Cluster
 from ..core.errors import BadInputError, DivergedError
 from ..core.executions import Logs
@@ -25,8 +26,8 @@ from ..loop.loop import Loop
 from ..scores.retention import own_checkpoints
 from ..scores.scorer import Scorer
 from ..storage.checksums import FOLDER_SUFFIX
-from ..storage.files import remove, sync
-from ..storage.run_directory import FOLDER_FORMAT_VERSION, RunDirectory
+from ..storage.files import remove, sync, write_bytes
+from ..storage.run_directory import FORMAT_VERSIONS, RunDirectory
 from .early_stops import EarlyStops
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -44,7 +45,7 @@ class RunSaver(Saver):
     Args:
         schedule: Is told of each save.
         directory: The run.
-        format: "h5" or "orbax".
+        format: "h5", "orbax" or "trainable".
         on_written: Each is given each new checkpoint's metadata, on the background thread.
         scorer: Is then given the checkpoint and its metadata, unless it is the rolling checkpoint.
         on_divergence: Is given the error of a checkpoint that is not finite, and may raise it.
@@ -63,7 +64,11 @@ class RunSaver(Saver):
         if format == "orbax":
             require_orbax()
             self._suffix = FOLDER_SUFFIX
-        self._directory = directory
+        if format == "trainable" and IS_KERAS_2:
+            raise BadInputError("The checkpoint format 'trainable' needs Keras 3.")
+        self._directory, self._format = directory, format
+        self._frozen: FrozenWeights | None = None
+        self._iterator_state: bytes | None = None
         self._on_written, self._scorer, self._on_divergence = on_written, scorer, on_divergence
         self._rolling: list[Path] = []
 
@@ -72,6 +77,7 @@ class RunSaver(Saver):
     ) -> None:
         self._data, self._history, self._stops = data, history, stops
         self.begin(loop, self._directory.checkpoints)
+        data.keep_landmarks_in(self._iterator_file)
 
     def before_training(self) -> None:
         super().before_training()
@@ -80,8 +86,11 @@ class RunSaver(Saver):
         self._rolling = [path for path, _ in found]  # An earlier process may have left one.
         if self._suffix == FOLDER_SUFFIX:
             self._refuse_separate_disks()
-        if self._suffix == FOLDER_SUFFIX and self._writes():  # Older versions now refuse the run.
-            directory.update_summary(format_version=FOLDER_FORMAT_VERSION)
+        version = FORMAT_VERSIONS[self._format]
+        if self._writes() and version > directory.last_summary.get("format_version", 1):
+            directory.update_summary(format_version=version)  # Older versions now refuse the run.
+        if self._frozen is not None and self._takes_part():
+            self._frozen.watch(self._loop.synced_model)
 
     def resumed_from(self, path: Path, position: Position) -> None:
         """If the resumed epoch has no steps left, have its end take this checkpoint's place."""
@@ -117,6 +126,10 @@ class RunSaver(Saver):
     def _cluster(self) -> Cluster:
         return self._loop.state.cluster
 
+    @property
+    def _iterator_file(self) -> Path:
+        return self._directory.iterators / str(self._cluster.rank)
+
     def _is_due_at_the_end(self, error: BaseException | None) -> bool:
         if error is None:  # A loop written by hand need not end with an epoch.
             return self._schedule.due.save or self.has_unsaved_steps
@@ -140,14 +153,16 @@ class RunSaver(Saver):
         return self._writes() or self._cluster.has_own_state
 
     def _new_snapshots(self) -> Any:
+        if self._format == "trainable":
+            self._frozen = FrozenWeights(self._directory.frozen if self._writes() else None)
         if self._suffix != FOLDER_SUFFIX:
-            return Snapshots(self._writes())
+            return Snapshots(self._writes(), self._frozen)
         from ..checkpoint.orbax_format import OrbaxSnapshots
 
         return OrbaxSnapshots(self._cluster)
 
     def _prepare(self) -> None:
-        if BACKEND == "jax" and self._suffix != FOLDER_SUFFIX:
+        if BACKEND == "jax" and self._format == "h5":
             self._cluster.from_chief(lambda: refuse_if_too_large(self._loop.synced_model))
         super()._prepare()
 
@@ -177,6 +192,7 @@ class RunSaver(Saver):
         cluster, metadata = self._cluster, {}
         find = self._chiefs_metadata if cluster.is_chief else self._own_state
         self._on_all_who_save(lambda: metadata.update(find(position, resumable)))
+        self._iterator_state = self._data.take_landmark()
         if cluster.has_own_state:
             metadata["workers"] = gathered(cluster, None if cluster.is_chief else metadata)
         return {"step": self._loop.progress.step, **metadata}
@@ -224,6 +240,7 @@ class RunSaver(Saver):
         except NonFiniteStateError as error:
             self._on_divergence(DivergedError(metadata["step"], f"{error} is not finite"))
             return
+        self._write_iterator_state()
         if not self._writes():
             return
         if metadata["resumable"]:
@@ -233,6 +250,13 @@ class RunSaver(Saver):
             if not is_rolling:
                 self._scorer.judge(path, metadata)
         self._directory.on_checkpoint(path)
+
+    def _write_iterator_state(self) -> None:
+        """It is kept out of the checkpoint, which users share, because it holds samples."""
+        content, self._iterator_state = self._iterator_state, None
+        if content is not None and self._directory.private.is_dir():
+            self._directory.iterators.mkdir(exist_ok=True)
+            write_bytes(self._iterator_file, content)
 
     def _replace_rolling(self, path: Path, is_rolling: bool) -> None:
         """Delete the rolling checkpoint, now that a later checkpoint of either kind is whole."""

@@ -28,7 +28,7 @@ def index_of(path: Path) -> Path:
 
 def checksum_of(content: Any, offset: int) -> bytes:
     """Return the checksum that belongs at `offset`: that of all the file's other bytes."""
-    crc32 = _fastest_crc32()
+    crc32 = fastest_crc32()
     with memoryview(content) as whole:
         crc = crc32(whole[offset + len(BLANK_CHECKSUM) :], crc32(whole[:offset]))
     return _MARK + b"%08x" % crc
@@ -79,7 +79,7 @@ def is_placeholder(path: Path) -> bool:
         return False
 
 
-def _fastest_crc32() -> Callable[..., int]:
+def fastest_crc32() -> Callable[..., int]:
     """Return a CRC-32 function.
 
     zlib-ng gives the same sum in a third of the time. The library does not depend on it.
@@ -92,7 +92,7 @@ def _fastest_crc32() -> Callable[..., int]:
 
 
 def _crc_of(file: IO[bytes], start: int, stop: int, crc: int = 0) -> int:
-    crc32 = _fastest_crc32()
+    crc32 = fastest_crc32()
     file.seek(start)
     for at in range(start, stop, _BYTES_AT_ONCE):
         crc = crc32(file.read(min(_BYTES_AT_ONCE, stop - at)), crc)

@@ -21,12 +21,14 @@ from .files import read_if_present, write_bytes, write_text
 from .locks import Claim, FileLock, taking_turns
 from .yaml_text import to_yaml
 
-FORMAT_VERSION = 1
-# That of a run with checkpoints that are folders. Other runs stay readable to older versions.
-FOLDER_FORMAT_VERSION = 2
+# A run has the version of the newest checkpoint format that it has used. So a run that uses only
+# the first stays readable to every version of fitrig.
+FORMAT_VERSIONS = {"h5": 1, "orbax": 2, "trainable": 3}
+_NEWEST_FORMAT = max(FORMAT_VERSIONS.values())
+FROZEN = "frozen"
 
 _EMPTY_SUMMARY = {
-    "format_version": FORMAT_VERSION,
+    "format_version": FORMAT_VERSIONS["h5"],
     "status": "running",
     "steps": 0,
     "seconds": 0.0,
@@ -127,6 +129,7 @@ class RunDirectory:
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.rolling = self.checkpoints / "rolling"
+        self.frozen = self.path / FROZEN
         self.set_aside = self.path / "set_aside"
         self.assets = self.path / "assets"
         self.class_names = self.assets / "class_names.json"
@@ -137,6 +140,7 @@ class RunDirectory:
         self.wandb_id = self.private / "wandb_id"
         self.dashboards = self.private / "dashboards.json"
         self.model_definition = self.private / "model.zip"
+        self.iterators = self.private / "iterators"  # A file for each worker's tf.data iterator.
         self.requests = self.private / "requests"
         self.config_copy = self.private / "config.json"
         self.follower = FileLock(self.private / "follower_lock")
@@ -361,10 +365,10 @@ class RunDirectory:
             raise self._no_summary(
                 f"{self.name} is not a run: fitrig did not write its summary.json."
             )
-        if summary["format_version"] > FOLDER_FORMAT_VERSION:
+        if summary["format_version"] > _NEWEST_FORMAT:
             raise BadInputError(
                 f"{self.name} has run format {summary['format_version']}, and this fitrig reads "
-                f"up to {FOLDER_FORMAT_VERSION}. Upgrade fitrig."
+                f"up to {_NEWEST_FORMAT}. Upgrade fitrig."
             )
         return summary
 
@@ -420,8 +424,8 @@ class RunDirectory:
     def after_results(self) -> None:
         """A validator has added results, which others should see soon."""
 
-    def fetch(self, path: Path) -> Path:
-        """Return the path of one of the run's checkpoints, once its bytes are there."""
+    def fetch(self, path: Path, with_frozen: bool = True) -> Path:
+        """Return the path of a checkpoint, once its bytes and any frozen weights are there."""
         return path
 
     def bytes_of(self, checkpoint: Path) -> int:

@@ -9,6 +9,7 @@ from typing import Any, Iterable, Mapping
 
 from ..callback import Callback
 from ..checkpoint.format import epoch_in_name, read_metadata, step_in_name
+from ..checkpoint.frozen_files import original_of
 from ..core.errors import BadInputError
 from ..core.executions import Execution, Logs
 from ..core.messages import logger
@@ -86,6 +87,7 @@ def select_checkpoint(callbacks: Iterable[Any], checkpoint: Checkpoint) -> None:
 
 
 def _described(path: Path) -> Checkpoint:
+    path = original_of(path)
     return Checkpoint(path.absolute(), fingerprint_of(path), _place(path))
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...callbacks.buckets.run import run_directory
 from ...callbacks.checkpoint.format import verify
+from ...callbacks.checkpoint.frozen_files import read_trainable
 from ...callbacks.core.cluster import ALONE
 from ...callbacks.core.datasets import prefix_of
 from ...callbacks.core.errors import BadInputError
@@ -94,6 +95,11 @@ class LoadedRun:
                 own.update({prefix + key: number_in(v) for key, v in row["metrics"].items()})
         return [found[key] for key in sorted(found)]
 
+    @functools.cached_property
+    def layers(self) -> list[Row]:
+        """A row for each layer, at each step of `layer_stats_every`."""
+        return self._rows(self._directory.layers)
+
     def load_model(
         self,
         checkpoint: str = "best",
@@ -118,10 +124,7 @@ class LoadedRun:
             ValueError: If the model cannot be made. The message says what to pass.
         """
         directory = self._directory
-        directory.refresh()
-        if checkpoint == "best" and not directory.read_summary().get("best"):
-            raise BadInputError(f'{directory.name} has no best checkpoint. Pass checkpoint="last".')
-        path = directory.fetch(checkpoint_named(directory, checkpoint))
+        path = directory.fetch(self._checkpoint(checkpoint))
         whole = verify(path)
         if model is None and directory.class_names.exists():
             return _classifier(directory, path)
@@ -143,6 +146,28 @@ class LoadedRun:
         if not is_given:
             model_definition.load_assets(model, definition)
         return model
+
+    def load_adapter(self, checkpoint: str = "best") -> dict[str, Any]:
+        """Return only the trainable variables, such as LoRA's, as arrays by their paths.
+
+        They are in the order of `model.trainable_weights`. No frozen weight is read or downloaded.
+
+        Args:
+            checkpoint: `best`, `last`, or a file's name.
+
+        Raises:
+            ValueError: If the run's `checkpoint_format` was not `trainable`.
+        """
+        path = self._directory.fetch(self._checkpoint(checkpoint), with_frozen=False)
+        whole = verify(path)
+        return read_trainable(path, whole.metadata if whole else {})
+
+    def _checkpoint(self, name: str) -> Path:
+        directory = self._directory
+        directory.refresh()
+        if name == "best" and not directory.read_summary().get("best"):
+            raise BadInputError(f'{directory.name} has no best checkpoint. Pass checkpoint="last".')
+        return checkpoint_named(directory, name)
 
     def _rows(self, log: Path) -> list[Row]:
         self._directory.refresh(all_logs=True)

@@ -36,6 +36,7 @@ from ..evaluation.folders import (
     RunName,
     checkpoint_named,
     following,
+    for_loading,
     open_folder,
     place_of,
     prepare_for_results,
@@ -235,5 +236,5 @@ def _results(validator: CheckpointValidator, rows: list[dict[str, Any]]) -> Vali
     del results["judged_by"]
     path = results["best"] and Path(os.path.normpath(validator.results.path_of(results["best"])))
     if path and path.exists():
-        path = validator.directory.for_the_user(path)
+        path = for_loading(validator.directory, path)
     return ValidationResults(rows, best_path=path, **results)

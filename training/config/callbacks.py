@@ -42,6 +42,7 @@ class MlflowParams(Section):
 _TYPES: dict[str, Any] = {
     "action": Literal["warn", "skip", "stop", "ignore"],
     "count": Count,
+    "format": Literal["h5", "trainable"],
     "mode": Literal["max", "min"],
     "name": str,
     "names": Names,

@@ -12,6 +12,7 @@ from typing import Any
 from ...callbacks.buckets.run import run_directory
 from ...callbacks.checkpoint.choice import resume_points
 from ...callbacks.checkpoint.format import epoch_in_name, read_metadata, step_in_name
+from ...callbacks.checkpoint.frozen_files import for_load_weights
 from ...callbacks.core.cluster import ALONE, Cluster
 from ...callbacks.core.errors import BadInputError, did_you_mean
 from ...callbacks.core.messages import Notices, logger
@@ -19,7 +20,7 @@ from ...callbacks.core.script_process import ScriptWatch
 from ...callbacks.scores.ledger import Ledger
 from ...callbacks.scores.results import fingerprint_of
 from ...callbacks.storage.files import write_text
-from ...callbacks.storage.run_directory import FORMAT_VERSION, RunDirectory, is_url
+from ...callbacks.storage.run_directory import FORMAT_VERSIONS, RunDirectory, is_url
 
 PathLike = str | os.PathLike[str]
 RunName = PathLike | Sequence[Any]
@@ -58,7 +59,7 @@ class PlainFolder(RunDirectory):
             )
         self.check_writable(ADVICE_IF_READ_ONLY)
         if not self.summary.exists():
-            write_text(self.summary, f'{{"format_version": {FORMAT_VERSION}}}\n')
+            write_text(self.summary, f'{{"format_version": {FORMAT_VERSIONS["h5"]}}}\n')
 
 
 def prepare_for_results(directory: RunDirectory) -> None:
@@ -147,7 +148,7 @@ class CheckpointFiles:
 def find_checkpoint(
     folder: RunName, checkpoint: str = "best", *, storage_options: Options = None
 ) -> Path:
-    """Return the path of a checkpoint.
+    """Return the path of a checkpoint, or of a whole copy of one in the format `trainable`.
 
         model.load_weights(fitrig.training.find_checkpoint("runs/mine", "best"))
 
@@ -161,7 +162,12 @@ def find_checkpoint(
     """
     folder, storage_options = place_of(folder, storage_options)
     directory = open_folder(folder, storage_options=storage_options)
-    return directory.for_the_user(checkpoint_named(directory, checkpoint))
+    return for_loading(directory, checkpoint_named(directory, checkpoint))
+
+
+def for_loading(directory: RunDirectory, checkpoint: Path) -> Path:
+    """Return the path at which a user's `load_weights` can read one of a run's checkpoints."""
+    return for_load_weights(directory.for_the_user(checkpoint), checkpoint)
 
 
 def checkpoint_named(directory: RunDirectory, name: str, with_rolling: bool = True) -> Path:

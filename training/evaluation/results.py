@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ...callbacks.checkpoint.frozen_files import for_load_weights
 from ...callbacks.core.datasets import VALIDATION, prefix_of
 from ...callbacks.core.directions import infer_mode
 from ...callbacks.core.messages import logger
@@ -48,7 +49,7 @@ def publish(directory: RunDirectory, rows: Sequence[ValidationRow], with_artifac
         best = summary["best"]
         if with_artifact and best is not None:
             artifact = wandb.Artifact(f"checkpoint-{run.id}", "model", metadata=best)
-            path = directory.fetch(directory.path / best["checkpoint"])
+            path = for_load_weights(directory.fetch(directory.path / best["checkpoint"]))
             (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), name=path.name)
             run.log_artifact(artifact, aliases=["best"])
     except Exception as error:

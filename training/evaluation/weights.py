@@ -16,12 +16,12 @@ import numpy as np
 from ...callbacks.backends import device
 from ...callbacks.backends.clusters import cluster_of
 from ...callbacks.backends.variables import view
-from ...callbacks.checkpoint.loading import orbax_format
+from ...callbacks.checkpoint.frozen_files import open_whole
+from ...callbacks.checkpoint.loading import load_weights, orbax_format
 from ...callbacks.checkpoint.snapshots import write_weights
 from ...callbacks.compat.layers import all_layers, is_variable
 from ...callbacks.compat.patches import Patches
-from ...callbacks.compat.saving import load_weights, saved_layers
-from ...callbacks.storage.hdf5 import open_hdf5
+from ...callbacks.compat.saving import saved_layers
 from .backends import backend
 
 _ALIGNMENT = 64
@@ -61,7 +61,9 @@ class WeightsLoader:
             return Weights(path, None, metadata)
         if not h5py.is_hdf5(path):
             return Weights(path, None)
-        with open_hdf5(path) as file:
+        # Metadata that the caller has read may show that there is nothing to put back.
+        is_whole = metadata and "frozen" not in metadata
+        with path.open("rb") if is_whole else open_whole(path) as raw, h5py.File(raw, "r") as file:
             try:
                 return Weights(path, {name: _read_group(file, name) for name in self._layers})
             except KeyError:  # Keras 2's layout, or another model's.

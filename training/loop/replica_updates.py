@@ -95,6 +95,8 @@ class ReplicaUpdates:
             )
 
     def _sum(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        if device.is_deterministic():  # TensorFlow then refuses to read the clock.
+            return list(tf.distribute.get_replica_context().all_reduce("SUM", tensors))
         with tf.control_dependencies(tensors):
             ready = tf.timestamp()
         with tf.control_dependencies([ready]):

@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict, Iterator
 
 from ..packing import pack
 from ..random_state import Generators, States, states_of
+from .landmarks import Landmarks
 from .source import Source, fingerprint
 
 # A pass as a checkpoint holds it. `Pass.record` gives its keys.
@@ -86,6 +87,7 @@ class Pass:
         at: The pass's place among the events; None until the pass is opened.
         index: How many batches have been read.
         draws: The states to set before a read is repeated, by its index.
+        landmarks: The pass's; None for an input whose landmarks the run does not keep.
     """
 
     def __init__(
@@ -99,6 +101,8 @@ class Pass:
         self.at: int | None = None
         self.index = 0
         self.draws: dict[int, States] = {}
+        self.landmarks = None if source.read_landmark is None else Landmarks(source)
+        self._iterator: Any = None
         self._source = source
         self._generators = generators
         self._events = events
@@ -136,12 +140,16 @@ class Pass:
         drawn, _ = self._watch.after_call()
         self.draws[OPENING] = before if self._source.draws_in_background else drawn
         self._opening = self._source.opening
+        self._iterator = None if self._source.is_read_in_python else batches
         return batches
 
-    def take_over(self, at: int, record: Record, index: int) -> None:
+    def take_over(self, at: int, record: Record, index: int, batches: Any) -> None:
         """Go on with a pass that another process began, and that is now open at this index."""
         self.at, self.index, self.draws = at, index, dict(record["draws"])
         self._opening, self._first = record["opening"], record["first"]
+        self._iterator = None if self._source.is_read_in_python else batches
+        if self.landmarks is not None:
+            self.landmarks.take_the_next()
 
     def batches(self, iterator: Iterator[Any], gate: threading.RLock) -> Iterator[Any]:
         """Yield the items, and hold `gate` while each is read."""
@@ -155,6 +163,8 @@ class Pass:
     def read(self, iterator: Iterator[Any]) -> Any:
         """Return the next item, or END."""
         source, reads = self._source, self._reads
+        if self.landmarks is not None:
+            self.landmarks.passing(iterator, self.index)
         read = _Read(self.index, len(self._events), self._state_of(iterator))
         is_watched = source.draws_at_each_read or not (self.index or source.draws_in_background)
         if is_watched:
@@ -182,6 +192,8 @@ class Pass:
     def after_execution(self) -> None:
         if self._first is None:
             self._catch_up()
+        if self.landmarks is not None and self._iterator is not None:
+            self.landmarks.passing(self._iterator, self.trained())
 
     @property
     def reads_made(self) -> int:

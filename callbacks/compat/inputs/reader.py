@@ -120,6 +120,8 @@ class Reader:
         if self._pass is not None:  # Keras has counted a short last execution as whole.
             self._iterator._steps_seen = self._pass.trained() - count
             self._iterator._current_iterator = self._batches  # It may have seen the data end.
+            if self._pass.landmarks is not None:  # The count no longer tells where the iterator is.
+                self._pass.landmarks.stop()
 
     def count_skipped(self, skipped: int) -> None:
         """An epoch has ended. If Keras has just learnt its length from the steps, add the rest."""
@@ -184,7 +186,13 @@ class Reader:
             records[current.at], after_reads = current.record()
             self._events[current.at] = current.reads_made
             if goes_on:
-                live = current.at
+                live, last = current.at, records[current.at]["last"]
+                if (
+                    last
+                    and current.landmarks
+                    and (mark := current.landmarks.name_one_up_to(last["index"]))
+                ):
+                    last["landmark"] = mark
             if self._is_held:  # The read that hangs may have drawn from any of them.
                 states = after_reads
             elif goes_on and BACKEND == "tensorflow" and self.source.draws_at_each_read:
@@ -211,6 +219,10 @@ class Reader:
                 "length_at_epoch_begin": self._length_at_epoch_begin,
             },
         }
+
+    def take_landmark(self) -> bytes | None:
+        """Return the state of the landmark that `get_state` has just named, if any."""
+        return self._pass.landmarks.take_named() if self._pass and self._pass.landmarks else None
 
     def state_inside_a_new_pass(self, trained: int) -> dict[str, Any]:
         """Return a state for a checkpoint that has none: its steps came from the first pass."""

@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from ..packing import unpack
 from ..random_state import Generators, restore
+from .landmarks import hash_of
 from .passes import END, OPENING, Pass, Record
 from .source import Memory, Opened, Source, fingerprint
 
@@ -71,6 +72,9 @@ class InputReplay:
         """Repeat everything. `new_pass` makes a pass of which some batches have been trained."""
         records, live = self._saved["passes"], None
         latest = max((at for at, record in records.items() if record["trained"]), default=None)
+        # A pass that opens as it did then stands for all the passes before it.
+        openings = (at for at, each in records.items() if self._source.repeats(each["opening"]))
+        last_known = max(openings, default=-1) if self._memory is Memory.PASSES else -1
         for at, reads in self._passes.items():
             self._hooks_before(at)
             self._events.append(reads)
@@ -83,7 +87,7 @@ class InputReplay:
                 live = self._to_last_batch(new_pass(record["trained"]), at, record, opened)
             elif opened is not None:
                 self._to_last_batch(new_pass(record["trained"]), at, record, opened)
-            else:
+            elif at >= last_known or can_be_checked:
                 self._skim(reads, record, can_be_checked)
         self._hooks_before(len(self._saved["events"]))
         return live
@@ -101,8 +105,18 @@ class InputReplay:
             return None
         self._source.prepare_to_seek()
         self._set_draws(record, OPENING)
+        if (opened := self._from_the_landmark(record)) is not None:
+            return opened
         state = unpack(record["last"].get("state"))
         return self._source.open_at(self._last_index(record), state, record["opening"])
+
+    def _from_the_landmark(self, record: Record) -> Opened | None:
+        mark, source = record["last"].get("landmark"), self._source
+        state = mark and source.read_landmark and source.read_landmark()
+        if not state or hash_of(state) != mark["hash"] or mark["index"] > self._last_index(record):
+            return None
+        batches = source.open_from(state, record["opening"])
+        return None if batches is None else Opened(batches, start=mark["index"])
 
     def _to_last_batch(
         self, resumed: Pass, at: int, record: Record, opened: Opened | None
@@ -117,12 +131,12 @@ class InputReplay:
         marks = {name: generator.peek() for name, generator in self._generators.items()}
         if index:
             self._hooks_before(record["first"]["at"])
-            if opened is None:
-                self._drop(batches, index, record)
+            if opened is None or opened.start is not None:
+                self._drop(batches, index, record, start=(opened and opened.start) or 0)
             else:
                 self._set_draws(record, 0)
                 opened.draw_order()
-        resumed.take_over(at, record, index)
+        resumed.take_over(at, record, index, batches)
         items = []
         for read_at in [*([] if last is None else [last["at"]]), *record["ahead"]]:
             self._hooks_before(read_at)

@@ -38,10 +38,12 @@ class Opened(NamedTuple):
     Attributes:
         batches: Its batches from there on.
         draw_order: Does what reading the first batch would have done to decide their order.
+        start: The batch at which it begins, if that is earlier than the one that was asked for.
     """
 
     batches: Iterator[Any]
     draw_order: Callable[[], Any] = lambda: None
+    start: int | None = None
 
 
 class Source:
@@ -61,6 +63,7 @@ class Source:
         last_trained_batch: Gives that batch, or None.
         opening: What `open` needs to repeat the pass that it last opened.
         notes_places: Whether `place_of` will be asked.
+        read_landmark: Gives the state from `whole_state_of` that the run has kept, if any.
         is_shared: Whether a pass over the validation data changes this input's later passes.
     """
 
@@ -80,6 +83,7 @@ class Source:
         self.adapter = epoch_iterator.data_adapter
         self.opening: Any = None
         self.last_trained_batch: Callable[[], Any] = lambda: None
+        self.read_landmark: Callable[[], bytes | None] | None = None
         self._noted: collections.deque[Any] = collections.deque(maxlen=_MOST_NOTED_BATCHES)
 
     def tap(self, patches: Patches, open_pass: OpenPass) -> None:
@@ -100,6 +104,18 @@ class Source:
     def state_of(self, batches: Iterator[Any]) -> Any:
         """Return what `open_at` needs to come back to the batch that is read next."""
         return None
+
+    def whole_state_of(self, batches: Iterator[Any]) -> bytes | None:
+        """Return an iterator's state, which may be large and slow to get; None if it has none."""
+        return None
+
+    def open_from(self, state: bytes, opening: Any) -> Iterator[Any] | None:
+        """Return an iterator with a state from `whole_state_of`, or None if that does not fit."""
+        return None
+
+    def repeats(self, opening: Any) -> bool:
+        """Return whether an opening holds all that the input remembers of its earlier passes."""
+        return False
 
     def memory(self) -> Memory:
         return Memory.NOTHING

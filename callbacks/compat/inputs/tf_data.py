@@ -1,12 +1,14 @@
 """`tf.data.Dataset` on any back end, and arrays on TensorFlow, which Keras turns into one.
 
-A data set cannot seek, so a resume reads the pass again. For that it must begin as it did before.
-A seeded shuffle counts how often it has been iterated, and an unseeded one has chosen a seed.
+A resume goes on from a state of the iterator or, if there is none, reads the pass again. For that
+the pass must begin as it did before. A seeded shuffle counts how often it has been iterated, and an
+unseeded one has chosen a seed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
 from typing import Any
 
@@ -16,6 +18,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from ..patches import Patches
 from ..random_state import Generators, of_tensorflow_variable
 from ..version import BACKEND
+from . import tf_iterators
 from .arrays import ARRAY_ATTRIBUTES, identity_of_arrays, is_read_in_one_order
 from .source import Memory, Opened, OpenPass, Source, Tap, distributed, fingerprint
 
@@ -24,7 +27,6 @@ _PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "GeneratorData
 _RESTARTING_STAGES = ("RepeatDataset", "ConcatenateDataset", "CacheDataset", "InterleaveDataset")
 _LARGEST_SEED_VARIABLE = 16
 _LARGEST_OPENING_BYTES = 2**18
-_IGNORE_EXTERNAL_STATE = 1
 _COMPARED_SAMPLES = 64
 
 
@@ -48,16 +50,14 @@ class _Dataset(Source):
         ]
         self.draws_in_background = self._runs_python or bool(self._seed_variables)
         self._shuffles = [stage for stage in self._stages if _is(stage, "ShuffleDataset")]
-        has_no_seed = any(not (int(each._seed) or int(each._seed2)) for each in self._shuffles)
         # The state of an iterator holds all that a cache does.
         self._can_save_seeds = not any(_is(stage, "CacheDataset") for stage in self._stages)
-        self._saves_seeds = has_no_seed and self._can_save_seeds
+        self._saves_seeds = bool(self._shuffles) and self._can_save_seeds
 
     def share_with(self, validation_data: Any) -> None:
         """`take` and `skip` of one shuffled data set count their passes together."""
         self.is_shared = shares_a_shuffle(undistributed(self._dataset), validation_data)
         self._other = validation_data
-        self._saves_seeds |= self.is_shared and self._can_save_seeds
 
     def open_other_pass(self) -> None:
         if self.is_shared:
@@ -71,19 +71,47 @@ class _Dataset(Source):
         if not self._saves_seeds or not hasattr(iterator, "_iterator_resource"):
             return iterator
         # Before its first batch, an iterator's state is little more than its shuffles' seeds.
-        layout = [tf.__version__, self.group, *(type(stage).__name__ for stage in self._stages)]
-        self.opening, handle = None, iterator._iterator_resource
+        self.opening = None
         with contextlib.suppress(tf.errors.OpError):  # Not every stage can save its state.
-            if opening is not None and opening["layout"] == layout:
-                state = tf.io.parse_tensor(opening["state"], tf.variant)
-                tf.raw_ops.DeserializeIterator(resource_handle=handle, serialized=state)
-            state = tf.raw_ops.SerializeIterator(
-                resource_handle=handle, external_state_policy=_IGNORE_EXTERNAL_STATE
-            )
-            content = tf.io.serialize_tensor(state).numpy()
+            if self.repeats(opening):
+                tf_iterators.set_state(iterator, opening["state"])
+            content = tf_iterators.state_of(iterator)
             if len(content) <= _LARGEST_OPENING_BYTES:
-                self.opening = {"layout": layout, "state": content}
+                self.opening = {"layout": self._layout, "state": content}
         return iterator
+
+    def repeats(self, opening: Any) -> bool:
+        return self._saves_seeds and opening is not None and opening["layout"] == self._layout
+
+    def whole_state_of(self, batches: Any) -> bytes | None:
+        if hasattr(batches, "_iterator_resource") and self._digest is not None:
+            with contextlib.suppress(tf.errors.OpError):
+                state = tf_iterators.state_of(batches)
+                if len(state) <= tf_iterators.MOST_BYTES:
+                    return b"%s%8d%s" % (self._digest, self.group, state)
+            self._digest = None  # Later passes would fare no better.
+        return None
+
+    def open_from(self, state: bytes, opening: Any) -> Any:
+        head = b"%s%8d" % (self._digest or b"none", self.group)
+        iterator = self.open(opening) if state.startswith(head) else None
+        if hasattr(iterator, "_iterator_resource"):
+            with contextlib.suppress(tf.errors.OpError):
+                tf_iterators.set_state(iterator, state[len(head) :])
+                return iterator
+        return None
+
+    @functools.cached_property
+    def _digest(self) -> bytes | None:
+        """What marks this pipeline's states; None if a state would not bring it back."""
+        stages = self._stages
+        if not self._can_save_seeds or tf_iterators.has_state_outside(stages):
+            return None
+        return tf_iterators.digest_of(stages) if tf_iterators.may_fit_in_memory(stages) else None
+
+    @property
+    def _layout(self) -> list[Any]:
+        return [tf.__version__, self.group, *(type(stage).__name__ for stage in self._stages)]
 
     def memory(self) -> Memory:
         restarts_a_shuffle = any(

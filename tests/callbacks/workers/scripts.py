@@ -336,6 +336,14 @@ def damage_to_any_workers_shards_is_found():
     assert read_json("damaged/summary.json")["resumes"][0]["step"] == 12
 
 
+def a_pod_may_number_its_processes_otherwise_than_their_cpus():
+    from fitrig.callbacks.backends.jax_cluster import JaxCluster
+
+    with mock.patch("jax.process_index", return_value=SIZE - 1 - RANK):
+        cluster = JaxCluster()
+    assert cluster.gather(b"from %d" % RANK) == [b"from 1", b"from 0"]
+
+
 def jax_hears_of_a_preemption_too():
     from jax.experimental.multihost_utils import reached_preemption_sync_point
 

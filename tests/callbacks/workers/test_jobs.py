@@ -42,6 +42,7 @@ SCRIPTS = [
 if BACKEND == "jax":
     SCRIPTS += [
         scripts.damage_to_any_workers_shards_is_found,
+        scripts.a_pod_may_number_its_processes_otherwise_than_their_cpus,
         scripts.jax_hears_of_a_preemption_too,
     ]
 
