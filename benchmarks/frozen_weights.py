@@ -5,8 +5,10 @@ KERAS_BACKEND=jax python benchmarks/frozen_weights.py
 
 from __future__ import annotations
 
+import functools
 import shutil
 import statistics
+import time
 from pathlib import Path
 
 from harness import interleaved, print_table, ratio, scratch_folder
@@ -41,18 +43,20 @@ def main() -> None:
         gaps = np.subtract(timeline.begins[1:], timeline.ends[:-1])
         return float(np.median(gaps[2 * PERIOD - 1 :: PERIOD])) * 1e3
 
-    pauses = interleaved(
-        {name: lambda name=name: pause(name) for name in ("trainable", "h5")}, ROUNDS
-    )
-    medians = (f"{statistics.median(each):.0f}" for each in pauses.values())
-    small, full = sizes["trainable"], sizes["h5"]
-    print_table(
-        (keras.backend.backend(), "`trainable`", "`h5`", "Ratio (quartiles)"),
-        [
-            ("Pause, ms", *medians, ratio(*pauses.values())),
-            ("MB", f"{small:.1f}", f"{full:.0f}", f"{small / full:.3f}"),
-        ],
-    )
+    def save_weights() -> float:
+        started = time.perf_counter()
+        model.save_weights("stock.weights.h5")
+        return (time.perf_counter() - started) * 1e3
+
+    cases = {name: functools.partial(pause, name) for name in ("trainable", "h5")}
+    pauses = interleaved({**cases, "save_weights": save_weights}, ROUNDS)
+    sizes["save_weights"] = Path("stock.weights.h5").stat().st_size / 1e6
+    ours = pauses["trainable"]
+    rows = [
+        (name, f"{statistics.median(each):.0f}", ratio(ours, each), f"{sizes[name]:.1f}")
+        for name, each in pauses.items()
+    ]
+    print_table((keras.backend.backend(), "Pause, ms", "`trainable` over that (quartiles)", "MB"), rows)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ OUTSIDE_COMPAT = {
     "callbacks/backends/tensorflow.py": {"_id_in_cluster", "_num_workers", "_numpy", "_replica_id"},
     "callbacks/backends/torch_cluster.py": {"_get_default_store"},
     "callbacks/buckets/bucket.py": {"_find"},
-    "callbacks/run/workers.py": {"_exit"},
+    "callbacks/run/watchdog.py": {"_exit"},
     "callbacks/core/signals.py": {"_exit"},
     "callbacks/recording/tapes_tensorflow.py": {"_value_specs"},
     "training/distributed/joining.py": {"_exit"},

@@ -18,6 +18,8 @@ from fitrig.callbacks.validation.recording import (
     RecordResultsCallback,
     RecordUsersLoopCallback,
 )
+from fitrig.callbacks.compat.version import IS_KERAS_2
+from fitrig.callbacks.measure.layer_stats import LayerStatsCallback
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
 from tests.support.models import constant_model
 from tests.support.queues import ListQueue
@@ -50,7 +52,7 @@ def make(name):
     if name != RUN:
         return [getattr(library, name)(*ARGUMENTS[name])]
     switches = dict.fromkeys(("resume", "tensorboard", "wandb"), True)
-    switches["tokens_per_sample"] = 2
+    switches.update(tokens_per_sample=2, layer_stats_every=0 if IS_KERAS_2 else 3)
     hyperparams = {"run_dir": "run", "flops_per_sample": 1, **switches}
     run = library.CallbackFactory.from_hyperparams(hyperparams)
     recorder = RecordUsersLoopCallback(
@@ -79,6 +81,7 @@ def test_no_callback_is_left_out():
     tested = {type(callback) for name in (*CALLBACKS, RUN) for callback in make(name)}
     assert {kind for kind in own if not inspect.isabstract(kind)} == {
         *tested,
+        LayerStatsCallback,  # Keras 2.6 cannot make one.
         ReplayCallback,
         Controller,
         QueueCallback,

@@ -12,7 +12,7 @@ RELEASED = """
     CompressionCallback CustomWandbCallback JsonLinesCallback LRLoggerCallback LoggingCallback
     OutFeedQueueCallback RunLoggingCallback RunSummaryCallback
     SpikeCallback ThroughputEstimatorCallback TokensCallback
-    ValidateEveryCallback
+    LayerStatsCallback ValidateEveryCallback
     DataLoaderSource DatasetInGraph DatasetInPython GeneratorSource GrainSource JaxArrays
     PyDatasetSource PyDatasetWithWorkers StatefulLoaderSource TensorFlowArrays TorchArrays
 """

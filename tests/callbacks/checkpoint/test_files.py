@@ -131,8 +131,8 @@ def test_a_newer_format_is_refused_by_name_and_a_stock_file_is_not_damaged():
     model.fit(*blobs(), callbacks=[CheckpointCallback(4)], **ARGUMENTS)
     shutil.copy(checkpoints()[0], "newer.h5")
     with h5py.File("newer.h5", "a") as file:
-        file["fitrig"].attrs["format_version"] = 3
-    with pytest.raises(ValueError, match=r"newer\.h5 has checkpoint format 3"):
+        file["fitrig"].attrs["format_version"] = 4
+    with pytest.raises(ValueError, match=r"newer\.h5 has checkpoint format 4"):
         verify(Path("newer.h5"))
     model.save_weights(f"stock{WEIGHTS_SUFFIX}")
     assert verify(Path(f"stock{WEIGHTS_SUFFIX}")) is None

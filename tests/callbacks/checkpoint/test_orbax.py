@@ -151,7 +151,7 @@ def test_the_first_run_of_this_format_resumes():
 
 
 def test_a_format_that_cannot_be_used_is_refused_at_once():
-    with pytest.raises(ValueError, match="must be 'h5' or 'orbax', not 'zip'"):
+    with pytest.raises(ValueError, match="must be 'h5', 'orbax' or 'trainable', not 'zip'"):
         CallbackFactory.from_hyperparams({"checkpoint_format": "zip"})
     if BACKEND != "jax":
         with pytest.raises(ValueError, match="needs Keras on JAX"):

@@ -215,7 +215,7 @@ TABLE += [
         "_input_dataset _map_func _functions _inputs _variant_tensor",
     ),
     ("Its function", TENSORFLOW_3, lambda: dataset().map(lambda x, y: x)._map_func, "_func"),
-    ("A shuffled Dataset", TENSORFLOW_3, lambda: dataset().shuffle(2), "_seed _seed2"),
+    ("A shuffled Dataset", TENSORFLOW_3, lambda: dataset().shuffle(2), "_buffer_size"),
     ("Dataset.take", TENSORFLOW_3, lambda: dataset().take(1), "_count"),
     ("Dataset.shard", TENSORFLOW_3, lambda: dataset().shard(2, 0), "_index"),
     ("A zipped Dataset", TENSORFLOW_3, lambda: dataset().zip(dataset(), dataset()), "_datasets"),

@@ -45,7 +45,7 @@ def test_the_end_a_divergence_and_a_failure_are_told_and_the_url_is_never_shown(
         ("nan: diverged", "failure"),
         True,
     )
-    assert (failed[0], "KeyError: '(hidden)'" in failed[2]) == ("bug: failed", True)
+    assert (failed[0], "KeyError: (hidden)" in failed[2]) == ("bug: failed", True)
     written = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
     assert TOKEN.encode() not in written + "".join(capsys.readouterr()).encode()
 

@@ -60,7 +60,7 @@ def test_bad_input_is_named_and_changes_nothing(sources, output, message):
         ("{", "Cannot read"),
         ("[]", "not a sweep"),
         ('{"format_version": 1, "trials": [3]}', "not a sweep"),
-        ('{"format_version": 3}', "Upgrade fitrig"),
+        ('{"format_version": 4}', "Upgrade fitrig"),
     ],
 )
 def test_a_bad_sweep_file_is_named(text, message):

@@ -68,7 +68,7 @@ class ImageFiles(Store):
         self.format = image_format.suited_to(self.raw, len(files), self.name(0))
 
     def name(self, position: int) -> str:
-        return os.path.join(self._root, self._files[position])  # Far quicker than a `Path`.
+        return str(self._root / self._files[position])
 
     def raw(self, position: int) -> bytes:
         try:
