@@ -178,7 +178,7 @@ def long_run(folder: str, epoch_length: int, stop_at: int | None) -> None:
 
     begun = time.perf_counter()
     settings = {"run_dir": folder, "resume": True, "checkpoint_every": 0, "log_every": 0}
-    settings["per_step"] = ["loss"]
+    settings.update(per_step=["loss"], allow_changes=["model"] * (BACKEND == "torch"))
     callbacks = [Hook(), *CallbackFactory.from_hyperparams(settings)]
     model.fit(*data, epochs=1000, verbose=0, callbacks=callbacks)
 

@@ -56,7 +56,9 @@ def main() -> None:
         (name, f"{statistics.median(each):.0f}", ratio(ours, each), f"{sizes[name]:.1f}")
         for name, each in pauses.items()
     ]
-    print_table((keras.backend.backend(), "Pause, ms", "`trainable` over that (quartiles)", "MB"), rows)
+    print_table(
+        (keras.backend.backend(), "Pause, ms", "`trainable` over that (quartiles)", "MB"), rows
+    )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ from ..core.messages import listed, logger
 from ..storage import ownership
 from ..storage.checksums import is_placeholder, leave_placeholder
 from ..storage.files import remove
-from ..storage.run_directory import FORMAT_VERSIONS, FROZEN, RunDirectory, is_url
+from ..storage.run_directory import FROZEN, RunDirectory, is_url
+from ..storage.summaries import FORMAT_VERSIONS
 from . import inbox, manifests, uploads
 from .bucket import Bucket
 from .manifests import Manifest, TakenOverError, newest_manifest

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..callback import Controller
 from ..core.errors import DivergedError
-from ..storage.run_directory import status_after
+from ..storage.summaries import status_after
 from . import wandb_runs
 from .dashboards import Dashboards
 

@@ -172,9 +172,8 @@ def _copy(point: ForkPoint, directory: RunDirectory, summary: Mapping[str, Any])
 
     wanted = {best, *call_ends(parent, step)[-EARLIER_CALLS_KEPT - 1 :]} - {step}
     for path in (paths[each] for each in wanted & paths.keys()):
-        with contextlib.suppress(
-            FileNotFoundError, DamagedCheckpointError
-        ):  # Such as by retention.
+        # The parent's retention may have deleted it.
+        with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
             _copy_checkpoint(parent, path, directory)
     _copy_checkpoint(parent, point.checkpoint, directory)  # Last, since it makes the fork whole.
 

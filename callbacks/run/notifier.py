@@ -13,7 +13,8 @@ from ..core.messages import logger
 from ..core.process import at_fork
 from ..core.secrets import without_secrets
 from ..dashboards import wandb_runs
-from ..storage.run_directory import RunDirectory, status_after
+from ..storage.run_directory import RunDirectory
+from ..storage.summaries import status_after
 
 _SECONDS_AT_EXIT = 10.0
 _MOST_CHARACTERS = 1000

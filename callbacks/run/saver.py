@@ -27,7 +27,8 @@ from ..scores.retention import own_checkpoints
 from ..scores.scorer import Scorer
 from ..storage.checksums import FOLDER_SUFFIX
 from ..storage.files import remove, sync, write_bytes
-from ..storage.run_directory import FORMAT_VERSIONS, RunDirectory
+from ..storage.run_directory import RunDirectory
+from ..storage.summaries import FORMAT_VERSIONS
 from .early_stops import EarlyStops
 
 _SECONDS_BETWEEN_LOOKS = 0.1

@@ -3,52 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import tempfile
 import time
-import traceback
 import uuid
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator, Mapping
 
-from ..core.errors import BadInputError, DivergedError
+from ..core.errors import BadInputError
 from ..core.messages import logger
 from ..core.secrets import without_secrets
 from . import json_files, ownership
 from .files import read_if_present, write_bytes, write_text
 from .locks import Claim, FileLock, taking_turns
+from .summaries import EMPTY_SUMMARY, NoSummaryError, fields_after, read_summary
 from .yaml_text import to_yaml
 
-# A run has the version of the newest checkpoint format that it has used. So a run that uses only
-# the first stays readable to every version of fitrig.
-FORMAT_VERSIONS = {"h5": 1, "orbax": 2, "trainable": 3}
-_NEWEST_FORMAT = max(FORMAT_VERSIONS.values())
 FROZEN = "frozen"
-
-_EMPTY_SUMMARY = {
-    "format_version": FORMAT_VERSIONS["h5"],
-    "status": "running",
-    "steps": 0,
-    "seconds": 0.0,
-    "resumes": [],
-    "description": None,
-    "changes": [],
-    "source": None,
-    "parent": None,
-    "error": None,
-    "stopped_early": None,
-    "diverged_at": None,
-    "selection": None,
-    "judged_by": None,
-    "best": None,
-    "test": None,
-    "epoch_to_target": None,
-    "steps_to_target": None,
-    "time_to_target": None,
-    "optimization_metric": None,
-}
 
 
 def is_url(location: object) -> bool:
@@ -59,10 +31,6 @@ def is_url(location: object) -> bool:
 def trainer_of(path: Path) -> str:
     """Return the token of the trainer that has locked a folder. It tells one disk from another."""
     return (read_if_present(path / ".fitrig" / "trainer") or b"").decode()
-
-
-class NoSummaryError(BadInputError):
-    """A folder's summary.json is missing, or is not one of fitrig's."""
 
 
 class RunDirectory:
@@ -278,7 +246,7 @@ class RunDirectory:
                 if self.history.exists():  # `rm run/*` leaves these behind.
                     for path in (self.dashboards, self.wandb_id, self.history):
                         path.unlink(missing_ok=True)
-                self._write_summary({**_EMPTY_SUMMARY, "run_id": self.new_run_id()})
+                self._write_summary({**EMPTY_SUMMARY, "run_id": self.new_run_id()})
             if not (keeps_config and self.as_found.get(self.config)):
                 self.write_config(config)
             self._after_opening()
@@ -328,7 +296,7 @@ class RunDirectory:
 
     def start_again(self) -> None:
         """Reset the summary to a new run's, but keep its fields on the machine and the data."""
-        self.update_summary(**_EMPTY_SUMMARY, samples=None, run_id=self.new_run_id())
+        self.update_summary(**EMPTY_SUMMARY, samples=None, run_id=self.new_run_id())
 
     def log_sizes(self) -> dict[str, int]:
         """Return how many bytes each log holds."""
@@ -336,16 +304,9 @@ class RunDirectory:
 
     def close(self, error: BaseException | None, **fields: Any) -> None:
         """Record how the run ended, and unlock the folder."""
-        if isinstance(error, DivergedError):
-            # The score makes a search look elsewhere.
-            fields.update(diverged_at=error.step, optimization_metric=0.0)
-        fields["error"] = None
-        if error is not None and status_after(error) != "interrupted":
-            text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-            fields["error"] = without_secrets(text, self.given_config)
         try:
             if not self._claim.is_inherited:
-                self.update_summary(status=status_after(error), **fields)
+                self.update_summary(**{**fields, **fields_after(error, self.given_config)})
         finally:
             self.unlock()
             on_closed, self.on_closed = self.on_closed, None
@@ -355,22 +316,11 @@ class RunDirectory:
     def read_summary(self) -> dict[str, Any]:
         """Return summary.json, refusing a folder that this version cannot read."""
         try:
-            summary = json.loads(self.summary.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            raise self._no_summary(f"{self.name} is not a run: it has no summary.json.") from None
-        except (OSError, ValueError) as error:
-            kind = BadInputError if isinstance(error, OSError) else self._no_summary
-            raise kind(f"Cannot read {self.name}/summary.json: {error}.") from error
-        if not isinstance(summary, dict) or not isinstance(summary.get("format_version"), int):
-            raise self._no_summary(
-                f"{self.name} is not a run: fitrig did not write its summary.json."
-            )
-        if summary["format_version"] > _NEWEST_FORMAT:
-            raise BadInputError(
-                f"{self.name} has run format {summary['format_version']}, and this fitrig reads "
-                f"up to {_NEWEST_FORMAT}. Upgrade fitrig."
-            )
-        return summary
+            return read_summary(self.summary, self.name)
+        except NoSummaryError as error:
+            if self._holds_remains():
+                raise NoSummaryError(f"{error} Resume the run, to rebuild it.") from None
+            raise
 
     def surviving_summary(self) -> dict[str, Any] | None:
         """Return summary.json, or None if this is a run that has lost it."""
@@ -484,10 +434,7 @@ class RunDirectory:
             "resumes is lost, and so are the results of validation, until that is run again.",
             self.name,
         )
-        self._write_summary({**_EMPTY_SUMMARY, "run_id": None})  # A checkpoint will tell.
-
-    def _no_summary(self, problem: str) -> BadInputError:
-        return NoSummaryError(problem + " Resume the run, to rebuild it." * self._holds_remains())
+        self._write_summary({**EMPTY_SUMMARY, "run_id": None})  # A checkpoint will tell.
 
     def _holds_remains(self) -> bool:
         """Return whether files other than the summary show that fitrig has trained here."""
@@ -511,14 +458,3 @@ class RunDirectory:
 
 def _new_path() -> Path:
     return Path("runs") / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
-
-
-def status_after(error: BaseException | None) -> str:
-    """Return the `status` of a run that ended with this error, or without one."""
-    if error is None:
-        return "finished"
-    if isinstance(error, DivergedError):
-        return "diverged"
-    is_pruned = any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__)  # Optuna's.
-    is_stopped = is_pruned or isinstance(error, (KeyboardInterrupt, SystemExit))
-    return "interrupted" if is_stopped else "failed"

@@ -8,8 +8,10 @@ import pytest
 import fitrig.callbacks as library
 from fitrig.callbacks import Callback
 from fitrig.callbacks.callback import Controller
+from fitrig.callbacks.compat.version import IS_KERAS_2
 from fitrig.callbacks.core.targets import Criterion
 from fitrig.callbacks.measure.device_memory import DeviceMemoryCallback
+from fitrig.callbacks.measure.layer_stats import LayerStatsCallback
 from fitrig.callbacks.outfeed.base import QueueCallback
 from fitrig.callbacks.run.replay import ReplayCallback  # It has tests of its own.
 from fitrig.callbacks.scores.sweeps import Request
@@ -18,8 +20,6 @@ from fitrig.callbacks.validation.recording import (
     RecordResultsCallback,
     RecordUsersLoopCallback,
 )
-from fitrig.callbacks.compat.version import IS_KERAS_2
-from fitrig.callbacks.measure.layer_stats import LayerStatsCallback
 from tests.support.contract import check_hooks_by_hand, check_twice_and_under_evaluate
 from tests.support.models import constant_model
 from tests.support.queues import ListQueue

@@ -20,7 +20,8 @@ from ...callbacks.core.script_process import ScriptWatch
 from ...callbacks.scores.ledger import Ledger
 from ...callbacks.scores.results import fingerprint_of
 from ...callbacks.storage.files import write_text
-from ...callbacks.storage.run_directory import FORMAT_VERSIONS, RunDirectory, is_url
+from ...callbacks.storage.run_directory import RunDirectory, is_url
+from ...callbacks.storage.summaries import FORMAT_VERSIONS
 
 PathLike = str | os.PathLike[str]
 RunName = PathLike | Sequence[Any]

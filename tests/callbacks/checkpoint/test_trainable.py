@@ -55,7 +55,10 @@ def assert_predicts_as(loaded, model):
 def test_a_resume_is_exact_and_a_checkpoint_holds_only_what_is_trained(warnings_logged):
     script().check(after_executions(4))
     assert (frozen_files(), complaints(warnings_logged)) == (FROZEN_BYTES, [])
-    assert max(e.stat().st_size for e in list_checkpoints(Path("run/checkpoints"))) < sum(FROZEN_BYTES) / 2
+    assert (
+        max(e.stat().st_size for e in list_checkpoints(Path("run/checkpoints")))
+        < sum(FROZEN_BYTES) / 2
+    )
     assert read_json("run/summary.json")["format_version"] == 3
 
 

@@ -25,7 +25,11 @@ from tests.support.resuming import (
     model_as_new,
 )
 
-pytestmark = [keras_3_only, pytest.mark.filterwarnings("ignore:Your input ran out")]
+pytestmark = [
+    keras_3_only,
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Your input ran out"),
+]
 NUMBERED = losses(range(12))
 
 

@@ -17,6 +17,8 @@ from tests.support.models import keras_3_only, on_one_backend, weights_of
 from tests.support.processes import run_python
 from tests.support.resuming import after_executions, as_a_new_process, at_epoch_end
 
+pytestmark = pytest.mark.slow
+
 X = np.random.RandomState(0).normal(size=(12, 3)).astype("float32")
 Y = X.sum(1, keepdims=True)
 SCRIPT = {"units": 2, "kind": "SGD", "rate": 0.05, "momentum": 0.5, "loss": "mse", "seed": 0}

@@ -10,6 +10,8 @@ from tests.support.files import list_checkpoints, read_json, read_rows, snapshot
 from tests.support.models import weights_of
 from tests.support.resuming import as_a_new_process, at_epoch_end, untimed
 
+pytestmark = pytest.mark.slow
+
 
 def fine_tune(*stop, run_dir="run", one_list=True, rates=(0.1, 0.01), seen=None, **settings):
     """Returns the `History`, the weights and the best weights that follow each of two phases."""

@@ -31,10 +31,10 @@ from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.core.schedule import Schedule
 from fitrig.callbacks.run import requests
 from fitrig.callbacks.run.saver import RunSaver
+from tests.callbacks.test_releases import FIXTURES, RELEASES, set_seed
 from tests.support.clocks import Clock, Takes
 from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
 from tests.support.models import Signaller, Spy, blobs, constant_model, fit, learning_model, losses
-from tests.support.processes import ROOT
 from tests.support.ranks import RANK, SIZE
 from tests.support.requests import Asks
 from tests.support.resuming import as_a_new_process, untimed
@@ -203,19 +203,22 @@ def another_experiment_is_refused_on_all_and_gets_its_own_folder_with_id():
 
 def train_on_halves(callbacks):
     distribute()
+    set_seed()
     x, y = (part[RANK::SIZE] for part in blobs())
     model = learning_model(optimizer=keras.optimizers.Adam(0.05))
     model.fit(x, y, 4, 3, 0, callbacks, shuffle=False)
     return np.concatenate([variables.view(each).ravel() for each in model.weights])
 
 
-def a_run_of_release_0_2_resumes():
-    if RANK == 0:
-        shutil.copytree(ROOT / f"tests/fixtures/release_0_2/workers_{BACKEND}", "released")
-    meet()
-    resumed = train_on_halves(listed("released", resume=True))
-    np.testing.assert_allclose(resumed, train_on_halves([]), atol=1e-4)
-    assert [each["step"] for each in read_json("released/summary.json")["resumes"]] == [7]
+def a_run_of_each_release_resumes():
+    unbroken = train_on_halves([])
+    for release in RELEASES:
+        if RANK == 0:
+            shutil.copytree(FIXTURES / release / f"workers_{BACKEND}", release)
+        meet()
+        resumed = train_on_halves(listed(release, resume=True))
+        np.testing.assert_allclose(resumed, unbroken, atol=1e-4)
+        assert [each["step"] for each in read_json(f"{release}/summary.json")["resumes"]] == [7]
 
 
 def all_workers_meet_a_request_at_one_step_and_a_fork_ends_as_its_parent():

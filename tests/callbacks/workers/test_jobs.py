@@ -25,7 +25,7 @@ SCRIPTS = [
     scripts.a_stopped_run_resumes_to_the_weights_of_stock_keras,
     scripts.a_resume_inside_an_epoch_is_exact,
     scripts.another_experiment_is_refused_on_all_and_gets_its_own_folder_with_id,
-    scripts.a_run_of_release_0_2_resumes,
+    scripts.a_run_of_each_release_resumes,
     scripts.all_workers_meet_a_request_at_one_step_and_a_fork_ends_as_its_parent,
     scripts.stop_training_on_one_worker_stops_all,
     scripts.a_loss_that_is_not_finite_on_one_worker_stops_all,

@@ -17,7 +17,10 @@ from tests.training.reporting.pages import (
     write_sweep,
 )
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(CHROMIUM is None, reason="chromium is not installed"),
+]
 
 NAME = "<b>%{y}&amp;<!--<script>"  # It must do for a folder, so it has no slash.
 TEXT = "</script><img src=x> \"'$a$"

@@ -1,4 +1,4 @@
-"""What release 0.2.0 wrote through `fitrig.training` and the command line."""
+"""What each release wrote through `fitrig.training` and the command line."""
 
 import json
 import shutil
@@ -10,19 +10,27 @@ import pytest
 from PIL import Image
 
 from fitrig.training import find_checkpoint, fit, validate
-from tests.callbacks.test_release_0_2 import FIXTURES
+from tests.callbacks.test_releases import FIXTURES, RELEASES, set_seed
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows
 from tests.support.models import blobs, learning_model
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = ["keras_2", "tensorflow", "jax", "torch", "workers_jax", "workers_torch", "fit"]
 
 
-def copy(name):
-    return str(shutil.copytree(FIXTURES / name, name))
+@pytest.fixture(params=RELEASES)
+def copy(request):
+    def copy(name, to=None):
+        folder = FIXTURES / request.param / name
+        return str(shutil.copytree(folder, to or name, dirs_exist_ok=True))
+
+    return copy
 
 
 def train(run_dir, *more):
+    set_seed()
     model = learning_model(optimizer=keras.optimizers.Adam(0.05))
     fit(model, *blobs(), batch_size=10, epochs=3, run_dir=run_dir, callbacks=more, verbose=0)
     return model
@@ -38,14 +46,14 @@ def write_scans():
             Image.fromarray(pixels).save(Path("scans", name, f"{number}.png"))
 
 
-def test_a_run_of_fit_resumes():
+def test_a_run_of_fit_resumes(copy):
     resumed, unbroken = train(copy("fit")), train("unbroken")
     assert [each["step"] for each in read_json("fit/summary.json")["resumes"]] == [7]
     for weight, expected in zip(resumed.get_weights(), unbroken.get_weights(), strict=True):
         np.testing.assert_allclose(weight, expected, atol=1e-4)
 
 
-def test_a_run_of_the_harness_and_its_export_score_what_they_did_and_it_trains_on(capsys):
+def test_a_run_of_the_harness_and_its_export_score_what_they_did_and_it_trains_on(capsys, copy):
     write_scans()
     before = read_json(f"{copy('harness')}/summary.json")
     for model in ("harness", "harness/export/keras"):
@@ -59,9 +67,8 @@ def test_a_run_of_the_harness_and_its_export_score_what_they_did_and_it_trains_o
     assert read_rows("fork/steps.jsonl") == read_rows("harness/steps.jsonl")
 
 
-@pytest.mark.slow
-def test_a_sweep_goes_on():
-    shutil.copytree(FIXTURES / "sweep", ".", dirs_exist_ok=True)
+def test_a_sweep_goes_on(copy):
+    copy("sweep", ".")
     (path,) = Path("runs").glob("*/sweep.json")
     (first,) = read_json(path)["trials"]
     assert run_here("sweep", "sweep.yml", "--count", "2") == 0
@@ -70,7 +77,7 @@ def test_a_sweep_goes_on():
     assert trials[0] == first
 
 
-def test_all_are_reported_and_their_checkpoints_validated():
+def test_all_are_reported_and_their_checkpoints_validated(copy):
     runs = [copy(name) for name in (*SCRIPTS, "orbax", "harness", "validation_only")]
     bucket = f"file://{Path(copy('bucket')).absolute()}"
     assert run_here("report", *runs, bucket) == 0
