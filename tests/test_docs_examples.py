@@ -71,7 +71,7 @@ def test_checkpoints():
     folds = [(slice(32), slice(32, None)), (slice(32, None), slice(32))]
     run_page("checkpoints.md", only=slice(2), build_model=learning_model, folds=folds)
     run_page("checkpoints.md", {"runs/mine": "runs/other"}, slice(2, None))
-    assert statuses() == ["finished"] * 4
+    assert statuses() == ["finished"] * 5
 
 
 def test_every_step():

@@ -131,7 +131,7 @@ class Follower:
         except Exception as error:
             text = " ".join(str(error).split())[:300] or type(error).__name__
             self._feed, self.failure = None, without_secrets(text, also_those_in=self._secrets)
-            if not is_last:
+            if not (is_last or self._has_been_given_up):  # By then, `wait` has said so.
                 message = f"{self.dashboard.title} failed ({self.failure}). Training goes on."
                 self.notices.warn("failure", f"{message} The rows are sent once it works again.")
             return False

@@ -9,7 +9,7 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.inputs import replay
 from fitrig.callbacks.compat.layers import global_state_of_this_thread
-from fitrig.callbacks.compat.version import BACKEND, keras
+from fitrig.callbacks.compat.version import BACKEND, KERAS_VERSION, keras
 from fitrig.callbacks.loop import data_position
 from tests.support import inputs
 from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
@@ -90,7 +90,9 @@ def test_with_no_seed_each_epoch_still_trains_each_sample_once(data, warnings_lo
     script.run("run")
     epochs = np.reshape([row["loss"] for row in read_rows("run/steps.jsonl")], (3, 12))
     assert np.sort(epochs).tolist() == [list(range(12))] * 3
-    assert len({tuple(order) for order in epochs}) == 3
+    # On TensorFlow, Keras 3.16 itself gives arrays the same order in every epoch.
+    repeats = "y" in data() and BACKEND == "tensorflow" and KERAS_VERSION >= "3.16"
+    assert len({tuple(order) for order in epochs}) == (1 if repeats else 3)
     assert complaints(warnings_logged) == []
 
 
