@@ -41,13 +41,17 @@ def files_named_in(metadata: Mapping[str, Any] | None) -> set[str]:
 
 
 @contextlib.contextmanager
-def open_whole(path: Path) -> Iterator[IO[bytes]]:
+def open_whole(path: Path, metadata: Mapping[str, Any] | None = None) -> Iterator[IO[bytes]]:
     """Yield a weights file of any kind, with whatever it has left out put back.
+
+    Args:
+        path: The file.
+        metadata: Its metadata, if the caller has read that already.
 
     Raises:
         OSError: If a frozen weight's file is missing or damaged.
     """
-    metadata = _partial_metadata(path)
+    metadata = _partial_metadata(path, metadata)
     with path.open("rb") if metadata is None else _completed(path, metadata) as raw:
         yield raw
 
@@ -97,9 +101,12 @@ def merged(kernel: Any, a: Any, b: Any, scale: float) -> Any:
     return (kernel + change.reshape(kernel.shape)).astype(kernel.dtype)
 
 
-def _partial_metadata(path: Path) -> dict[str, Any] | None:
+def _partial_metadata(
+    path: Path, known: Mapping[str, Any] | None = None
+) -> Mapping[str, Any] | None:
+    """Return a file's metadata if it leaves weights out, and else None."""
     with contextlib.suppress(DamagedCheckpointError):  # It may be a `.keras` archive.
-        metadata = read_metadata(path) if path.suffix == ".h5" else None
+        metadata = known or (read_metadata(path) if path.suffix == ".h5" else None)
         if metadata and (metadata.get("frozen") or metadata.get("merged")):
             return metadata
     return None

@@ -127,7 +127,7 @@ def load_weights(model: Any, path: Path) -> None:
 
 def _restore_from_file(model: Any, path: Path, metadata: Mapping[str, Any]) -> None:
     """Load the variables that Keras saves, and then the variables that only fitrig saves."""
-    with open_whole(path) as raw:
+    with open_whole(path, metadata) as raw:
         load_weights_from(model, path, raw)
         with h5py.File(raw, "r") as file:
             for group, members in variables.state_variables(model).items():

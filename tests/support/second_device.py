@@ -65,6 +65,9 @@ def on_torch():
     from fitrig.callbacks.backends import device
 
     type(device).can_copy_later = lambda self, value: torch.is_tensor(value) and not value.is_cpu
+    # Unlike a GPU, the lazy device cannot be read from one thread while another trains on it.
+    start = type(device).start_copies
+    type(device).start_copies = lambda *given, **named: iter(list(start(*given, **named)))
     return AsOnCuda(), lambda value: value.device.type == "lazy"
 
 

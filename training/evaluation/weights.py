@@ -61,9 +61,7 @@ class WeightsLoader:
             return Weights(path, None, metadata)
         if not h5py.is_hdf5(path):
             return Weights(path, None)
-        # Metadata that the caller has read may show that there is nothing to put back.
-        is_whole = metadata and "frozen" not in metadata
-        with path.open("rb") if is_whole else open_whole(path) as raw, h5py.File(raw, "r") as file:
+        with open_whole(path, metadata) as raw, h5py.File(raw, "r") as file:
             try:
                 return Weights(path, {name: _read_group(file, name) for name in self._layers})
             except KeyError:  # Keras 2's layout, or another model's.

@@ -38,7 +38,8 @@ def test_a_window_is_traced_and_left_out_of_the_throughput(fused, window, traced
     (line,) = (each for each in capsys.readouterr().out.splitlines() if "Profiled" in each)
     assert line.startswith(f"Profiled steps {traced[0]} to {traced[-1]}. ")
     if BACKEND == "tensorflow":
-        assert b"ExecutorState" in next(Path(line.split()[-1]).rglob("*.xplane.pb")).read_bytes()
+        assert "run/profiles" in line
+        assert b"ExecutorState" in next(Path("run/profiles").rglob("*.xplane.pb")).read_bytes()
     else:
         events = json.loads(gzip.decompress(Path(line.split()[-3]).read_bytes()))["traceEvents"]
         assert any("step" in each.get("name", "") or "aten::" in str(each) for each in events)
