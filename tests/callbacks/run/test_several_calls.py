@@ -104,7 +104,7 @@ def test_skipped_calls_do_not_read_a_checkpoint_again_and_again():
     bytes_read(16)
     # Each of four files is verified and loaded. The first also stands in for twelve that are gone.
     # That makes nine reads, and the summary and other small files add about as much as a tenth.
-    assert bytes_read(16) / list_checkpoints("run/checkpoints")[-1].stat().st_size < 12
+    assert bytes_read(16) / list_checkpoints("run/checkpoints")[-1].stat().st_size < 11
 
 
 def test_a_call_that_is_made_again_after_an_interrupt_resumes_and_another_is_the_next():
