@@ -7,6 +7,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+Row = Mapping[str, Any]
 NORMS = ("grad_norm", "weight_norm", "update_norm")
 
 
@@ -43,7 +44,7 @@ class LayerStats(NamedTuple):
         return LayerStats([_span(first, last) for first, last in spans], *norms)
 
 
-def stats_in(rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[int, LayerStats]]:
+def stats_in(rows: Iterable[Row]) -> Iterator[tuple[int, LayerStats]]:
     """Yield each step of some rows of layers.jsonl. A step with a damaged row is passed over."""
     for step, of_step in itertools.groupby(rows, lambda row: row.get("step")):
         try:
@@ -51,6 +52,12 @@ def stats_in(rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[int, LayerStat
             yield int(step), LayerStats(list(map(str, names)), *np.array(norms, np.float64))
         except (KeyError, TypeError, ValueError):
             continue
+
+
+def split_off_last_step(rows: list[Row]) -> tuple[list[Row], list[Row]]:
+    """Return the rows before the last step's, and that step's, which may have more to come."""
+    last = [row for row in rows if row.get("step") == rows[-1].get("step")]
+    return rows[: len(rows) - len(last)], last
 
 
 def _starts(names: Sequence[str]) -> list[int]:

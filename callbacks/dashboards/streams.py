@@ -19,7 +19,7 @@ import numpy as np
 
 from ..core.by_value import digest_of
 from ..core.datasets import prefix_of
-from ..core.layer_stats import NORMS, LayerStats, stats_in
+from ..core.layer_stats import NORMS, LayerStats, split_off_last_step, stats_in
 from ..core.rows import CUT_SHORT, KIND, TIME, TRAINING
 from ..scores.ledger import Fingerprint, row_in
 from ..storage.json_files import number_in, parse_row
@@ -199,8 +199,8 @@ class LayerStream(TrainingStream):
     def _messages(self, lines: list[bytes], resumes: Resumes, is_last: bool) -> Iterator[Message]:
         rows = self._waiting + _rows_in(lines)
         # The last step may have more rows to come, until a read finds nothing new.
-        self._waiting = [row for row in rows if lines and row["step"] == rows[-1]["step"]]
-        for step, stats in stats_in(rows[: len(rows) - len(self._waiting)]):
+        whole, self._waiting = split_off_last_step(rows) if lines else (rows, [])
+        for step, stats in stats_in(whole):
             place = [step, 1, digest_of(stats.weight_norm.tolist(), digits=6), len(resumes)]
             if not self._is_checked and not self._check(place, resumes):
                 return

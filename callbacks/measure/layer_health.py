@@ -110,10 +110,8 @@ class LayerHealth:
 
     def _without_gradient(self, step: int, stats: LayerStats) -> Iterator[Finding]:
         streak, has_none = self._dead, stats.grad_norm == 0
-        if (
-            has_none.all() and self._has_moved
-        ):  # The batch is fitted, or its samples have no weight.
-            return
+        if has_none.all() and self._has_moved:
+            return  # The batch is fitted, or its samples have no weight.
         self._comes_and_goes |= ~has_none & (streak.records > 0) & (streak.since > _STEPS)
         lasts = streak.add(has_none, step, stats.weight_norm) & ~self._comes_and_goes
         is_still = stats.weight_norm == streak.first

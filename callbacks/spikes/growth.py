@@ -38,12 +38,10 @@ class Growth:
     def greatest_in(self, stats: LayerStats) -> Grown | None:
         """Return None if no layer has grown, or if all gradients alike are not finite."""
         broken = np.flatnonzero(~np.isfinite(stats.grad_norm))
-        if len(
-            broken
-        ):  # Gradients flow towards the input, so the last such layer is the first hit.
-            return (
-                Grown(stats.names[broken[-1]], np.inf) if len(broken) < len(stats.names) else None
-            )
+        if len(broken):
+            # Gradients flow towards the input, so the last such layer is the first hit.
+            is_local = len(broken) < len(stats.names)
+            return Grown(stats.names[broken[-1]], np.inf) if is_local else None
         earlier = [each.grad_norm for each in self._recent if each.names == stats.names]
         if not earlier:
             return None

@@ -1,7 +1,6 @@
 """The runs that each release wrote from a script. Each was stopped in its second epoch."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +9,12 @@ import pytest
 from fitrig.callbacks import CallbackFactory
 from fitrig.callbacks.compat.version import BACKEND, IS_KERAS_2, keras
 from tests.support.files import read_json, read_rows
-from tests.support.models import blobs, jax_only, learning_model
+from tests.support.models import blobs, jax_only, learning_model, set_seed
 from tests.support.processes import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASES = ["release_0_2", "release_0_3"]
 OWN = "keras_2" if IS_KERAS_2 else BACKEND
-
-
-def set_seed():
-    sys.modules["tensorflow"].random.set_seed(0) if IS_KERAS_2 else keras.utils.set_random_seed(0)
 
 
 def train(run_dir, *more, **settings):

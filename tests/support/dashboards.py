@@ -1,12 +1,10 @@
 """A run whose every number is known, for the tests of dashboards."""
 
 import contextlib
-import sys
 from pathlib import Path
 
 from fitrig.callbacks import CallbackFactory
-from fitrig.callbacks.compat.version import IS_KERAS_2, keras
-from tests.support.models import constant_model, fit, losses
+from tests.support.models import constant_model, fit, losses, set_seed
 from tests.support.resuming import as_a_new_process
 
 # Four epochs of four steps, in windows of two, with a checkpoint at each epoch's end.
@@ -23,7 +21,7 @@ def listed(**settings):
 
 def seeded_model():
     """Other tests of this process may have set a seed, which a new process would not have."""
-    sys.modules["tensorflow"].random.set_seed(0) if IS_KERAS_2 else keras.utils.set_random_seed(0)
+    set_seed()
     return constant_model()
 
 

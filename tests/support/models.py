@@ -1,6 +1,7 @@
 """Tiny models and data, the same on every stack."""
 
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -83,6 +84,10 @@ def learning_model(steps_per_execution=1, optimizer=None, dropout=0.0, **compile
         **compile_arguments,
     )
     return model
+
+
+def set_seed():
+    sys.modules["tensorflow"].random.set_seed(0) if IS_KERAS_2 else keras.utils.set_random_seed(0)
 
 
 def blobs(count=40):

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from fitrig.training import find_checkpoint, fit, validate
-from tests.callbacks.test_releases import FIXTURES, RELEASES, set_seed
+from tests.callbacks.test_releases import FIXTURES, RELEASES
 from tests.support.command_line import run_here
 from tests.support.files import read_json, read_rows
-from tests.support.models import blobs, learning_model
+from tests.support.models import blobs, learning_model, set_seed
 
 pytestmark = pytest.mark.slow
 

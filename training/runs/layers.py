@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
-from ...callbacks.core.layer_stats import LayerStats, stats_in
+from ...callbacks.core.layer_stats import LayerStats, Row, split_off_last_step, stats_in
 from ...callbacks.storage.log_tail import LogTail
 from .series import rows_in
 
@@ -19,7 +18,7 @@ class LayersReader:
 
     def __init__(self, path: Path) -> None:
         self._tail = LogTail(path)
-        self._last: list[dict[str, Any]] = []  # The rows of a step that may have more to come.
+        self._last: list[Row] = []  # The rows of a step that may have more to come.
         self._start_over()
 
     def refresh(self) -> Records:
@@ -27,9 +26,8 @@ class LayersReader:
             lines, is_void = found
             if is_void:  # A resume has cut the log.
                 self._start_over()
-            rows = self._last + rows_in(lines)
-            self._last = [row for row in rows if row.get("step") == rows[-1].get("step")]
-            for step, stats in stats_in(rows[: len(rows) - len(self._last)]):
+            whole, self._last = split_off_last_step([*self._last, *rows_in(lines)])
+            for step, stats in stats_in(whole):
                 self._add(step, stats)
         last = [(step, stats.grouped(_MOST_LAYERS)) for step, stats in stats_in(self._last)]
         return [*self._kept, *last]

@@ -31,10 +31,19 @@ from fitrig.callbacks.compat.version import BACKEND, keras
 from fitrig.callbacks.core.schedule import Schedule
 from fitrig.callbacks.run import requests
 from fitrig.callbacks.run.saver import RunSaver
-from tests.callbacks.test_releases import FIXTURES, RELEASES, set_seed
+from tests.callbacks.test_releases import FIXTURES, RELEASES
 from tests.support.clocks import Clock, Takes
 from tests.support.files import list_checkpoints, read_json, read_rows, step_in_name
-from tests.support.models import Signaller, Spy, blobs, constant_model, fit, learning_model, losses
+from tests.support.models import (
+    Signaller,
+    Spy,
+    blobs,
+    constant_model,
+    fit,
+    learning_model,
+    losses,
+    set_seed,
+)
 from tests.support.ranks import RANK, SIZE
 from tests.support.requests import Asks
 from tests.support.resuming import as_a_new_process, untimed
